@@ -1,0 +1,1 @@
+"""The schedule value, its primitives and their legality, traces and templates."""

@@ -1,0 +1,1 @@
+"""Write the math of a loss once; get fused, verified CPU and GPU kernels with its gradient."""

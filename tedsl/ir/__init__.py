@@ -1,0 +1,1 @@
+"""Expressions, statements, dtypes, index arithmetic, traversal and the printer."""

@@ -1,0 +1,1 @@
+"""The language: tensors, compute, reducers, tags and the dataflow graph."""

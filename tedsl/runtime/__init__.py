@@ -1,0 +1,1 @@
+"""Arrays in and out, kernels, caches, tuning records and device launchers."""
