@@ -1,1 +1,64 @@
 """Write the math of a loss once; get fused, verified CPU and GPU kernels with its gradient."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from tedsl._version import VERSION as __version__
+from tedsl.errors import (
+    BoundsError,
+    DTypeError,
+    ScheduleError,
+    ShapeError,
+    TargetError,
+    TedslError,
+    VerificationError,
+)
+from tedsl.ir.expr import Expr
+from tedsl.lang import tag
+from tedsl.lang.compute import compute
+from tedsl.lang.declare import const, max_value, min_value, placeholder, reduce_axis, size_var, var
+from tedsl.lang.functions import (
+    abs, acos, acosh, all, any, asin, asinh, atan, atan2, atanh, ceil, copysign, cos, cosh, erf, exp, exp2,
+    expm1, floor, floordiv, floormod, fmod, if_then_else, isfinite, isinf, isnan, log, log1p, log2, log10,
+    maximum, minimum, power, round, rsqrt, sigmoid, sin, sinh, sqrt, tan, tanh, trunc,
+)  # fmt: skip
+from tedsl.lang.graph import dataflow_graph
+from tedsl.lang.reducers import comm_reducer, max, min, prod, sum
+from tedsl.lang.scan import scan
+from tedsl.lang.tensor import Tensor
+
+# Loaded on first use, so that a program whose kernels are cached never imports the compiler.
+_LAZY = {
+    "create_schedule": "tedsl.schedules.schedule",
+    "thread_axis": "tedsl.schedules.threads",
+}
+_SUBMODULES = ("nn", "ops", "onnx", "testing", "torch")
+
+__all__ = [
+    "__version__",
+    "BoundsError", "DTypeError", "ScheduleError", "ShapeError", "TargetError", "TedslError",
+    "VerificationError",
+    "Expr", "Tensor", "compute", "const", "dataflow_graph", "max_value", "min_value", "placeholder",
+    "reduce_axis", "scan", "size_var", "tag", "var",
+    "comm_reducer", "max", "min", "prod", "sum",
+    "abs", "acos", "acosh", "all", "any", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign",
+    "cos", "cosh", "erf", "exp", "exp2", "expm1", "floor", "floordiv", "floormod", "fmod", "if_then_else",
+    "isfinite", "isinf", "isnan", "log", "log1p", "log2", "log10", "maximum", "minimum", "power", "round",
+    "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh", "trunc",
+]  # fmt: skip
+__all__ += _LAZY
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"tedsl.{name}")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tedsl' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES]

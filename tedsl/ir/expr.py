@@ -1,0 +1,426 @@
+"""Expression nodes, shared by tensor expressions and the loop IR.
+
+Nodes are frozen and interned: two with equal fields are the same object, so a value used twice is
+one node. ``==`` builds a comparison, as users expect, so compiler code compares nodes with ``is``
+and collects them in dicts and sets, never with ``in`` on a list.
+
+The constructors check nothing. The operators, and the functions of ``tedsl.ir.fold``, promote
+types and fold constants.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import struct
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
+
+from tedsl.errors import Location, RunTimeValueError, located
+from tedsl.ir.dtypes import BOOL, INDEX, parse_dtype
+
+if TYPE_CHECKING:
+    from tedsl.ir.stmt import Buffer
+
+COMPARISONS = frozenset({"<", "<=", "==", "!="})
+
+
+class Has:
+    """Bits of ``Expr.has``: the kinds of node beneath it, so that a walk can skip subtrees."""
+
+    READ, CHECKED, REDUCE, AXIS, CALL, SELECT, HALF, DIVISION = (1 << bit for bit in range(8))
+
+
+class Role(enum.Enum):
+    SIZE = "an extent, known at the call and never negative"
+    SCALAR = "a number that the caller passes"
+    LOCAL = "an axis, a loop variable or a named value"
+
+
+class Source(Protocol):
+    """What a ``Read`` needs of a tensor."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def dtype(self) -> str: ...
+
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+_NO_VARS: frozenset[Var] = frozenset()
+
+
+class _Interning(type):
+    def __call__(cls, *fields: Any) -> Any:
+        key = cls._key(fields)  # type: ignore[attr-defined]
+        node = None if key is None else _interned.get(key)
+        if node is None:
+            node = super().__call__(*fields)
+            if key is not None:
+                node = _interned.setdefault(key, node)
+        return node
+
+
+def _operator(symbol: str, reflected: bool = False) -> Any:
+    def apply(self: Expr, other: Any) -> Expr:
+        if not isinstance(other, fold.SCALAR_TYPES):
+            return NotImplemented
+        return fold.binary(symbol, other, self) if reflected else fold.binary(symbol, self, other)
+
+    return apply
+
+
+class Expr(metaclass=_Interning):
+    """A scalar, or in the loop IR a vector. A scalar operand of a vector stands in every lane."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def dtype(self) -> str: ...
+
+    lanes: int
+    operands: tuple[Expr, ...]
+    free: frozenset[Var]
+    has: int
+    serial: int
+    """Creation order: every node comes after its operands."""
+
+    __array_ufunc__: ClassVar[None] = None
+
+    @classmethod
+    def _key(cls, fields: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        return (cls, *fields)
+
+    def _derive(self, dtype: str, operands: tuple[Expr, ...], has: int = 0, lanes: int = 1) -> None:
+        free = _NO_VARS
+        for operand in operands:
+            has |= operand.has
+            if operand.lanes > lanes:
+                lanes = operand.lanes
+            if not operand.free <= free:
+                free = free | operand.free if free else operand.free
+        if dtype == "float16" or dtype == "bfloat16":
+            has |= Has.HALF
+        self.__dict__.update(
+            dtype=dtype, operands=operands, has=has, lanes=lanes, free=free, serial=next(_serials)
+        )
+
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", True)
+    __pow__, __rpow__ = _operator("**"), _operator("**", True)
+    __and__, __rand__ = _operator("&"), _operator("&", True)
+    __or__, __ror__ = _operator("|"), _operator("|", True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", True)
+    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", True)
+    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", True)
+    __lt__, __gt__ = _operator("<"), _operator("<", True)
+    __le__, __ge__ = _operator("<="), _operator("<=", True)
+    __eq__, __ne__ = _operator("=="), _operator("!=")
+    __hash__ = object.__hash__
+    equal = __eq__
+
+    def __neg__(self) -> Expr:
+        return fold.call("negate", self)
+
+    def __pos__(self) -> Expr:
+        return self
+
+    def __abs__(self) -> Expr:
+        return fold.call("abs", self)
+
+    def __invert__(self) -> Expr:
+        return fold.call("not", self)
+
+    def astype(self, dtype: Any) -> Expr:
+        """Convert to ``dtype``. A conversion to a half type rounds, here and not only when stored."""
+        return fold.convert(self, parse_dtype(dtype))
+
+    def _known(self) -> Any:
+        if isinstance(self, Const):
+            return self.value
+        raise RunTimeValueError(
+            located(
+                f"Python cannot branch on or count with `{self}`: it has a value only when the kernel runs. "
+                "Use te.if_then_else, te.all and te.any (ops.where for tensors), or, if it is an argument "
+                "of a jitted function, name it in static_argnames"
+            )
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self._known())
+
+    def __int__(self) -> int:
+        return int(self._known())
+
+    def __index__(self) -> int:
+        return self._known().__index__()
+
+    def __float__(self) -> float:
+        return float(self._known())
+
+    def __repr__(self) -> str:
+        from tedsl.ir.printer import describe
+
+        return describe(self)
+
+    def __copy__(self) -> Expr:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Expr:
+        return self
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Expr):
+    """A number. A constant of a half type keeps float32's precision."""
+
+    value: Any
+    dtype: str
+
+    @classmethod
+    def _key(cls, fields: tuple[Any, ...]) -> tuple[Any, ...]:
+        # By bits: as keys, 0.0 equals -0.0 and NaN differs from itself.
+        value, dtype = fields
+        return (cls, struct.pack("d", value) if isinstance(value, float) else value, dtype)
+
+    def __post_init__(self) -> None:
+        self._derive(self.dtype, ())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Var(Expr):
+    """A named value. Variables are never interned: two with one name are distinct."""
+
+    name: str
+    dtype: str = INDEX
+    role: Role = Role.LOCAL
+    width: int = 1
+
+    @classmethod
+    def _key(cls, fields: tuple[Any, ...]) -> None:
+        return None
+
+    def __post_init__(self) -> None:
+        self._derive(self.dtype, (), Has.AXIS if self.role is Role.LOCAL else 0, self.width)
+        self.__dict__["free"] = frozenset((self,))
+
+
+class Range(NamedTuple):
+    min: Expr
+    extent: Expr
+
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
+class Axis(Var):
+    """A variable with a range: an axis of a computation or of a schedule, or a GPU thread index."""
+
+    dom: Range = None  # type: ignore[assignment]
+    kind: Literal["spatial", "reduce", "scan", "thread"] = "spatial"
+
+    def __init__(self, name: str, dom: Range, kind: str = "spatial") -> None:
+        self.__dict__.update(name=name, dom=dom, kind=kind)
+        self.__post_init__()
+
+    @property
+    def extent(self) -> Expr:
+        return self.dom.extent
+
+    @property
+    def var(self) -> Axis:
+        return self
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cast(Expr):
+    """A conversion.
+
+    Float to integer truncates and saturates, and NaN gives 0. Integer to integer wraps. Anything
+    to bool tests for non-zero. A cast to a half type only renames a float32 value; the function
+    ``round_to_storage`` is what drops bits.
+    """
+
+    dtype: str
+    value: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(self.dtype, (self.value,))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bitcast(Expr):
+    """The same bits, read as another type of the same size."""
+
+    dtype: str
+    value: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(self.dtype, (self.value,))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Binary(Expr):
+    """An operator on two values of one type.
+
+    ``+ - *`` wrap on integers. ``/`` is for floats. ``//`` and ``%`` are for integers: they floor,
+    and give 0 for a zero divisor. ``min`` and ``max`` propagate NaN. ``& | ^`` are bitwise, and on
+    bool logical, with both sides evaluated. ``<<`` and ``>>`` (arithmetic if signed) take counts
+    below the width. Of ``< <= == !=``, only ``!=`` holds for NaN.
+    """
+
+    operator: str
+    left: Expr
+    right: Expr
+
+    def __post_init__(self) -> None:
+        dtype = BOOL if self.operator in COMPARISONS else self.left.dtype
+        self._derive(dtype, (self.left, self.right), Has.DIVISION if self.operator == "/" else 0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Call(Expr):
+    """A function of ``fold.FUNCTIONS``. Its arguments and its result have one type."""
+
+    function: str
+    arguments: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self._derive(self.arguments[0].dtype, self.arguments, Has.CALL)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Select(Expr):
+    """A choice. The side not taken cannot fault, report a bad index, or reach a gradient.
+
+    In the loop IR both sides may be evaluated: lowering masks every load that needs it.
+    """
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(self.then.dtype, (self.condition, self.then, self.otherwise), Has.SELECT)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Read(Expr):
+    """An element of a tensor. Tensor expressions only."""
+
+    tensor: Any
+    indices: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        source: Source = self.tensor
+        self._derive(source.dtype, self.indices, Has.READ)
+
+
+class Site(NamedTuple):
+    """Names for the error that a ``Checked`` index raises."""
+
+    tensor: str
+    axis: int
+    holder: str
+    location: Location | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checked(Expr):
+    """``index``, which must lie in ``range(extent)``: else the kernel reports it and goes on with 0.
+
+    ``position`` is where the index stands in the tensor that holds it. Tensor expressions only.
+    """
+
+    index: Expr
+    extent: Expr
+    site: Site
+    position: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self._derive(INDEX, (self.index, self.extent, *self.position), Has.CHECKED)
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """An associative, commutative function on tuples: ``results`` in terms of ``left`` and ``right``.
+
+    ``name`` is for printing. Ask ``operator`` what a reducer does.
+    """
+
+    name: str
+    left: tuple[Var, ...]
+    right: tuple[Var, ...]
+    results: tuple[Expr, ...]
+    identities: tuple[Expr, ...]
+
+    @property
+    def operator(self) -> str | None:
+        """The one binary operator that this reducer applies, such as "+" or "max", if that is all."""
+        match self.results:
+            case (Binary(operator, a, b),) if {a, b} == {self.left[0], self.right[0]}:
+                return operator
+        return None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Expr):
+    """Element ``index`` of the reduction of ``values`` over the points of ``axes`` where ``where`` holds.
+
+    ``values`` is evaluated only at those points. Tensor expressions only.
+    """
+
+    reducer: Reducer
+    values: tuple[Expr, ...]
+    axes: tuple[Axis, ...]
+    where: Expr
+    index: int
+
+    def __post_init__(self) -> None:
+        self._derive(self.values[self.index].dtype, (self.where, *self.values), Has.REDUCE)
+        ranges = (bound.free for axis in self.axes for bound in axis.dom)
+        self.__dict__["free"] = self.free.union(*ranges).difference(self.axes)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Expr):
+    """An element of a buffer. Where ``mask`` is false, memory is untouched and the value is 0."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    mask: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(self.buffer.dtype, (*self.indices, self.mask), Has.READ)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Lanes(Expr):
+    """The vector ``0, 1, ..., count - 1``, from which every other vector comes. Loop IR only."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        self._derive(INDEX, (), Has.AXIS, self.count)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Address(Expr):
+    """Where a buffer starts in memory, counted in elements, for aligning a loop. Loop IR only."""
+
+    buffer: Buffer
+
+    def __post_init__(self) -> None:
+        self._derive(INDEX, ())
+
+
+TRUE = Const(True, BOOL)
+FALSE = Const(False, BOOL)
+ZERO = Const(0, INDEX)
+ONE = Const(1, INDEX)
+
+from tedsl.ir import fold  # noqa: E402  (the operators above and `fold` need each other)

@@ -1,0 +1,135 @@
+"""Write a lowered function as Python-like text in which every name is unique."""
+
+from __future__ import annotations
+
+import collections
+import keyword
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tedsl.ir.expr import TRUE, ZERO, Expr, Has, Var
+from tedsl.ir.fold import FUNCTIONS
+from tedsl.ir.names import Names
+from tedsl.ir.printer import Printer
+from tedsl.ir.stmt import (
+    THREAD_INDICES,
+    Allocate,
+    Barrier,
+    Body,
+    Buffer,
+    Combine,
+    For,
+    Function,
+    If,
+    Let,
+    LoopKind,
+    Prefetch,
+    Report,
+    Stmt,
+    Store,
+    expressions,
+)
+from tedsl.ir.walk import post_order
+
+_RESERVED = (*keyword.kwlist, *(kind.value for kind in LoopKind), "allocate", "lanes", "load", "min", "max")
+_LONGEST_SHARED, _LONGEST = 24, 90
+
+
+class Line(NamedTuple):
+    text: str
+    statement: Stmt | None
+
+
+def listing(function: Function) -> list[Line]:
+    """Return the lines of ``function``, each with the statement that it shows."""
+    return _Lister().function(function)
+
+
+class _Lister:
+    def __init__(self) -> None:
+        self.names = Names((*_RESERVED, *(name for name in FUNCTIONS if name != "negate")))
+        self.lines: list[Line] = []
+
+    def name(self, named: Any) -> str:
+        return named.name if THREAD_INDICES.get(named.name) is named else self.names.of(named, named.name)
+
+    def function(self, function: Function) -> list[Line]:
+        printer = Printer(self.name)
+        for parameter in function.parameters:
+            self.name(parameter)
+        parameters = ", ".join(
+            f"{self.name(each)}: {_type(each, printer) if isinstance(each, Buffer) else each.dtype}"
+            for each in function.parameters
+        )
+        self.lines.append(Line(f"def {Names().fresh(function.name)}({parameters}):", None))
+        for output, donor in function.overwrites:
+            self.lines.append(Line(f"    assert {self.name(output)} is {self.name(donor)}", None))
+        for condition in dict.fromkeys(each.condition for each in function.preconditions):
+            self.lines.append(Line(f"    assert {printer.text(condition)}", None))
+        self.body(function.body, "    ")
+        return self.lines
+
+    def body(self, body: Body, indent: str) -> None:
+        if not body:
+            self.lines.append(Line(indent + "pass", None))
+        for statement in body:
+            printer = self.name_long_parts(statement, indent)
+            self.lines.append(Line(indent + self.header(statement, printer), statement))
+            if isinstance(statement, For | If):
+                self.body(statement.body, indent + "    ")
+            if isinstance(statement, If) and statement.otherwise:
+                self.lines.append(Line(indent + "else:", statement))
+                self.body(statement.otherwise, indent + "    ")
+
+    def name_long_parts(self, statement: Stmt, indent: str) -> Printer:
+        """Give shared and long subexpressions lines of their own, so the text stays linear in size."""
+        printer = Printer(self.name)
+        roots = expressions(statement)
+        order = post_order(roots)
+        uses = collections.Counter(operand for node in order for operand in node.operands)
+        for node in order:
+            text = printer.text(node)
+            shared = uses[node] > 1 and (node.has & Has.READ or len(text) > 2 * _LONGEST_SHARED)
+            if (
+                uses[node]
+                and len(text) > (_LONGEST_SHARED if shared else _LONGEST)
+                and not isinstance(node, Var)
+            ):
+                name = self.names.fresh("v")
+                self.lines.append(Line(f"{indent}{name} = {text}", statement))
+                printer.rename(node, name)
+        return printer
+
+    def header(self, statement: Stmt, printer: Printer) -> str:
+        text = printer.text
+        match statement:
+            case For(variable, begin, end, _, kind, thread):
+                bounds = printer.listed((end,) if begin is ZERO else (begin, end))
+                binding = f', "{thread}"' if thread else ""
+                return f"for {self.name(variable)} in {kind.value}({bounds}{binding}):"
+            case If(condition):
+                return f"if {text(condition)}:"
+            case Store(buffer, indices, value, mask, mode):
+                right = f"streaming({text(value)})" if mode == "stream" else text(value)
+                line = f"{printer.element(buffer, indices)} {'+=' if mode == 'add' else '='} {right}"
+                return line if mask is TRUE else f"where {text(mask)}: {line}"
+            case Let(variable, value):
+                return f"{self.name(variable)} = {text(value)}"
+            case Allocate(buffer):
+                scope = "" if buffer.scope == "global" else f', "{buffer.scope}"'
+                return f"{self.name(buffer)} = allocate({_type(buffer, printer)}{scope})"
+            case Combine(reducer, results, values, threads):
+                across = ", ".join((["lanes"] if values[0].lanes > 1 else []) + list(threads))
+                function = Names().fresh(reducer.name)
+                return f"{printer.listed(results)} = reduce_{function}({printer.listed(values)}, across=[{across}])"
+            case Report(failed, _, index, extent):
+                return f"if {text(failed)}: report_bad_index({printer.listed((index, extent))})"
+            case Prefetch(buffer, indices):
+                return f"prefetch({printer.element(buffer, indices)})"
+            case Barrier(level):
+                return f'barrier("{level}")'
+
+
+def _type(buffer: Buffer, printer: Printer) -> str:
+    shape: Sequence[Expr] = buffer.shape
+    return f"{buffer.dtype}[{printer.listed(shape) or '()'}]"

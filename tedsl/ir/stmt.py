@@ -1,0 +1,251 @@
+"""Statements of the loop IR, and the function that holds them.
+
+A body is a tuple of statements. ``Allocate``, ``Let`` and ``Combine`` declare names that last to
+the end of their body. A statement made for a stage carries that stage's ``Origin``.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeAlias
+
+from tedsl.errors import Location
+from tedsl.ir.expr import TRUE, ZERO, Expr, Reducer, Site, Var
+
+Scope: TypeAlias = Literal["global", "shared", "local"]
+
+THREAD_INDICES = {
+    name: Var(name)
+    for name in [f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz"]
+    + ["clusterIdx.x"]
+}
+"""The running thread's own indices. "clusterIdx.x" is a block's rank within its cluster."""
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An array in C order. On a GPU, ``scope`` says who sees it: the grid, one block or one thread."""
+
+    name: str
+    dtype: str
+    shape: tuple[Expr, ...]
+    scope: Scope = "global"
+
+    def offset(self, indices: Sequence[Expr]) -> Expr:
+        """Return how many elements precede the one at ``indices``."""
+        total: Expr = ZERO
+        for index, extent in zip(indices, self.shape, strict=True):
+            total = total * extent + index
+        return total
+
+
+class Origin(NamedTuple):
+    """The stage that a statement computes: its name, its place in the schedule, the user's line."""
+
+    name: str
+    stage: int
+    location: Location | None
+
+
+class LoopKind(enum.Enum):
+    SERIAL = "range"
+    PARALLEL = "parallel"
+    VECTOR = "vectorized"
+    UNROLLED = "unrolled"
+    THREAD = "threads"
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    """Run ``body`` for ``variable`` in ``range(begin, end)``. A THREAD loop is bound to ``thread``."""
+
+    variable: Var
+    begin: Expr
+    end: Expr
+    body: Body
+    kind: LoopKind = LoopKind.SERIAL
+    thread: str | None = None
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    """A branch on a scalar. Vectorisation turns a condition that differs by lane into masks."""
+
+    condition: Expr
+    body: Body
+    otherwise: Body = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Write ``value`` in the lanes where ``mask`` holds.
+
+    "stream" may bypass the caches. "add" adds to the element, and other lanes or GPU threads may be
+    adding to the same one.
+    """
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+    mask: Expr = TRUE
+    mode: Literal["plain", "stream", "add"] = "plain"
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Let:
+    variable: Var
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate:
+    """Fresh storage with undefined contents."""
+
+    buffer: Buffer
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Combine:
+    """Reduce ``values`` across their lanes and then across ``threads``; everyone gets the ``results``."""
+
+    reducer: Reducer
+    results: tuple[Var, ...]
+    values: tuple[Expr, ...]
+    threads: tuple[str, ...] = ()
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """If ``failed`` holds, in any lane, record a bad index in the error slot, and go on."""
+
+    failed: Expr
+    site: Site
+    index: Expr
+    extent: Expr
+    position: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch:
+    """A hint to fetch the cache line of an element. The indices may lie outside the buffer."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier:
+    """Wait for all threads of the block or cluster, and see what they wrote."""
+
+    level: Literal["block", "cluster"] = "block"
+
+
+Stmt: TypeAlias = For | If | Store | Let | Allocate | Combine | Report | Prefetch | Barrier
+Body: TypeAlias = tuple[Stmt, ...]
+
+
+class Precondition(NamedTuple):
+    """A condition on sizes, without which a stage would read outside a tensor."""
+
+    condition: Expr
+    message: str
+    origin: Origin
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A lowered program. ``overwrites`` pairs an output with the input whose memory it shares."""
+
+    name: str
+    parameters: tuple[Buffer | Var, ...]
+    outputs: frozenset[Buffer]
+    body: Body
+    preconditions: tuple[Precondition, ...] = ()
+    overwrites: tuple[tuple[Buffer, Buffer], ...] = ()
+
+    def with_body(self, body: Sequence[Stmt]) -> Function:
+        return replace(self, body=tuple(body))
+
+    def __str__(self) -> str:
+        from tedsl.ir.listing import listing
+
+        return "\n".join(line.text for line in listing(self))
+
+    __repr__ = __str__
+
+
+def statements(body: Sequence[Stmt]) -> Iterator[Stmt]:
+    """Yield every statement in ``body``, at any depth, in program order."""
+    pending = list(reversed(body))
+    while pending:
+        statement = pending.pop()
+        yield statement
+        if isinstance(statement, If):
+            pending += reversed(statement.otherwise)
+        if isinstance(statement, For | If):
+            pending += reversed(statement.body)
+
+
+def expressions(statement: Stmt) -> tuple[Expr, ...]:
+    """Return the expressions that ``statement`` itself evaluates, not those of its body."""
+    match statement:
+        case Store(_, indices, value, mask):
+            return (value, mask, *indices)
+        case For(_, begin, end):
+            return (begin, end)
+        case If(value) | Let(_, value):
+            return (value,)
+        case Combine(_, _, values) | Prefetch(_, values):
+            return values
+        case Report(failed, _, index, extent, position):
+            return (failed, index, extent, *position)
+    return ()
+
+
+def with_expressions(statement: Stmt, new: Sequence[Expr]) -> Stmt:
+    """The inverse of ``expressions``."""
+    match statement:
+        case Store(buffer, _, _, _, mode, origin):
+            return Store(buffer, tuple(new[2:]), new[0], new[1], mode, origin)
+        case For(variable, _, _, body, kind, thread, origin):
+            return For(variable, new[0], new[1], body, kind, thread, origin)
+        case If(_, body, otherwise):
+            return If(new[0], body, otherwise)
+        case Let(variable):
+            return Let(variable, new[0])
+        case Combine():
+            return replace(statement, values=tuple(new))
+        case Prefetch(buffer):
+            return Prefetch(buffer, tuple(new))
+        case Report(_, site):
+            return Report(new[0], site, new[1], new[2], tuple(new[3:]))
+    return statement
+
+
+def map_statements(body: Sequence[Stmt], rule: Callable[[Stmt], Sequence[Stmt] | None]) -> Body:
+    """Rebuild ``body`` from the inside out. ``rule`` returns a statement's replacements, or None."""
+    result: list[Stmt] = []
+    for statement in body:
+        match statement:
+            case For(variable, begin, end, inner, kind, thread, origin):
+                statement = For(variable, begin, end, map_statements(inner, rule), kind, thread, origin)
+            case If(condition, inner, otherwise):
+                statement = If(condition, map_statements(inner, rule), map_statements(otherwise, rule))
+        replacements = rule(statement)
+        result += (statement,) if replacements is None else replacements
+    return tuple(result)
+
+
+def map_expressions(body: Sequence[Stmt], change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Body:
+    """Pass the expressions of every statement, at any depth, through ``change``."""
+    return map_statements(body, lambda each: (with_expressions(each, change(expressions(each))),))
+
+
+def guarded(condition: Expr, body: Sequence[Stmt]) -> Body:
+    return tuple(body) if condition is TRUE or not body else (If(condition, tuple(body)),)

@@ -1,0 +1,107 @@
+"""Scalar functions. Each takes expressions and numbers, and also maps over whole tensors."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tedsl.ir import fold
+from tedsl.ir.dtypes import BOOL, FLOATS
+from tedsl.ir.expr import Expr
+from tedsl.lang.broadcast import elementwise
+
+
+def _mapped(name: str, function: Callable[..., Expr], arity: int, meaning: str) -> Callable[..., Any]:
+    def unary(x: Any) -> Any:
+        return elementwise(function, x, name=name)
+
+    def binary(x: Any, y: Any) -> Any:
+        return elementwise(function, x, y, name=name)
+
+    mapped: Callable[..., Any] = unary if arity == 1 else binary
+    mapped.__name__ = mapped.__qualname__ = name
+    mapped.__doc__ = f"Return {meaning}."
+    return mapped
+
+
+def _function(name: str, meaning: str, arity: int = 1) -> Callable[..., Any]:
+    return _mapped(name, functools.partial(fold.call, name), arity, meaning)
+
+
+def _operator(name: str, symbol: str, meaning: str) -> Callable[..., Any]:
+    return _mapped(name, functools.partial(fold.binary, symbol), 2, meaning)
+
+
+exp = _function("exp", "``e ** x``")
+exp2 = _function("exp2", "``2 ** x``")
+expm1 = _function("expm1", "``exp(x) - 1``, accurate near 0")
+log = _function("log", "the natural logarithm")
+log1p = _function("log1p", "``log(1 + x)``, accurate near 0")
+log2 = _function("log2", "the logarithm to base 2")
+log10 = _function("log10", "the logarithm to base 10")
+sqrt = _function("sqrt", "the square root")
+rsqrt = _function("rsqrt", "``1 / sqrt(x)``")
+erf = _function("erf", "the error function")
+sigmoid = _function("sigmoid", "``1 / (1 + exp(-x))``")
+sin = _function("sin", "the sine")
+cos = _function("cos", "the cosine")
+tan = _function("tan", "the tangent")
+asin = _function("asin", "the inverse sine")
+acos = _function("acos", "the inverse cosine")
+atan = _function("atan", "the inverse tangent")
+atan2 = _function("atan2", "the angle whose tangent is ``x / y``, in the quadrant of ``(y, x)``", 2)
+sinh = _function("sinh", "the hyperbolic sine")
+cosh = _function("cosh", "the hyperbolic cosine")
+tanh = _function("tanh", "the hyperbolic tangent")
+asinh = _function("asinh", "the inverse hyperbolic sine")
+acosh = _function("acosh", "the inverse hyperbolic cosine")
+atanh = _function("atanh", "the inverse hyperbolic tangent")
+floor = _function("floor", "the greatest whole number not above ``x``")
+ceil = _function("ceil", "the least whole number not below ``x``")
+trunc = _function("trunc", "``x`` without its fraction")
+round = _function("round", "the nearest whole number, and on a tie the even one")
+abs = _function("abs", "the absolute value")
+copysign = _function("copysign", "the magnitude of ``x`` with the sign of ``y``", 2)
+fmod = _function("fmod", "the remainder of ``x / y`` that has the sign of ``x``", 2)
+power = _operator("power", "**", "``x ** y``")
+floordiv = _operator("floordiv", "//", "``x // y``, which for integers is 0 where ``y`` is 0")
+floormod = _operator("floormod", "%", "``x % y``, which for integers is 0 where ``y`` is 0")
+maximum = _operator("maximum", "max", "the greater value, or NaN if either is")
+minimum = _operator("minimum", "min", "the lesser value, or NaN if either is")
+
+
+def _is_nan(x: Any) -> Expr:
+    x = fold.as_expr(x)
+    return x != x
+
+
+def _is_infinite(x: Any) -> Expr:
+    x = fold.as_expr(x)
+    return builtins.abs(x) == math.inf if x.dtype in FLOATS else _is_nan(x)
+
+
+isnan = _mapped("isnan", _is_nan, 1, "whether ``x`` is NaN")
+isinf = _mapped("isinf", _is_infinite, 1, "whether ``x`` is infinite")
+isfinite = _mapped("isfinite", lambda x: ~(_is_nan(x) | _is_infinite(x)), 1, "whether ``x`` is finite")
+
+
+def if_then_else(condition: Any, then: Any, otherwise: Any) -> Any:
+    """Choose a value. The side not taken reads nothing out of bounds, and has no part in a gradient."""
+    return elementwise(fold.select, condition, then, otherwise, name="where")
+
+
+def _truths(values: tuple[Any, ...]) -> list[Expr]:
+    return [fold.cast(fold.as_expr(value), BOOL) for value in values]
+
+
+def all(*conditions: Any) -> Any:
+    """Return whether every condition holds. All of them are evaluated."""
+    return elementwise(lambda *values: fold.conjunction(_truths(values)), *conditions, name="all")
+
+
+def any(*conditions: Any) -> Any:
+    """Return whether some condition holds. All of them are evaluated."""
+    return elementwise(lambda *values: fold.disjunction(_truths(values)), *conditions, name="any")

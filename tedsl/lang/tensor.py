@@ -1,0 +1,356 @@
+"""Tensors, and the operations that define them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from tedsl.errors import DTypeError, Location, RunTimeValueError, ShapeError, located
+from tedsl.ir import fold
+from tedsl.ir.dtypes import INTEGERS, parse_dtype
+from tedsl.ir.expr import Axis, Expr, Has, Read, Reduce
+from tedsl.ir.walk import reads
+
+Extent: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Extent, ...]
+
+_serials = itertools.count()
+
+
+class SizeCondition(NamedTuple):
+    """What must hold of the sizes for a read to stay inside its tensor.
+
+    ``read`` is the one at stake: a scan, whose updates skip the first steps, proves it anew.
+    """
+
+    condition: Expr
+    message: str
+    read: Read | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Operation:
+    """A node of the dataflow graph. It defines one tensor for each of ``dtypes``, all of one shape."""
+
+    name: str
+    shape: Shape
+    dtypes: tuple[str, ...]
+    tag: str = ""
+    location: Location | None = None
+    conditions: tuple[SizeCondition, ...] = ()
+    serial: int = field(default_factory=_serials.__next__)
+
+    @functools.cached_property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(Tensor(self, index) for index in range(len(self.dtypes)))
+
+    def output(self, index: int) -> Tensor:
+        return self.outputs[index]
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.dtypes)
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        """Every expression that the operation evaluates."""
+        return ()
+
+    @functools.cached_property
+    def reads(self) -> tuple[Read, ...]:
+        return tuple(reads(self.expressions))
+
+    @functools.cached_property
+    def input_tensors(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(read.tensor for read in self.reads))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PlaceholderOp(Operation):
+    """An input, or the state of a scan."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ComputeOp(Operation):
+    """``outputs[k][axis] = body[k]``. Either no body holds a ``Reduce``, or all are one ``Reduce``.
+
+    ``gradient_rule`` belongs to the autodiff, and has no effect on the value.
+    """
+
+    axis: tuple[Axis, ...]
+    body: tuple[Expr, ...]
+    gradient_rule: Any = None
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.body
+
+    @property
+    def reduction(self) -> Reduce | None:
+        first = self.body[0]
+        return first if isinstance(first, Reduce) else None
+
+    @property
+    def reduce_axis(self) -> tuple[Axis, ...]:
+        return () if self.reduction is None else self.reduction.axes
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ScatterOp(Operation):
+    """Start from ``base``; at each point of the axes where ``where`` holds, add ``value`` at ``indices``.
+
+    Points that differ in one of ``axis`` add to different elements; those of ``reduce_axis`` may
+    collide. ``base`` is used by nothing else, and shares the result's memory.
+    """
+
+    base: Tensor
+    axis: tuple[Axis, ...]
+    reduce_axis: tuple[Axis, ...]
+    indices: tuple[Expr, ...]
+    value: Expr
+    where: Expr
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.where, self.value, *self.indices)
+
+    @functools.cached_property
+    def input_tensors(self) -> tuple[Tensor, ...]:
+        return (self.base, *dict.fromkeys(read.tensor for read in self.reads))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ScanOp(Operation):
+    """A recurrence along dimension ``dimension``: ``init``, then ``update`` one step at a time.
+
+    ``cell`` lists the operations that depend on ``state``, producers first; they read it only at
+    earlier steps. ``axis`` holds ``scan_axis`` and then one axis for each of ``batch``, the
+    dimensions along which the recurrences are independent. Outputs may differ in shape.
+    """
+
+    init: tuple[Tensor, ...]
+    update: tuple[Tensor, ...]
+    state: tuple[Tensor, ...]
+    cell: tuple[ComputeOp, ...]
+    dimension: int
+    batch: tuple[int, ...]
+    axis: tuple[Axis, ...]
+    reduce_axis: tuple[Axis, ...] = ()
+
+    @property
+    def scan_axis(self) -> Axis:
+        return self.axis[0]
+
+    @functools.cached_property
+    def input_tensors(self) -> tuple[Tensor, ...]:
+        return (*self.init, *self.update)
+
+
+LoopOp: TypeAlias = ComputeOp | ScatterOp | ScanOp
+
+ARRAY_METHODS: dict[str, Callable[..., Any]] = {}
+"""What the operator library adds to tensors: "getitem", "matmul", and methods such as "sum"."""
+
+
+def _operator(name: str, function: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
+    def apply(self: Tensor, other: Any) -> Any:
+        from tedsl.lang.broadcast import elementwise
+
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return elementwise(function, *((other, self) if reflected else (self, other)), name=name)
+
+    return apply
+
+
+def _both_ways(name: str, symbol: str) -> tuple[Any, Any]:
+    function = functools.partial(fold.binary, symbol)
+    return _operator(name, function), _operator(name, function, reflected=True)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """A named array that has no values yet. ``tensor[i, j]`` is an element; operators broadcast."""
+
+    op: Operation
+    value_index: int = 0
+
+    __array_ufunc__: ClassVar[None] = None
+
+    @property
+    def name(self) -> str:
+        return self.op.name if self.op.num_outputs == 1 else f"{self.op.name}.v{self.value_index}"
+
+    @property
+    def shape(self) -> Shape:
+        return self.op.state[self.value_index].shape if isinstance(self.op, ScanOp) else self.op.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.op.dtypes[self.value_index]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Extent:
+        return functools.reduce(operator.mul, self.shape, 1)
+
+    def __getitem__(self, key: Any) -> Any:
+        """Return an element, given an integer for each axis. Other keys slice as in NumPy."""
+        keys = tuple(key) if isinstance(key, tuple) else (key,)
+        inside = any(isinstance(each, Expr) and each.has & Has.AXIS for each in keys)
+        if inside:
+            keys = tuple(each[()] if isinstance(each, Tensor) and not each.ndim else each for each in keys)
+        scalars = all(isinstance(each, fold.SCALAR_TYPES) for each in keys)
+        if scalars and len(keys) >= self.ndim:
+            return self(*keys)
+        if scalars and inside:
+            return _PartlyIndexed(self, keys)
+        if inside:
+            raise ShapeError(located(f"inside a compute, index {self.name!r} with one integer for each axis"))
+        return ARRAY_METHODS["getitem"](self, key)
+
+    def __call__(self, *indices: Any) -> Expr:
+        if len(indices) != self.ndim:
+            raise ShapeError(
+                located(
+                    f"{self.name!r} has shape {format_shape(self.shape)}, so it takes {self.ndim} "
+                    f"indices, not {len(indices)}"
+                )
+            )
+        converted = [fold.as_expr(index) for index in indices]
+        for index in converted:
+            if index.dtype not in INTEGERS:
+                raise DTypeError(
+                    located(
+                        f"an index of {self.name!r} must be an integer, but `{index}` is {index.dtype}; "
+                        'use // for division, or .astype("int64")'
+                    )
+                )
+        return Read(self, tuple(map(fold.index, converted)))
+
+    __add__, __radd__ = _both_ways("add", "+")
+    __sub__, __rsub__ = _both_ways("subtract", "-")
+    __mul__, __rmul__ = _both_ways("multiply", "*")
+    __truediv__, __rtruediv__ = _both_ways("divide", "/")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide", "//")
+    __mod__, __rmod__ = _both_ways("remainder", "%")
+    __pow__, __rpow__ = _both_ways("power", "**")
+    __and__, __rand__ = _both_ways("both", "&")
+    __or__, __ror__ = _both_ways("either", "|")
+    __xor__, __rxor__ = _both_ways("differ", "^")
+    __lshift__, __rlshift__ = _both_ways("left_shift", "<<")
+    __rshift__, __rrshift__ = _both_ways("right_shift", ">>")
+    __lt__, __gt__ = _both_ways("less", "<")
+    __le__, __ge__ = _both_ways("less_equal", "<=")
+    __eq__ = _both_ways("equal", "==")[0]
+    __ne__ = _both_ways("not_equal", "!=")[0]
+    __hash__ = object.__hash__
+
+    def _map(self, function: Callable[[Expr], Expr], name: str) -> Tensor:
+        from tedsl.lang.broadcast import elementwise
+
+        return elementwise(function, self, name=name)
+
+    def __neg__(self) -> Tensor:
+        return self._map(operator.neg, "negative")
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __abs__(self) -> Tensor:
+        return self._map(operator.abs, "absolute")
+
+    def __invert__(self) -> Tensor:
+        return self._map(operator.invert, "invert")
+
+    def astype(self, dtype: Any) -> Tensor:
+        wanted = parse_dtype(dtype)
+        return (
+            self if wanted == self.dtype else self._map(lambda x: x.astype(wanted), f"{self.name}_{wanted}")
+        )
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return ARRAY_METHODS["matmul"](self, other)
+
+    @property
+    def T(self) -> Tensor:
+        return ARRAY_METHODS["transpose"](self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ARRAY_METHODS:
+            raise AttributeError(
+                f"a Tensor has no attribute {name!r}; see tedsl.ops for functions on tensors"
+            )
+        return functools.partial(ARRAY_METHODS[name], self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise DTypeError(located(f"{self.name!r} has no axes, and so no length"))
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise RunTimeValueError(
+            located(
+                f"Python cannot branch on or convert {self.name!r}: it has values only when the kernel runs. "
+                "Use ops.where and the other functions of tedsl.ops, or, if it is an argument of a jitted "
+                "function that never changes, name it in static_argnames"
+            )
+        )
+
+    __bool__ = __float__ = __int__ = __array__ = _refuse
+
+    def __repr__(self) -> str:
+        head = f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+        if not isinstance(self.op, ComputeOp):
+            return f"Tensor({head})"
+        axes = "".join(f" {axis.name}," for axis in self.op.axis).rstrip(",")
+        return f"Tensor({head} = lambda{axes}: {self.op.body[self.value_index]})"
+
+
+class _PartlyIndexed:
+    """The ``A[i]`` of ``A[i][j]``."""
+
+    def __init__(self, tensor: Tensor, indices: tuple[Any, ...]) -> None:
+        self.tensor, self.indices = tensor, indices
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.tensor[(*self.indices, *(key if isinstance(key, tuple) else (key,)))]
+
+    def _refuse(self, *_: Any) -> Expr:
+        return self.tensor(*self.indices)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
+    __neg__ = __pow__ = __lt__ = __le__ = __gt__ = __ge__ = astype = _refuse
+
+
+def as_scalar(value: Any) -> Any:
+    """Return the element of a tensor with no axes, and refuse other tensors. The rest passes through."""
+    if isinstance(value, _PartlyIndexed):
+        return value.tensor(*value.indices)
+    return value() if isinstance(value, Tensor) else value
+
+
+def same_extent(a: Extent, b: Extent) -> bool:
+    """Whether two extents of shapes are equal for all sizes."""
+    return a is b if isinstance(a, Expr) or isinstance(b, Expr) else a == b
+
+
+def same_shape(a: Sequence[Extent], b: Sequence[Extent]) -> bool:
+    return len(a) == len(b) and all(map(same_extent, a, b))
+
+
+def format_shape(shape: Sequence[Extent]) -> str:
+    return str(tuple(shape))

@@ -1,0 +1,9 @@
+"""Settings shared by all tests."""
+
+import os
+
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+os.environ.setdefault("TEDSL_NUM_THREADS", "2")
