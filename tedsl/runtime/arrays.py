@@ -1,0 +1,169 @@
+"""Other libraries' arrays in host memory, seen as NumPy arrays without a copy, and back."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from tedsl.errors import DTypeError, TargetError
+
+_DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
+_DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_DLPACK_UNSIGNED, _DLPACK_BFLOAT = 1, 4
+_DLPACK_TYPE_CODE_OFFSET = 20
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+@functools.lru_cache(maxsize=128)
+def dtype_name(dtype: np.dtype) -> str:
+    """``dtype.name``, which NumPy takes microseconds to work out."""
+    return dtype.name
+
+
+def is_array(value: object) -> bool:
+    """Tell whether ``value`` is an array of some library, wherever its memory is."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return True
+    if isinstance(value, (int, float, str, bytes, tuple, list, dict, type)) or value is None:
+        return False
+    if any(hasattr(type(value), name) for name in ("__dlpack__", "__cuda_array_interface__")):
+        return True
+    if hasattr(value, "__array_interface__") or hasattr(value, "__cuda_array_interface__"):
+        return True
+    try:
+        memoryview(value).release()  # type: ignore[arg-type]
+    except TypeError:
+        return False
+    return True
+
+
+def is_on_gpu(value: Any) -> bool:
+    if isinstance(value, (np.ndarray, float, int)):
+        return False
+    if _is_instance(value, "torch", "Tensor"):
+        return bool(value.is_cuda)
+    if hasattr(value, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] in _DLPACK_GPU_DEVICES
+    return hasattr(value, "__cuda_array_interface__")
+
+
+def host_view(value: Any, label: str) -> np.ndarray:
+    """Return a NumPy array over the memory of ``value``. Errors call it ``label``."""
+    if type(value) is np.ndarray:
+        return value
+    if _is_instance(value, "numpy.ma", "MaskedArray"):
+        raise DTypeError(f"{label} is a masked array, whose mask would be ignored; pass its .filled(...)")
+    if is_on_gpu(value):
+        raise TargetError(
+            f'{label} is in GPU memory, but the kernel runs on the CPU; build it for the target "cuda", '
+            "or copy the array to the host"
+        )
+    try:
+        if _is_instance(value, "torch", "Tensor"):
+            return _from_torch(value)
+        if isinstance(value, (np.ndarray, np.generic)) or _is_instance(value, "jax", "Array"):
+            return np.asarray(value)
+        if hasattr(value, "__dlpack__"):
+            return _from_dlpack(value)
+        if hasattr(value, "__array_interface__"):
+            return np.asarray(value)
+        if is_array(value) or isinstance(value, bytes):
+            return np.asarray(memoryview(value))
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise DTypeError(f"{label} cannot be read as an array in host memory: {error}") from error
+    raise DTypeError(
+        f"{label} must be an array (NumPy, PyTorch, JAX, DLPack or a buffer), not {type(value).__name__}; "
+        "convert it with numpy.asarray"
+    )
+
+
+def output_wrapper(values: Iterable[Any]) -> Callable[[np.ndarray], Any] | None:
+    """Return what turns a NumPy array into one of the first other library among ``values``."""
+    for value in values:
+        if isinstance(value, (np.ndarray, np.generic, float, int)):
+            continue
+        if _is_instance(value, "torch", "Tensor"):
+            return _to_torch
+        if _is_instance(value, "jax", "Array"):
+            return functools.partial(sys.modules["jax"].device_put, device=value.device)
+        if hasattr(value, "__array_namespace__") and hasattr(value, "__dlpack__"):
+            from_dlpack: Callable[[np.ndarray], Any] = value.__array_namespace__().from_dlpack
+            return from_dlpack
+    return None
+
+
+def note_written(value: Any) -> None:
+    """Tell autograd that a tensor has changed, so that it refuses a gradient from the old values."""
+    if _is_instance(value, "torch", "Tensor"):
+        sys.modules["torch"].autograd.graph.increment_version(value)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Test against a library's class without importing the library."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.is_neg():
+        resolved = _from_torch(tensor.resolve_neg())
+        resolved.flags.writeable = False  # It is a copy: the tensor would not see a write.
+        return resolved
+    if tensor.dtype is torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy()).view(numpy_dtype("bfloat16"))
+    return np.asarray(tensor.numpy())
+
+
+def _to_torch(array: np.ndarray) -> Any:
+    torch = sys.modules["torch"]
+    if dtype_name(array.dtype) == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _from_dlpack(value: Any) -> np.ndarray:
+    if value.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
+        raise BufferError(f"it is on DLPack device type {int(value.__dlpack_device__()[0])}")
+    exporter = _Relabelling(value)
+    array = np.from_dlpack(exporter)
+    return array.view(numpy_dtype("bfloat16")) if exporter.was_bfloat else array
+
+
+class _Relabelling:
+    """A DLPack exporter that presents bfloat16, which NumPy does not import, as uint16."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self.was_bfloat = False
+
+    def __dlpack_device__(self) -> Any:
+        return self._value.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._value.__dlpack__(**options)
+        get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+        get_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
+        name = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+        managed = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+        # A DLManagedTensorVersioned has its DLTensor after four words; the older struct, first.
+        tensor = managed + (32 if name == b"dltensor_versioned" else 0)
+        code_and_bits = (ctypes.c_uint8 * 2).from_address(tensor + _DLPACK_TYPE_CODE_OFFSET)
+        if tuple(code_and_bits) == (_DLPACK_BFLOAT, 16):
+            code_and_bits[0] = _DLPACK_UNSIGNED
+            self.was_bfloat = True
+        return capsule
