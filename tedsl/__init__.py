@@ -31,6 +31,14 @@ from tedsl.lang.tensor import Tensor
 
 # Loaded on first use, so that a program whose kernels are cached never imports the compiler.
 _LAZY = {
+    "auto_schedule": "tedsl.driver.scheduling",
+    "build": "tedsl.driver.build",
+    "lower": "tedsl.driver.build",
+    "jit": "tedsl.driver.jit",
+    "Kernel": "tedsl.runtime.kernel",
+    "load": "tedsl.runtime.kernel",
+    "get_num_threads": "tedsl.runtime.cpu.threads",
+    "set_num_threads": "tedsl.runtime.cpu.threads",
     "create_schedule": "tedsl.schedules.schedule",
     "thread_axis": "tedsl.schedules.threads",
 }

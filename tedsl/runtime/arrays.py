@@ -11,20 +11,12 @@ from typing import Any
 import numpy as np
 
 from tedsl.errors import DTypeError, TargetError
+from tedsl.ir.dtypes import numpy_dtype
 
 _DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
 _DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _DLPACK_UNSIGNED, _DLPACK_BFLOAT = 1, 4
 _DLPACK_TYPE_CODE_OFFSET = 20
-
-
-@functools.cache
-def numpy_dtype(name: str) -> np.dtype:
-    if name == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(name)
 
 
 @functools.lru_cache(maxsize=128)

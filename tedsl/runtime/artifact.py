@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from tedsl._version import VERSION
 from tedsl.errors import TargetError
+from tedsl.ir.dtypes import BITS
 from tedsl.ir.signature import (
     MAX_RANK,
     SIZE_OPERATORS,
@@ -21,7 +22,6 @@ from tedsl.ir.signature import (
     Signature,
     evaluate_size,
 )
-from tedsl.runtime.arrays import numpy_dtype
 from tedsl.target import Target
 
 MAGIC = b"\x89TEDSL\r\n"
@@ -83,7 +83,7 @@ def decode(data: bytes, origin: str) -> Artifact:
             files[name], offset = data[offset : offset + size], offset + size
         _expect(offset == len(data) and isinstance(header["details"], dict))
         return Artifact(_signature(header["signature"]), _target(header["target"]), files, header["details"])
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, SyntaxError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise TargetError(damaged) from error
 
 
@@ -112,9 +112,7 @@ def _signature(fields: dict[str, Any]) -> Signature:
     sizes = [requirement.condition for requirement in signature.requirements]
     for name, role, dtype, shape, overwrites in signature.parameters:
         _expect(role in ("input", "output", "scalar", "size") and len(shape) <= MAX_RANK)
-        _expect(
-            numpy_dtype(dtype).name == dtype and (dtype == "bfloat16" or numpy_dtype(dtype).kind in "biuf")
-        )
+        _expect(dtype in BITS)
         _expect(overwrites is None or signature.parameters[overwrites].role == "input")
         texts.append(name)
         sizes += shape

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tedsl.ir.dtypes import numpy_dtype
 from tedsl.ir.signature import Parameter, Signature
 from tedsl.runtime import allocate
 from tedsl.runtime.arguments import (
@@ -18,7 +19,7 @@ from tedsl.runtime.arguments import (
     read_only_error,
     spread,
 )
-from tedsl.runtime.arrays import dtype_name, host_view, note_written, numpy_dtype, output_wrapper
+from tedsl.runtime.arrays import dtype_name, host_view, note_written, output_wrapper
 
 _OVERLAP_EFFORT = 10**6
 
@@ -37,15 +38,16 @@ def through_views(signature: Signature, args: Sequence[Any], call: Callable[...,
     values = spread(signature, args)
     views = [_view(signature, position, value) for position, value in enumerate(values)]
     result = call(*[view for view in views if view is not None or len(args) == len(values)])
-    originals = {id(view): value for view, value in zip(views, values, strict=True)}
+    positions = {id(view): position for position, view in enumerate(views)}
     wrap = output_wrapper(args)
 
     def restore(array: np.ndarray) -> Any:
-        original = originals.get(id(array))
-        if original is None or isinstance(original, (int, float)):
-            return wrap(array) if wrap else array
-        note_written(original)
-        return original
+        position = positions.get(id(array))
+        if position is not None:
+            note_written(values[position])
+            if signature.parameters[position].role == "output":
+                return values[position]
+        return wrap(array) if wrap else array
 
     return tuple(map(restore, result)) if isinstance(result, tuple) else restore(result)
 

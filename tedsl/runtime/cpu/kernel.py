@@ -14,9 +14,9 @@ import numpy as np
 
 from tedsl.codegen.llvm.abi import ENTRY, OUT_OF_MEMORY, HostProgram
 from tedsl.errors import TargetError
+from tedsl.ir.dtypes import numpy_dtype
 from tedsl.ir.signature import ERROR_WORDS
 from tedsl.runtime.arguments import Binding, index_error, is_array_parameter, spread
-from tedsl.runtime.arrays import numpy_dtype
 from tedsl.runtime.artifact import Artifact
 from tedsl.runtime.cpu.loader import LoadedCode, load_code
 from tedsl.runtime.cpu.native import MAX_SLOTS

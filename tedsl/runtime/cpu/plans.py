@@ -48,7 +48,8 @@ def float_guard(slot: int) -> Guard:
 
 def constant_guard(value: object) -> Guard:
     # Elsewhere, equal values can differ: 0.0 and -0.0, or (1,) and (True,).
-    return Guard(_EQUAL if type(value) in (int, str) else _IDENTICAL, value)
+    by_value = type(value) in (int, str) or (type(value) is float and value != 0)
+    return Guard(_EQUAL if by_value else _IDENTICAL, value)
 
 
 class Fresh(NamedTuple):

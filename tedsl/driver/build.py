@@ -1,0 +1,89 @@
+"""``lower``, ``verify`` and ``build``: from a schedule to a kernel.
+
+The compiler is imported inside the functions, since a kernel from the disk cache needs none of it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tedsl.driver.targets import resolve_target
+from tedsl.errors import DTypeError, TargetError, located
+from tedsl.ir.expr import Var
+from tedsl.lang.declare import check_name
+from tedsl.lang.fingerprint import fingerprint
+from tedsl.lang.tensor import Tensor
+from tedsl.runtime import cache
+from tedsl.runtime.artifact import Artifact, decode, encode
+from tedsl.runtime.kernel import Kernel, kernel_from
+from tedsl.target import Target
+
+if TYPE_CHECKING:
+    from tedsl.ir.stmt import Function
+    from tedsl.schedules.schedule import Schedule
+
+
+def lower(
+    schedule: Schedule,
+    args: Sequence[Tensor | Var],
+    simple_mode: bool = False,
+    name: str = "main",
+    *,
+    target: str | Target = "llvm",
+) -> Function:
+    """Return the loop IR of ``schedule``, which prints as Python-like text."""
+    from tedsl.codegen.lower import lower as lower_schedule
+
+    return lower_schedule(schedule, _checked(schedule, args), resolve_target(target), name=check_name(name))
+
+
+def build(
+    schedule: Schedule, args: Sequence[Tensor | Var], target: str | Target = "llvm", name: str = "main"
+) -> Kernel:
+    """Verify and compile ``schedule``, as a kernel that takes ``args`` in that order."""
+    args, resolved = _checked(schedule, args), resolve_target(target)
+    key = ["build", check_name(name), fingerprint(schedule.outputs, args), schedule.trace.to_json()]
+    return cached_kernel(
+        key, resolved, lambda: compile_function(lower(schedule, args, name=name, target=resolved), resolved)
+    )
+
+
+def compile_function(function: Function, target: Target) -> Artifact:
+    from tedsl.codegen.llvm.emit import emit
+    from tedsl.runtime.cpu.kernel import package
+
+    return package(emit(function, target), target)
+
+
+def cached_kernel(parts: Sequence[str], target: Target, make: Callable[[], Artifact]) -> Kernel:
+    """Return the kernel that ``parts`` identify: from the disk, or else from ``make``."""
+    machine = ascii({**vars(target), "features": sorted(target.features)})
+    key = cache.make_key(*parts, machine, cache.compiler_version())
+    stored = cache.read(key)
+    if stored is not None:
+        with contextlib.suppress(TargetError):
+            return kernel_from(decode(stored, "the cached kernel"))
+    artifact = make()
+    cache.write(key, encode(artifact))
+    return kernel_from(artifact)
+
+
+def _checked(schedule: Any, args: Any) -> list[Tensor | Var]:
+    from tedsl.schedules.schedule import Schedule
+
+    if not isinstance(schedule, Schedule):
+        raise DTypeError(
+            located(
+                f"expected a schedule, not {type(schedule).__name__}; make one with te.auto_schedule(outputs)"
+            )
+        )
+    if not isinstance(args, (list, tuple)):
+        raise DTypeError(located(f"args must be a list of the inputs and outputs, not {type(args).__name__}"))
+    for position, argument in enumerate(args):
+        if not isinstance(argument, (Tensor, Var)):
+            raise DTypeError(
+                located(f"args[{position}] must be a tensor or a te.var, not {type(argument).__name__}")
+            )
+    return list(args)

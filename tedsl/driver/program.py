@@ -1,0 +1,102 @@
+"""A traced function, and the steps from it to a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tedsl.driver.build import cached_kernel, compile_function
+from tedsl.driver.scheduling import recorded_choices
+from tedsl.errors import ScheduleError
+from tedsl.ir.expr import Var
+from tedsl.lang.fingerprint import fingerprint
+from tedsl.lang.tensor import Tensor, same_shape
+from tedsl.runtime.kernel import Kernel
+from tedsl.target import Target
+
+if TYPE_CHECKING:
+    from tedsl.ir.stmt import Function
+    from tedsl.schedules.schedule import Schedule
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """What ``jit`` traced for some arguments.
+
+    Each step takes the template's ``choices``; ``None`` means the recorded or the default ones.
+    """
+
+    name: str
+    inputs: tuple[Tensor | Var, ...]
+    outputs: tuple[Tensor, ...]
+    target: Target
+    donated: tuple[Tensor, ...] = ()
+    rewrites: Any = True
+
+    @property
+    def args(self) -> list[Tensor | Var]:
+        """The argument list for ``lower``, ``verify`` and ``build``."""
+        return [*self.inputs, *self.outputs]
+
+    def schedule(self, choices: Mapping[str, Any] | None = None) -> Schedule:
+        return self._schedule(self._chosen(choices), self._overwrites())
+
+    def lower(
+        self, choices: Mapping[str, Any] | None = None, observe: Callable[[str, Function], None] | None = None
+    ) -> Function:
+        """Return the loop IR. ``observe`` is called with the name and the result of each pass."""
+        return self._lower(self._chosen(choices), observe)
+
+    def build(self, choices: Mapping[str, Any] | None = None) -> Kernel:
+        """Return the kernel, from the disk cache if it is there: the compiler is then not even imported."""
+        chosen = self._chosen(choices)
+        donated = [position for position, each in enumerate(self.inputs) if each in set(self.donated)]
+        options = ascii([sorted((chosen or {}).items()), self.rewrites, donated])
+        key = ["jit", self.name, fingerprint(self.outputs, self.args), options]
+        return cached_kernel(key, self.target, lambda: compile_function(self._lower(chosen), self.target))
+
+    def _chosen(self, choices: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+        return recorded_choices(self.outputs, self.target) if choices is None else choices
+
+    def _overwrites(self) -> dict[Tensor, Tensor]:
+        """Pair each donated input with the first output that fits in it."""
+        pairs: dict[Tensor, Tensor] = {}
+        for source in self.donated:
+            for output in self.outputs:
+                if (
+                    output not in pairs
+                    and output.dtype == source.dtype
+                    and same_shape(output.shape, source.shape)
+                ):
+                    pairs[output] = source
+                    break
+        return pairs
+
+    def _schedule(self, choices: Mapping[str, Any] | None, overwrites: dict[Tensor, Tensor]) -> Schedule:
+        from tedsl.schedules.templates import apply_template
+
+        donated = tuple(overwrites.values())
+        return apply_template(
+            list(self.outputs), self.target, choices=choices, rewrites=self.rewrites, donated=donated
+        )
+
+    def _lower(
+        self, choices: Mapping[str, Any] | None, observe: Callable[[str, Function], None] | None = None
+    ) -> Function:
+        from tedsl.codegen.lower import lower
+
+        def attempt(overwrites: dict[Tensor, Tensor]) -> Function:
+            schedule = self._schedule(choices, overwrites)
+            return lower(
+                schedule, self.args, self.target, name=self.name, overwrites=overwrites, observe=observe
+            )
+
+        overwrites = self._overwrites()
+        try:
+            return attempt(overwrites)
+        except ScheduleError:
+            if not overwrites:
+                raise
+        # A donation is an offer: an input that is still needed when the result is written is left alone.
+        return attempt({})

@@ -1,0 +1,93 @@
+"""Run a Python function on placeholders, to get the graph that it describes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tedsl.driver.calls import Array, Call, Constant, Kind, Scalar
+from tedsl.driver.pytree import Branch, flatten, leaf_names, unflatten
+from tedsl.errors import DTypeError
+from tedsl.ir.dtypes import BITS
+from tedsl.ir.expr import Expr, Var
+from tedsl.lang import tag
+from tedsl.lang.compute import compute
+from tedsl.lang.declare import placeholder, var
+from tedsl.lang.tensor import PlaceholderOp, Tensor
+
+
+class Answer(NamedTuple):
+    """How the outputs of a kernel make up what the function returned."""
+
+    structure: Branch | None
+    constants: dict[int, Any]
+    """By position, the leaves that are not computed, such as ``None``."""
+    output_count: int
+
+    def assemble(self, outputs: Sequence[Any]) -> Any:
+        leaves = list(outputs)
+        for position, value in self.constants.items():
+            leaves.insert(position, value)
+        return unflatten(self.structure, leaves)
+
+
+class Trace(NamedTuple):
+    inputs: tuple[Tensor | Var, ...]
+    outputs: tuple[Tensor, ...]
+    donated: tuple[Tensor, ...]
+    answer: Answer
+
+
+def trace(function: Callable[..., Any], call: Call, kinds: Sequence[Kind]) -> Trace:
+    """Trace ``function`` for ``call``, whose leaves are described by ``kinds``."""
+    inputs: list[Any] = []
+    donated: list[Tensor] = []
+    values = []
+    leaves = iter(zip(call.leaves, kinds, strict=True))
+    for argument in call.arguments:
+        stand_ins = []
+        for name in leaf_names(argument.structure, argument.name):
+            leaf, kind = next(leaves)
+            stand_ins.append(_stand_in(leaf, kind, name))
+            if not isinstance(kind, Constant):
+                inputs.append(stand_ins[-1])
+            if argument.donated and isinstance(stand_ins[-1], Tensor):
+                donated.append(stand_ins[-1])
+        values.append(unflatten(argument.structure, stand_ins))
+    positional = len(values) - len(call.keywords)
+    returned = function(*values[:positional], **dict(zip(call.keywords, values[positional:], strict=True)))
+
+    results: list[Any] = []
+    structure = flatten(returned, results)
+    outputs: dict[Tensor, None] = {}
+    constants = {}
+    for position, result in enumerate(results):
+        if isinstance(result, (Tensor, Expr)):
+            outputs[_own_stage(result, outputs)] = None
+        elif result is None or isinstance(result, (bool, int, float, str)):
+            constants[position] = result
+        else:
+            raise DTypeError(
+                "a jitted function must return tensors, numbers, or tuples, lists and dicts of them, "
+                f"not {type(result).__name__}"
+            )
+    return Trace(tuple(inputs), tuple(outputs), tuple(donated), Answer(structure, constants, len(outputs)))
+
+
+def _stand_in(leaf: Any, kind: Kind, name: str) -> Any:
+    if isinstance(kind, Array):
+        if kind.dtype not in BITS:
+            raise DTypeError(f"argument {name!r} is {kind.dtype}; convert it to one of {', '.join(BITS)}")
+        return placeholder(kind.shape, kind.dtype, name)
+    return var(name, "float64") if isinstance(kind, Scalar) else leaf
+
+
+def _own_stage(result: Tensor | Expr, taken: dict[Tensor, None]) -> Tensor:
+    """Return a computed tensor for ``result``: no two results, and no result and input, share memory."""
+    if isinstance(result, Expr):
+        stage: Tensor = compute((), lambda: result, name="result")
+    elif isinstance(result.op, PlaceholderOp) or result in taken:
+        stage = compute(result.shape, lambda *at: result(*at), f"{result.name}_copy", tag.ELEMWISE)
+    else:
+        stage = result
+    return stage
