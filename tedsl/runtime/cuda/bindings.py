@@ -1,0 +1,193 @@
+"""The default launcher: the driver's API through cuda-bindings, in a device's primary context."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tedsl.codegen.cuda.nvrtc import INSTALL_HINT
+from tedsl.codegen.cuda.program import SizedLaunch
+from tedsl.errors import TargetError
+from tedsl.runtime.cuda.launcher import LAUNCHERS, DriverError, Launcher, driver_error, stream_handle
+
+_MAPPED = 0x2  # CU_MEMHOSTALLOC_DEVICEMAP
+_MEMORY_POOLS_SUPPORTED = 115
+
+
+@functools.cache
+def load_driver() -> Any:
+    """Return the initialised ``cuda.bindings.driver``, or say why this machine cannot run on a GPU."""
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise TargetError(f"running on a GPU needs cuda-bindings. {INSTALL_HINT}") from None
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError:
+        raise TargetError(
+            "this machine has no NVIDIA driver, so it cannot run a kernel on a GPU. "
+            'Use the target "cuda -emulate" to run the same code on the CPU.'
+        ) from None
+    if status:
+        raise _refusal(driver, "cuInit", status)
+    return driver
+
+
+def call(function: Any, *arguments: Any) -> Any:
+    """Call the driver, and return its result, if it has one."""
+    result = function(*arguments)
+    if result[0]:
+        raise _refusal(load_driver(), function.__name__, result[0])
+    return result[-1]
+
+
+def _refusal(driver: Any, request: str, status: Any) -> DriverError:
+    unknown, text = driver.cuGetErrorString(status)
+    return driver_error(request, status.name if unknown else f"{text.decode()} ({status.name})")
+
+
+def current_device() -> int:
+    """Return the device of the current context, or else the first."""
+    status, device = load_driver().cuCtxGetDevice()
+    return 0 if status else int(device)
+
+
+def device_holding(address: int) -> int:
+    driver = load_driver()
+    attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(call(driver.cuPointerGetAttribute, attribute, address))
+
+
+def bindings_launcher(device: int | None) -> Launcher:
+    key = ("cuda-bindings", current_device() if device is None else device)
+    return LAUNCHERS.get(key) or LAUNCHERS.setdefault(key, BindingsLauncher(key[1]))
+
+
+class _Owner:
+    """A driver's handle, which is released when the last reference to this goes."""
+
+    def __init__(self, handle: Any, release: Callable[[Any], None]) -> None:
+        self.handle = handle
+        weakref.finalize(self, release, handle).atexit = False
+
+
+class BindingsLauncher(Launcher):
+    def __init__(self, device: int) -> None:
+        self._driver = driver = load_driver()
+        self._device = call(driver.cuDeviceGet, device)
+        self._context = call(driver.cuDevicePrimaryCtxRetain, self._device)
+        self._has_pools = bool(self.device_attribute(_MEMORY_POOLS_SUPPORTED))
+        super().__init__(device)
+
+    def activate(self) -> contextlib.AbstractContextManager[Any]:
+        if int(call(self._driver.cuCtxGetCurrent)) == int(self._context):
+            return contextlib.nullcontext()
+        return self._pushed()
+
+    @contextlib.contextmanager
+    def _pushed(self) -> Iterator[None]:
+        call(self._driver.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            self._driver.cuCtxPopCurrent()
+
+    def _owner(self, handle: Any, release: Any, *, in_use: bool = False) -> _Owner:
+        def release_in_context(handle: Any) -> None:
+            with contextlib.suppress(DriverError), self.activate():
+                if in_use:
+                    self.wait_for_device()
+                release(handle)
+
+        return _Owner(handle, release_in_context)
+
+    def adopt_stream(self, stream: Any) -> int:
+        return int(stream_handle(stream))
+
+    def device_attribute(self, attribute: int) -> int:
+        driver = self._driver
+        return int(call(driver.cuDeviceGetAttribute, driver.CUdevice_attribute(attribute), self._device))
+
+    def load(self, cubin: bytes, names: Sequence[str]) -> dict[str, Any]:
+        driver = self._driver
+        module = self._owner(call(driver.cuModuleLoadData, cubin), driver.cuModuleUnload, in_use=True)
+        return {
+            name: (call(driver.cuModuleGetFunction, module.handle, name.encode()), module) for name in names
+        }
+
+    def function_attribute(self, function: Any, attribute: int) -> int:
+        driver = self._driver
+        return int(call(driver.cuFuncGetAttribute, driver.CUfunction_attribute(attribute), function[0]))
+
+    def set_function_attribute(self, function: Any, attribute: int, value: int) -> None:
+        call(
+            self._driver.cuFuncSetAttribute, function[0], self._driver.CUfunction_attribute(attribute), value
+        )
+
+    def launch(self, function: Any, launch: SizedLaunch, slots: Sequence[int], stream: int) -> None:
+        # One array holds the values, and then the list of their addresses that the driver wants.
+        count = len(slots)
+        packed = (ctypes.c_int64 * (2 * count))()
+        first = ctypes.addressof(packed)
+        packed[:] = [*slots, *range(first, first + 8 * count, 8)]
+        shape = (*launch.grid, *launch.block, launch.shared_bytes)
+        (status,) = self._driver.cuLaunchKernel(function[0], *shape, stream, count and first + 8 * count, 0)
+        if status:
+            raise _refusal(self._driver, f"to launch {launch.kernel!r}", status)
+
+    @contextlib.contextmanager
+    def scratch(self, size: int, stream: int) -> Iterator[int]:
+        if not self._has_pools:
+            owner, address = self.allocate(size)
+            try:
+                yield address
+            finally:
+                self.hold(owner, stream)
+            return
+        pointer = call(self._driver.cuMemAllocAsync, size, stream)
+        try:
+            yield int(pointer)
+        finally:
+            self._driver.cuMemFreeAsync(pointer, stream)
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        pointer = call(self._driver.cuMemAlloc, max(size, 1))
+        return self._owner(pointer, self._driver.cuMemFree), int(pointer)
+
+    def allocate_mapped(self, count: int) -> tuple[np.ndarray, int]:
+        host = int(call(self._driver.cuMemHostAlloc, 8 * count, _MAPPED))
+        words = np.frombuffer((ctypes.c_int64 * count).from_address(host), np.int64)
+        return words, int(call(self._driver.cuMemHostGetDevicePointer, host, 0))
+
+    def upload(self, address: int, data: np.ndarray, stream: int) -> None:
+        call(self._driver.cuMemcpyHtoDAsync, address, data.ctypes.data, data.nbytes, stream)
+        self.wait_for(self.record(stream))  # A copy from pinned memory returns before it has read it.
+
+    def download(self, data: np.ndarray, address: int, stream: int) -> None:
+        call(self._driver.cuMemcpyDtoHAsync, data.ctypes.data, address, data.nbytes, stream)
+
+    def record(self, stream: int) -> _Owner:
+        event = self._owner(call(self._driver.cuEventCreate, 0), self._driver.cuEventDestroy)
+        call(self._driver.cuEventRecord, event.handle, stream)
+        return event
+
+    def follow(self, stream: int, event: _Owner) -> None:
+        call(self._driver.cuStreamWaitEvent, stream, event.handle, 0)
+
+    def is_done(self, event: _Owner) -> bool:
+        return bool(self._driver.cuEventQuery(event.handle)[0] != self._driver.CUresult.CUDA_ERROR_NOT_READY)
+
+    def wait_for(self, event: _Owner) -> None:
+        call(self._driver.cuEventSynchronize, event.handle)
+
+    def seconds_between(self, start: _Owner, end: _Owner) -> float:
+        return float(call(self._driver.cuEventElapsedTime, start.handle, end.handle)) / 1000
+
+    def wait_for_device(self) -> None:
+        call(self._driver.cuCtxSynchronize)

@@ -1,0 +1,93 @@
+"""DLPack for memory on a GPU: reading another library's capsule, and making one of our own."""
+
+from __future__ import annotations
+
+import ctypes
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+CUDA_DEVICE = 2
+_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
+_READ_ONLY = 1
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Tensor(ctypes.Structure):
+    """``DLTensor``."""
+
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+    @property
+    def dtype(self) -> str:
+        kind = next(
+            (name for name, code in _TYPE_CODES.items() if code == self.code), f"type {self.code} of "
+        )
+        name = "bool" if (kind, self.bits) == ("bool", 8) else f"{kind}{self.bits}"
+        return name if self.lanes == 1 else f"{name}x{self.lanes}"
+
+
+class _Versioned(ctypes.Structure):
+    """``DLManagedTensorVersioned``."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", Tensor),
+    )
+
+
+def open_capsule(capsule: Any) -> tuple[Tensor, bool]:
+    """Return the tensor, and whether it may be written. The capsule stays its owner."""
+    name = _capsule_name(capsule)
+    address = _capsule_pointer(capsule, name)
+    if name != b"dltensor_versioned":
+        return Tensor.from_address(address), True
+    managed = _Versioned.from_address(address)
+    return managed.tensor, not managed.flags & _READ_ONLY
+
+
+def phantom(
+    address: int, item_bytes: int, shape: Sequence[int], strides: Sequence[int] | None, writable: bool = True
+) -> np.ndarray:
+    """Return a NumPy array with the layout of device memory. Its elements must never be touched."""
+    interface = {
+        "version": 3,
+        "data": (address, not writable),
+        "typestr": np.dtype(f"u{item_bytes}").str,
+        "shape": tuple(shape),
+        "strides": strides and tuple(strides),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+def make_capsule(
+    owner: Any, address: int, dtype: np.dtype, shape: Sequence[int], device: int, max_version: Any
+) -> Any:
+    """NumPy makes the capsule, since its deleter is C, which is safe on any thread and at exit."""
+    array = phantom(address, dtype.itemsize, shape, None)
+    holder = types.SimpleNamespace(__array_interface__=array.__array_interface__, owner=owner)
+    options = {"max_version": max_version} if max_version and np.__version__[:4] != "2.0." else {}
+    capsule = np.asarray(holder).__dlpack__(**options)
+    tensor, _ = open_capsule(capsule)
+    tensor.device_type, tensor.device = CUDA_DEVICE, device
+    tensor.code = _TYPE_CODES[dtype.name.rstrip("0123456789")]
+    return capsule

@@ -1,0 +1,1 @@
+"""Runs unchanged CUDA C text on the CPU, and checks and counts all that it does."""

@@ -1,0 +1,79 @@
+"""A device program that has been loaded into one context."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tedsl.codegen.cuda.program import (
+    DeviceProgram,
+    SizedLaunch,
+    launches_of,
+    sized_launches,
+    workspace_layout,
+)
+from tedsl.errors import TargetError
+from tedsl.runtime.cuda import launcher as driver
+from tedsl.runtime.cuda.store import cached_cubin
+
+_REMEMBERED_PLANS = 64
+_FIRST_WITH_CLUSTERS = 90
+
+
+class Plan(NamedTuple):
+    """All of a call that depends only on its sizes."""
+
+    launches: list[SizedLaunch]
+    offsets: list[int]
+    workspace_bytes: int
+
+
+class LoadedProgram:
+    """Make and use it while ``launcher`` is active. ``cubin``, if there is one, is for ``arch``."""
+
+    def __init__(
+        self, program: DeviceProgram, cubin: bytes | None, arch: int, launcher: driver.Launcher
+    ) -> None:
+        self._launcher = launcher
+        launches = list(launches_of(program.steps))
+        if launcher.arch < _FIRST_WITH_CLUSTERS and any(math.prod(each.cluster) > 1 for each in launches):
+            raise TargetError(
+                f"kernel {program.signature.name!r} uses clusters, which this GPU lacks; "
+                f'build it for "cuda -arch=sm_{launcher.arch}"'
+            )
+        # A cubin runs on later GPUs of its own generation only.
+        if cubin is None or launcher.arch // 10 != arch // 10 or launcher.arch < arch:
+            cubin = cached_cubin(program.source, launcher.arch)
+        self._functions = launcher.load(cubin, list(dict.fromkeys(launch.kernel for launch in launches)))
+
+        limit = launcher.max_shared_bytes
+        for launch in launches:
+            function = self._functions[launch.kernel]
+            if launch.shared_bytes != 0:
+                room = launcher.max_shared_bytes - launcher.function_attribute(
+                    function, driver.STATIC_SHARED_BYTES
+                )
+                launcher.set_function_attribute(function, driver.MAX_DYNAMIC_SHARED_BYTES, room)
+                limit = min(limit, room)
+            if math.prod(launch.cluster) > driver.PORTABLE_CLUSTER_SIZE:
+                launcher.set_function_attribute(function, driver.NON_PORTABLE_CLUSTER_SIZE, 1)
+
+        @functools.lru_cache(_REMEMBERED_PLANS)
+        def plan(*sizes: int) -> Plan:
+            return Plan(sized_launches(program, sizes, limit), *workspace_layout(program, sizes))
+
+        self.plan = plan
+        reports = any(argument.kind == "error" for launch in launches for argument in launch.arguments)
+        self.error_slot = launcher.error_slot(program.signature) if reports else None
+
+    def enqueue(self, plan: Plan, slots: Sequence[int], workspace: int, stream: Any) -> None:
+        values = {
+            "parameter": slots,
+            "workspace": [workspace + offset for offset in plan.offsets],
+            "error": [self.error_slot.address] if self.error_slot else [],
+        }
+        for launch in plan.launches:
+            arguments = [value if kind == "size" else values[kind][value] for kind, value in launch.arguments]
+            self._launcher.launch(self._functions[launch.kernel], launch, arguments, stream)

@@ -1,0 +1,174 @@
+"""The launcher for programs that use PyCUDA: their context, their streams and their arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tedsl.codegen.cuda.program import SizedLaunch
+from tedsl.errors import TargetError
+from tedsl.runtime.cuda import bindings
+from tedsl.runtime.cuda.launcher import LAUNCHERS, Launcher, driver_error, stream_handle
+
+_MAX_IDLE_SCRATCH = 8
+
+
+@functools.cache
+def _load_pycuda() -> Any:
+    bindings.load_driver()
+    try:
+        import pycuda.driver
+    except ImportError as error:
+        raise TargetError(
+            f"-launcher=pycuda needs PyCUDA ({error}). Install tedsl's pycuda extra, or leave the option out."
+        ) from None
+    return pycuda.driver
+
+
+@contextlib.contextmanager
+def _our_errors() -> Iterator[Any]:
+    pycuda = _load_pycuda()
+    try:
+        yield pycuda
+    except pycuda.Error as error:
+        request, failed, reason = str(error).partition(" failed: ")
+        raise driver_error(*((request, reason) if failed else ("a request", request))) from error
+
+
+@functools.cache
+def _primary_context(device: int) -> Any:
+    return _load_pycuda().Device(device).retain_primary_context()
+
+
+def _identity(context: Any) -> int | None:
+    """A new context may get the handle of a destroyed one, but never its id. PyCUDA lacks this call."""
+    status, identity = bindings.load_driver().cuCtxGetId(context.handle)
+    return None if status else int(identity)
+
+
+def pycuda_launcher(device: int | None) -> Launcher:
+    """Use PyCUDA's current context, unless another library's arrays name a ``device``, or there is none."""
+    with _our_errors() as pycuda:
+        context = pycuda.Context.get_current() if device is None else None
+        if context is None:
+            device = bindings.current_device() if device is None else device
+            context = _primary_context(device)
+        key = ("pycuda", _identity(context) or 0)
+        if key not in LAUNCHERS:
+            ordinal = bindings.current_device() if device is None else device
+            LAUNCHERS.setdefault(key, PyCudaLauncher(context, ordinal))
+        return LAUNCHERS[key]
+
+
+class PyCudaLauncher(Launcher):
+    def __init__(self, context: Any, device: int) -> None:
+        self._pycuda = _load_pycuda()
+        self._context, self._identity = context, _identity(context)
+        self._device = self._pycuda.Device(device)
+        # PyCUDA has no stream-ordered allocator, and freeing waits for the GPU. So each stream keeps
+        # its last block, with its size and with the stream itself, lest its handle be used again.
+        self._idle_scratch: dict[int, tuple[Any, int, Any]] = {}
+        super().__init__(device)
+
+    def is_alive(self) -> bool:
+        return _identity(self._context) == self._identity
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[None]:
+        with _our_errors() as pycuda:
+            # PyCUDA's own stack does not see a context that another library has made current.
+            current = int(bindings.call(bindings.load_driver().cuCtxGetCurrent))
+            ours = pycuda.Context.get_current()
+            if ours is not None and ours.handle == current == self._context.handle:
+                yield
+                return
+            self._context.push()
+            try:
+                yield
+            finally:
+                pycuda.Context.pop()
+
+    def adopt_stream(self, stream: Any) -> Any:
+        if isinstance(stream, self._pycuda.Stream):
+            return stream
+        if stream_handle(stream):
+            raise TargetError(
+                "PyCUDA cannot launch on another library's stream. Use the default stream, a "
+                'pycuda.driver.Stream, or the target "cuda -launcher=cuda-bindings".'
+            )
+        return None
+
+    def device_attribute(self, attribute: int) -> int:
+        return int(self._device.get_attribute(self._pycuda.device_attribute(attribute)))
+
+    def load(self, cubin: bytes, names: Sequence[str]) -> dict[str, Any]:
+        module = self._pycuda.module_from_buffer(cubin)
+        return {name: module.get_function(name) for name in names}
+
+    def function_attribute(self, function: Any, attribute: int) -> int:
+        return int(function.get_attribute(self._pycuda.function_attribute(attribute)))
+
+    def set_function_attribute(self, function: Any, attribute: int, value: int) -> None:
+        function.set_attribute(self._pycuda.function_attribute(attribute), value)
+
+    def launch(self, function: Any, launch: SizedLaunch, slots: Sequence[int], stream: Any) -> None:
+        # The public ways to call a function all end here, but also use calls that CUDA has deprecated.
+        packed = struct.pack(f"{len(slots)}q", *slots)
+        function._launch_kernel(launch.grid, launch.block, packed, launch.shared_bytes, stream)
+
+    @contextlib.contextmanager
+    def scratch(self, size: int, stream: Any) -> Iterator[int]:
+        handle = stream.handle if stream else 0
+        block = self._idle_scratch.pop(handle, None)
+        if block is None or block[1] < size:
+            block = None  # Free the old block before asking for the larger one.
+            block = (self._pycuda.mem_alloc(size), size, stream)
+        try:
+            yield int(block[0])
+        finally:
+            if len(self._idle_scratch) >= _MAX_IDLE_SCRATCH:
+                self._idle_scratch.clear()
+            self._idle_scratch[handle] = block
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        owner = self._pycuda.mem_alloc(max(size, 1))
+        return owner, int(owner)
+
+    def allocate_mapped(self, count: int) -> tuple[np.ndarray, int]:
+        words = self._pycuda.pagelocked_empty(
+            count, np.int64, mem_flags=self._pycuda.host_alloc_flags.DEVICEMAP
+        )
+        return words, int(words.base.get_device_pointer())
+
+    def upload(self, address: int, data: np.ndarray, stream: Any) -> None:
+        self._pycuda.memcpy_htod_async(address, data, stream)
+        self.wait_for(self.record(stream))
+
+    def download(self, data: np.ndarray, address: int, stream: Any) -> None:
+        self._pycuda.memcpy_dtoh_async(data, address, stream)
+
+    def record(self, stream: Any) -> Any:
+        return self._pycuda.Event().record(stream)
+
+    def follow(self, stream: Any, event: Any) -> None:
+        if stream is None:  # PyCUDA has no object for the default stream.
+            event.synchronize()
+        else:
+            stream.wait_for_event(event)
+
+    def is_done(self, event: Any) -> bool:
+        return bool(event.query())
+
+    def wait_for(self, event: Any) -> None:
+        event.synchronize()
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        return float(end.time_since(start)) / 1000
+
+    def wait_for_device(self) -> None:
+        self._pycuda.Context.synchronize()
