@@ -79,6 +79,13 @@ class Builder:
             return ""
         return self.value(text)
 
+    def convert(self, instruction: str, source: str, value: str, result: str) -> str:
+        return self.value(f"{instruction} {source} {value} to {result}")
+
+    def select(self, condition_lanes: int, condition: str, kind: str, then: str, otherwise: str) -> str:
+        flags = vector_of("i1", condition_lanes)
+        return self.value(f"select {flags} {condition}, {kind} {then}, {kind} {otherwise}")
+
     def shuffle(self, element: str, lanes: int, first: str, second: str, picks: list[int]) -> str:
         """Pick lanes from two vectors of ``lanes`` each. A negative pick leaves its lane undefined."""
         kind = vector_of(element, lanes)

@@ -1,0 +1,67 @@
+"""Expand math functions into branch-free arithmetic, which works for any number of lanes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from tedsl.codegen.math import exponential, logarithm
+from tedsl.codegen.math.machine import Machine
+from tedsl.ir import fold
+from tedsl.ir.dtypes import FLOATS, working_dtype
+from tedsl.ir.expr import Binary, Call, Expr, Select, Var
+from tedsl.ir.walk import post_order
+from tedsl.target import Target
+
+__all__ = ["expand_call"]
+
+_DEFINITIONS: dict[str, Callable[..., Expr]] = {
+    "exp": exponential.exp,
+    "exp2": exponential.exp2,
+    "log": logarithm.log,
+    "log1p": logarithm.log1p,
+}
+
+
+def expand_call(node: Call, target: Target) -> Expr | None:
+    """Return ``node`` in terms of what the CPU ``target`` has instructions for, or None if it is one.
+
+    The result depends on the exact order of its operations, integer ones included: do not simplify it.
+    """
+    if node.dtype not in FLOATS or node.function not in _DEFINITIONS:
+        return None
+    features = target.features
+    machine = Machine(
+        working_dtype(node.dtype),
+        has_fma=not features.isdisjoint(("fma", "neon")),
+        has_rounding=not features.isdisjoint(("sse4.1", "neon")),
+        has_avx512="avx512f" in features,
+    )
+    parameters, steps = _template(node.function, machine, len(node.arguments))
+    values: dict[Expr, Expr] = {
+        parameter: fold.cast(argument, machine.dtype)
+        for parameter, argument in zip(parameters, node.arguments, strict=True)
+    }
+    for step in steps:
+        values[step] = _rebuilt(step, [values.get(operand, operand) for operand in step.operands])
+    return fold.cast(values[steps[-1]], node.dtype)
+
+
+@functools.cache
+def _template(function: str, machine: Machine, count: int) -> tuple[list[Var], list[Expr]]:
+    """Return the parameters of a function, and the nodes that depend on them, operands first."""
+    parameters = [Var("x", machine.dtype) for _ in range(count)]
+    result = _DEFINITIONS[function](machine, *parameters)
+    return parameters, post_order([result], lambda node: node.free and node.operands)
+
+
+def _rebuilt(node: Expr, operands: list[Expr]) -> Expr:
+    """Like ``with_operands``, but several times quicker, since nothing is checked or folded."""
+    match node:
+        case Binary(operator):
+            return Binary(operator, *operands)
+        case Call(function):
+            return Call(function, tuple(operands))
+        case Select():
+            return Select(*operands)
+    return type(node)(node.dtype, *operands)  # type: ignore[call-arg]

@@ -1,0 +1,63 @@
+"""``exp`` and its relatives: ``exp(x)`` is ``2**n * exp(r)``, where ``r = x - n log 2`` is small."""
+
+from __future__ import annotations
+
+import math
+
+from tedsl.codegen.math.coefficients import LOG_2_PARTS, POLYNOMIALS
+from tedsl.codegen.math.machine import Machine
+from tedsl.ir import fold
+from tedsl.ir.expr import Call, Expr
+
+LOG_2 = math.log(2)
+
+
+def exp(machine: Machine, x: Expr, tail: Expr | None = None, power: int = 0) -> Expr:
+    """Return ``exp(x + tail) * 2**power``. ``tail`` must be tiny, and ``power`` small."""
+    if not machine.has_avx512:
+        # At the lower limit the scale is exactly zero, so -inf takes no slow path for underflow.
+        x = _clamp(x, -(2 * machine.bias + power) * LOG_2, 1.5 * machine.bias * LOG_2)
+        offset = machine.shifter + 2 * machine.bias + power
+        shifted = machine.multiply_add(x, 1 / LOG_2, offset)
+        r = _remainder(machine, x, shifted - offset, tail)
+        return machine.scale_by_bits(_exp_near_zero(machine, r), machine.bits(shifted))
+    # No clamp is needed above. The factor is a little low, so a huge x leaves r positive; and where
+    # n overflows, r is NaN, which `scale` turns into infinity.
+    offset = machine.shifter / 16
+    shifted = machine.multiply_add(x, (1 - 2.0 ** (2 - machine.fraction_bits)) / LOG_2, offset)
+    n = shifted - offset
+    result = _from_table(machine, shifted, _remainder(machine, x, n, tail), n + power if power else n)
+    # This becomes the mask of `scale`, so that lanes which would underflow are never computed.
+    return fold.select(x < -(machine.bias + machine.fraction_bits + 1 + power) * LOG_2, 0.0, result)
+
+
+def exp2(machine: Machine, x: Expr) -> Expr:
+    x = _clamp(x, -2.0 * machine.bias, 1.5 * machine.bias)
+    offset = machine.shifter / 16 if machine.has_avx512 else machine.shifter + 2 * machine.bias
+    shifted = x + offset
+    n = shifted - offset
+    r = (x - n) * LOG_2
+    if machine.has_avx512:
+        return _from_table(machine, shifted, r, n)
+    return machine.scale_by_bits(_exp_near_zero(machine, r), machine.bits(shifted))
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    return fold.minimum(fold.maximum(x, low), high)
+
+
+def _remainder(machine: Machine, x: Expr, n: Expr, tail: Expr | None = None) -> Expr:
+    high, low = LOG_2_PARTS[machine.dtype]
+    r = machine.multiply_add(n, -low, machine.multiply_add(n, -high, x))
+    return r if tail is None else r + tail
+
+
+def _exp_near_zero(machine: Machine, r: Expr) -> Expr:
+    return machine.horner((1.0, 1.0, *POLYNOMIALS["exp", machine.dtype]), r)
+
+
+def _from_table(machine: Machine, shifted: Expr, r: Expr, n: Expr) -> Expr:
+    """Return ``2**n * exp(r)``, where ``n`` is a multiple of 1/16 whose last bits end ``shifted``."""
+    entry = Call("exp2_sixteenths", (shifted,))
+    slope = machine.horner((1.0, *POLYNOMIALS["exp_sixteenth", machine.dtype]), r)
+    return Call("scale", (machine.multiply_add(entry * r, slope, entry), n))
