@@ -52,19 +52,81 @@ def odd_fit(formula, function, bound, terms):
     )
 
 
-FITS = {
-    "exp": exp_fit(0.3467, {"float32": 5, "float64": 10}),
-    "exp_sixteenth": exp_fit(0.02175, {"float32": 2, "float64": 5}),
-    "log1p": Fit(
+def log1p_fit(terms):
+    return Fit(
         "log(1 + x) = x + x**2 P(x)",
         lambda x: (mp.log1p(x) - x) / x**2,
         lambda x: x**2 / abs(mp.log1p(x)),
         -0.25,
         0.5,
-        {"float32": 9},
+        terms,
+    )
+
+
+def log_erfc_fit(bound, terms):
+    # The weight has a floor, so that the error stays small enough for exp to pass it on linearly.
+    return Fit(
+        "log(erfc(1 + x)) = P(x)",
+        lambda x: mp.log(mp.erfc(1 + x)),
+        lambda x: mp.erfc(1 + x) / mp.erf(1 + x) + 100 * mp.erfc(1 + bound),
+        0,
+        bound,
+        terms,
+    )
+
+
+def both(single, double):
+    return {"float32": single, "float64": double}
+
+
+QUARTER_PI = 0.787
+FITS = [
+    ("exp", exp_fit(0.3467, both(5, 10))),
+    ("exp_sixteenth", exp_fit(0.02175, both(2, 5))),
+    ("sinh", odd_fit("sinh(x) = x + x**3 P(x**2)", mp.sinh, 1, both(4, 7))),
+    (
+        "erf",
+        Fit(
+            "erf(x) = x + x P(x**2)",
+            lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1,
+            lambda z: mp.sqrt(z) / mp.erf(mp.sqrt(z)),
+            0,
+            1,
+            both(7, 12),
+        ),
     ),
-    "atanh": odd_fit("2 atanh(x) = 2 x + x**3 P(x**2)", lambda x: 2 * mp.atanh(x), 0.2, {"float64": 7}),
-}
+    ("log_erfc", log_erfc_fit(3, {"float32": 6})),
+    ("log_erfc", log_erfc_fit(5, {"float64": 17})),
+    ("log1p", log1p_fit({"float32": 9})),
+    ("log1p_of_float32", log1p_fit({"float64": 12})),
+    ("atanh", odd_fit("2 atanh(x) = 2 x + x**3 P(x**2)", lambda x: 2 * mp.atanh(x), 0.2, {"float64": 7})),
+    (
+        "atanh_tail",
+        Fit(
+            "2 atanh(x) = 2 x + 2/3 x**3 + x**5 P(x**2)",
+            lambda z: (2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 2 - 2 * z / 3) / z**2,
+            lambda z: z**2 / 2,
+            0,
+            0.04,
+            {"float64": 8},
+        ),
+    ),
+    ("sin", odd_fit("sin(x) = x + x**3 P(x**2)", mp.sin, QUARTER_PI, both(3, 6))),
+    (
+        "cos",
+        Fit(
+            "cos(x) = 1 + x**2 P(x**2)",
+            lambda z: (mp.cos(mp.sqrt(z)) - 1) / z,
+            lambda z: z / mp.cos(mp.sqrt(z)),
+            0,
+            QUARTER_PI**2,
+            both(4, 7),
+        ),
+    ),
+    ("tan", odd_fit("tan(x) = x + x**3 P(x**2)", mp.tan, QUARTER_PI, both(7, 14))),
+    ("asin", odd_fit("asin(x) = x + x**3 P(x**2)", mp.asin, 0.5, both(5, 12))),
+    ("atan", odd_fit("atan(x) = x + x**3 P(x**2)", mp.atan, 1, both(8, 20))),
+]
 
 
 def rounded(value, bits):
@@ -141,6 +203,23 @@ def constants():
         {"float32": parts(mp.log(2), 14, 24), "float64": parts(mp.log(2), 32, 53)},
         "The first part is a little too large, and short enough for its products with exponents to be exact.",
     )
+    yield "LOG10_E_PARTS", parts(1 / mp.log(10), 53, 53), "``1 / log(10)``."
+    yield "HALF_PI_PARTS", {dtype: parts(mp.pi / 2, n, n) for dtype, n in PRECISION.items()}, "``pi / 2``."
+    with mp.workprec(1400):
+        digits = tuple(float(mp.floor(mp.frac(2 / mp.pi * 2 ** (52 * k)) * 2**52) / 2**52) for k in range(23))
+        windows = tuple(
+            (2.0 ** (25 + k), parts(mp.frac(2 / mp.pi * 2**k) / 2**k, 29, 29, 53)) for k in range(0, 103, 21)
+        )
+    yield (
+        "TWO_OVER_PI_DIGITS",
+        digits,
+        "The digits of ``2 / pi`` in base ``2**52``, each divided by the base.",
+    )
+    yield (
+        "TWO_OVER_PI_WINDOWS",
+        windows,
+        "A bound, and ``2 / pi`` without the bits that add only whole turns to a float32 above it.",
+    )
 
 
 def main():
@@ -148,7 +227,7 @@ def main():
     for name, value, description in constants():
         lines += [f"{name} = {value!r}", f'"""{description}"""', ""]
     lines.append("POLYNOMIALS: dict[tuple[str, str], tuple[float, ...]] = {")
-    for name, fit in FITS.items():
+    for name, fit in FITS:
         lines.append(f"    # {fit.formula}, for P on [{fit.low:.4g}, {fit.high:.4g}]")
         for dtype in fit.terms:
             coefficients, error = fit_polynomial(fit, dtype)

@@ -75,18 +75,18 @@ def _float_extreme(builder: Builder, node: Binary, left: str, right: str) -> str
     bounded = _is_number(node.left) or _is_number(node.right)
     # x86's instruction gives `left` if either side is NaN. Testing only `right` for NaN keeps the
     # test out of the dependency chain of an accumulator.
-    is_nan = "" if bounded else builder.value(f"fcmp uno {kind} {right}, {right}")
     bits = BITS[working_dtype(node.dtype)]
     if not bounded and lanes * bits >= 512 and "avx512f" in builder.target.features:
         # Through the intrinsic, or LLVM would merge the two selects into four instructions.
         best = avx512.emit_primitive(builder, node.operator, node.dtype, lanes, [right, left])
-        return builder.select(lanes, is_nan, kind, right, best)
+        return builder.select(lanes, builder.value(f"fcmp ord {kind} {right}, {right}"), kind, best, right)
     beats = builder.value(f"fcmp {'ogt' if node.operator == 'max' else 'olt'} {kind} {right}, {left}")
     best = builder.select(lanes, beats, kind, right, left)
     if bounded:
         return best
     # The comparison's all-ones is itself a NaN, and `or` is cheaper than a blend.
     words = register_type(f"int{bits}", lanes)
+    is_nan = builder.value(f"fcmp uno {kind} {right}, {right}")
     ones = builder.convert("sext", register_type(BOOL, lanes), is_nan, words)
     merged = builder.value(f"or {words} {builder.convert('bitcast', kind, best, words)}, {ones}")
     return builder.convert("bitcast", words, merged, kind)

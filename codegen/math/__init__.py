@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from tedsl.codegen.math import exponential, logarithm
+from tedsl.codegen.math import exponential, logarithm, power, rounding, trigonometric
 from tedsl.codegen.math.machine import Machine
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, working_dtype
@@ -18,8 +18,34 @@ __all__ = ["expand_call"]
 _DEFINITIONS: dict[str, Callable[..., Expr]] = {
     "exp": exponential.exp,
     "exp2": exponential.exp2,
+    "expm1": exponential.expm1,
+    "sinh": exponential.sinh,
+    "cosh": exponential.cosh,
+    "tanh": exponential.tanh,
+    "sigmoid": exponential.sigmoid,
+    "erf": exponential.erf,
     "log": logarithm.log,
     "log1p": logarithm.log1p,
+    "log2": logarithm.log2,
+    "asinh": logarithm.asinh,
+    "acosh": logarithm.acosh,
+    "atanh": logarithm.atanh,
+    "log10": power.log10,
+    "sin": trigonometric.sin,
+    "cos": trigonometric.cos,
+    "tan": trigonometric.tan,
+    "asin": trigonometric.asin,
+    "acos": trigonometric.acos,
+    "atan": trigonometric.atan,
+    "atan2": trigonometric.atan2,
+    "floor": rounding.floor,
+    "ceil": rounding.ceil,
+    "trunc": rounding.trunc,
+    "fma": rounding.fma,
+    "fmod": rounding.fmod,
+    "round": rounding.nearest,
+    "pow": power.power,
+    "rsqrt": lambda machine, x: 1 / fold.call("sqrt", x),
 }
 
 
@@ -37,6 +63,10 @@ def expand_call(node: Call, target: Target) -> Expr | None:
         has_rounding=not features.isdisjoint(("sse4.1", "neon")),
         has_avx512="avx512f" in features,
     )
+    if (node.function == "fma" and machine.has_fma) or (
+        node.function in fold.ROUNDING_FUNCTIONS and machine.has_rounding
+    ):
+        return None
     parameters, steps = _template(node.function, machine, len(node.arguments))
     values: dict[Expr, Expr] = {
         parameter: fold.cast(argument, machine.dtype)

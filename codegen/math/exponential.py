@@ -61,3 +61,50 @@ def _from_table(machine: Machine, shifted: Expr, r: Expr, n: Expr) -> Expr:
     entry = Call("exp2_sixteenths", (shifted,))
     slope = machine.horner((1.0, *POLYNOMIALS["exp_sixteenth", machine.dtype]), r)
     return Call("scale", (machine.multiply_add(entry * r, slope, entry), n))
+
+
+def expm1(machine: Machine, x: Expr) -> Expr:
+    clamped = _clamp(x, -(machine.fraction_bits + 3) * LOG_2, (machine.bias + 1.25) * LOG_2)
+    # Half of the result, since 2**n overflows a little before the result does.
+    half = _scaled_expm1(machine, clamped, -1)
+    return fold.select(abs(x) < 2.0**-60, x, half + half)
+
+
+def tanh(machine: Machine, x: Expr) -> Expr:
+    size = fold.minimum(abs(x), 20.0)
+    grown = _scaled_expm1(machine, size + size, 0)
+    return machine.with_sign(grown / (grown + 2), x)
+
+
+def sigmoid(machine: Machine, x: Expr) -> Expr:
+    small = exp(machine, -abs(x))
+    return fold.select(x < 0, small, 1.0) / (1 + small)
+
+
+def sinh(machine: Machine, x: Expr) -> Expr:
+    size = abs(x)
+    half = exp(machine, size, power=-1)
+    return machine.with_sign(fold.select(size < 1, machine.odd_series("sinh", size), half - 0.25 / half), x)
+
+
+def cosh(machine: Machine, x: Expr) -> Expr:
+    half = exp(machine, abs(x), power=-1)
+    return half + 0.25 / half
+
+
+def erf(machine: Machine, x: Expr) -> Expr:
+    size = fold.minimum(abs(x), 6.0 if machine.is_double else 4.0)
+    near = machine.multiply_add(size, machine.polynomial("erf", size * size), size)
+    far = 1 - exp(machine, machine.polynomial("log_erfc", size - 1))
+    return machine.with_sign(fold.select(size < 1, near, far), x)
+
+
+def _scaled_expm1(machine: Machine, x: Expr, power: int) -> Expr:
+    """Return ``expm1(x) * 2**power``, where ``2**(n + power)`` is a normal number."""
+    offset = machine.shifter + machine.bias + power
+    shifted = machine.multiply_add(x, 1 / LOG_2, offset)
+    r = _remainder(machine, x, shifted - offset)
+    scale = machine.from_bits(machine.bits(shifted) << machine.fraction_bits)
+    return machine.multiply_add(
+        scale, machine.multiply_add(r * r, machine.polynomial("exp", r), r), scale - 2.0**power
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tedsl.codegen.math.machine import Machine
+from tedsl.codegen.math.machine import Machine, Value
 from tedsl.ir import fold
 from tedsl.ir.expr import Expr
 
@@ -34,3 +34,41 @@ def _log1p_near_zero(machine: Machine, f: Expr) -> Expr:
     half_square = 0.5 * f * f
     series = machine.multiply_add(square, machine.polynomial("atanh", square), half_square)
     return f - machine.multiply_add(-s, series, half_square)
+
+
+def log2(machine: Machine, x: Expr) -> Expr:
+    mantissa, power = machine.normalize(x)
+    return machine.multiply_add(_log1p_near_zero(machine, mantissa - 1), 1 / math.log(2), -power)
+
+
+def asinh(machine: Machine, x: Expr) -> Expr:
+    size = abs(x)
+    square = size * size
+    excess = size + square / (1 + fold.call("sqrt", 1 + square))
+    return machine.with_sign(_log_of_growth(machine, size, excess), x)
+
+
+def acosh(machine: Machine, x: Expr) -> Expr:
+    above = x - 1
+    excess = above + fold.call("sqrt", machine.multiply_add(above, above, above + above))
+    return fold.select(x < 1, math.nan, _log_of_growth(machine, x, excess))
+
+
+def atanh(machine: Machine, x: Expr) -> Expr:
+    size = abs(x)
+    return machine.with_sign(0.5 * _careful_log1p(machine, (size + size) / (1 - size), 0.0), x)
+
+
+def _log_of_growth(machine: Machine, x: Expr, excess: Expr) -> Expr:
+    """Return ``log1p(excess)``, which for a huge ``x`` is ``log(2 x)`` and may have overflowed."""
+    huge = x > 2.0**machine.fraction_bits
+    return _careful_log1p(machine, fold.select(huge, x, excess), fold.cast(huge, machine.dtype))
+
+
+def _careful_log1p(machine: Machine, x: Expr, doublings: Value) -> Expr:
+    """Return ``log((1 + x) * 2**doublings)`` more exactly than ``log1p``, for an ``x`` with its own error."""
+    total = 1 + x
+    mantissa, power = machine.normalize(total)
+    lost = fold.select(total < math.inf, (x - (total - 1)) / total, 0.0)
+    near = _log1p_near_zero(machine, fold.select(power == 0, x, mantissa - 1))
+    return machine.multiply_add(power - doublings, -math.log(2), near + fold.select(power == 0, 0.0, lost))

@@ -53,9 +53,6 @@ class Machine(NamedTuple):
     def number(self, value: Value) -> Expr:
         return value if isinstance(value, Expr) else fold.const(value, self.dtype)
 
-    def rounded(self, value: float) -> float:
-        return fold.const(value, self.dtype).value
-
     def bits(self, value: Expr) -> Expr:
         return Bitcast("uint64" if self.is_double else "uint32", value)
 
@@ -75,6 +72,11 @@ class Machine(NamedTuple):
 
     def polynomial(self, name: str, x: Expr) -> Expr:
         return self.horner(POLYNOMIALS[name, self.dtype], x)
+
+    def odd_series(self, name: str, x: Expr) -> Expr:
+        """Return ``x + x**3 P(x**2)``. The sign of a zero may be lost."""
+        square = x * x
+        return self.multiply_add(x * square, self.polynomial(name, square), x)
 
     def with_sign(self, magnitude: Value, sign: Expr) -> Expr:
         return Call("copysign", (self.number(magnitude), sign))
@@ -117,6 +119,11 @@ class Machine(NamedTuple):
             return product, Call("fma", (a, b, -product))
         (a_high, a_low), (b_high, b_low) = self._halves(a), self._halves(b)
         return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+
+    def rounded_product(self, value: tuple[Expr, Expr], factor: tuple[float, float]) -> Expr:
+        """Multiply two numbers, each the sum of a large and a small part."""
+        product, lost = self.exact_product(value[0], self.number(factor[0]))
+        return product + self.multiply_add(value[1], factor[0], self.multiply_add(value[0], factor[1], lost))
 
     def _halves(self, x: Expr) -> tuple[Expr, Expr]:
         dropped = self.fraction_bits // 2 + 1
