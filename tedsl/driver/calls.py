@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ class Scalar(NamedTuple):
 
 
 class Constant(NamedTuple):
-    key: Hashable
+    key: tuple[type, Any]
 
 
 class Symbol(NamedTuple):

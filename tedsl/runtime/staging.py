@@ -57,7 +57,9 @@ def run_on_numpy(signature: Signature, args: Sequence[Any], run: Callable[[list[
     parameters = signature.parameters
     values = spread(signature, args)
     binding = bind_arrays(signature, values)
-    given = [value if is_array_parameter(p) else None for p, value in zip(parameters, values, strict=True)]
+    given: list[Any] = [
+        value if is_array_parameter(p) else None for p, value in zip(parameters, values, strict=True)
+    ]
     outputs = [position for position, parameter in enumerate(parameters) if parameter.role == "output"]
     for position in outputs:
         if given[position] is not None:
@@ -145,7 +147,7 @@ def _overlaps_itself(array: np.ndarray) -> bool:
 
 def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
     try:
-        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[call-overload]
+        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
-import glob
+import importlib
+import itertools
+import os
+import sys
 from typing import NamedTuple
 
 from tedsl.errors import TargetError
@@ -17,27 +20,67 @@ class Host(NamedTuple):
     cpu: Cpu
 
 
+# Linux's name for a feature, where it is not LLVM's with underscores added.
+_LINUX_FLAGS = {"sse3": "pni", "bmi": "bmi1", "lzcnt": "abm", "sahf": "lahflm", "prfchw": "3dnowprefetch"}
+
+
 @functools.cache
 def host() -> Host:
+    triple, name, features = _ask_linux() or ask_llvm()
+    cpus = CPUS[triple.partition("-")[0]]
+    typical = cpus.get(name) or next(iter(cpus.values()))
+    return Host(
+        triple, name, typical._replace(features=" ".join(features) or typical.features, **_cache_sizes())
+    )
+
+
+def ask_llvm() -> tuple[str, str, list[str]]:
+    """Return the triple, the CPU's name and its features. On some systems LLVM reports no features."""
     import llvmlite.binding as llvm
 
     machine, _, system = llvm.get_process_triple().partition("-")
     machine = machine.replace("arm64", "aarch64")
     if machine not in CPUS:
         raise TargetError(f"tedsl generates code for {' and '.join(CPUS)}, but this CPU is {machine}")
-    name = llvm.get_host_cpu_name()
-    baseline = next(iter(CPUS[machine]))
-    typical = CPUS[machine].get(name, CPUS[machine][baseline])
-    # LLVM reports no features on some systems; the CPU's name is then all that there is to go by.
-    reported = llvm.get_host_cpu_features()
-    features = [feature for feature in FEATURES[machine] if reported.get(feature)]
-    cpu = typical._replace(features=" ".join(features) or typical.features, **_cache_sizes())
-    return Host(f"{machine}-{system}", baseline if name == "generic" else name, cpu)
+    name, reported = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    name = next(iter(CPUS[machine])) if name == "generic" else name
+    return f"{machine}-{system}", name, [feature for feature in FEATURES[machine] if reported.get(feature)]
+
+
+def _ask_linux() -> tuple[str, str, list[str]] | None:
+    """``ask_llvm`` for x86-64 Linux, without the import that would dominate a warm start."""
+    if sys.platform != "linux" or os.uname().machine != "x86_64":
+        return None
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
+            first = itertools.takewhile(str.strip, file)
+            fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first)}
+        flags = set(fields["flags"].replace("_", "").split())
+        # Under Valgrind or an emulator, the process has less than the kernel lists. NumPy asks CPUID.
+        cpuid = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    except (OSError, KeyError, ImportError, AttributeError):
+        return None
+    if any(flag.lower() in flags and not cpuid.get(flag) for flag in ("AVX", "AVX2", "AVX512F")):
+        return None
+    features = {name for name in FEATURES["x86_64"] if _LINUX_FLAGS.get(name, name.replace(".", "")) in flags}
+    features = {name for name in features if with_prerequisites({name}, "x86_64") <= features}
+    # The name only tunes the code, so the vendor's most capable CPU that this one matches will do.
+    is_amd = fields.get("vendor_id") == "AuthenticAMD"
+    offered = {
+        name: with_prerequisites(set(cpu.features.split()), "x86_64")
+        for name, cpu in CPUS["x86_64"].items()
+        if name.startswith("x86-64") or name.startswith("znver") == is_amd
+    }
+    matching = [name for name in offered if offered[name] <= features]
+    if not matching:
+        return None
+    return "x86_64-unknown-linux-gnu", max(matching, key=lambda name: len(offered[name])), sorted(features)
 
 
 def _cache_sizes() -> dict[str, int]:
     sizes = {}
-    for folder in glob.glob("/sys/devices/system/cpu/cpu0/cache/index*"):
+    for number in range(4):
+        folder = f"/sys/devices/system/cpu/cpu0/cache/index{number}"
         try:
             kind, level, size = (_read(f"{folder}/{name}") for name in ("type", "level", "size"))
             if kind != "Instruction" and level in ("1", "2", "3") and int(size.removesuffix("K")) > 0:
@@ -48,7 +91,7 @@ def _cache_sizes() -> dict[str, int]:
 
 
 def _read(path: str) -> str:
-    with open(path, encoding="ascii") as file:
+    with open(path, encoding="utf-8") as file:
         return file.read().strip()
 
 

@@ -65,7 +65,8 @@ _ZEN4 = f"{_ICELAKE} sse4a avx512bf16"
 _ARM82 = "neon lse rcpc fullfp16 dotprod"
 _ARM86 = f"{_ARM82} fp16fml bf16 i8mm"
 
-# The first CPU of each machine is its baseline. Cache sizes are typical ones.
+# The first CPU of each machine is its baseline, and of those with equal features, the first
+# stands for a host that has them. Cache sizes are typical ones.
 CPUS: dict[str, dict[str, Cpu]] = {
     "x86_64": {
         "x86-64": Cpu("sse2"),
@@ -88,9 +89,9 @@ CPUS: dict[str, dict[str, Cpu]] = {
         **dict.fromkeys(
             ["sapphirerapids", "emeraldrapids", "graniterapids"], Cpu(_SAPPHIRE, 48 * KIB, 2 * MIB, 96 * MIB)
         ),
-        "znver1": Cpu(_ZEN, 32 * KIB, 512 * KIB, 8 * MIB),
-        "znver2": Cpu(_ZEN, 32 * KIB, 512 * KIB, 16 * MIB),
         "znver3": Cpu(_ZEN, 32 * KIB, 512 * KIB, 32 * MIB),
+        "znver2": Cpu(_ZEN, 32 * KIB, 512 * KIB, 16 * MIB),
+        "znver1": Cpu(_ZEN, 32 * KIB, 512 * KIB, 8 * MIB),
         "znver4": Cpu(_ZEN4, 32 * KIB, MIB, 32 * MIB),
         "znver5": Cpu(f"{_ZEN4} avxvnni", 48 * KIB, MIB, 32 * MIB),
     },

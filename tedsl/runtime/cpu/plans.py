@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import math
 import struct
 import sys
@@ -151,12 +152,9 @@ class _MethodDefinition(ctypes.Structure):
 @functools.cache
 def _method_definition() -> int:
     """Tell the entry where NumPy's C API is, and return the address of its ``PyMethodDef``."""
-    from numpy._core import _multiarray_umath
-
+    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(
-        vars(_multiarray_umath)["_ARRAY_API"], None
-    )
+    address = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
     api = (ctypes.c_size_t * (_SET_BASE_OBJECT + 1)).from_address(address)
     imports = (ctypes.c_size_t * 4).from_address(address_of("numpy"))
     imports[:] = [id(np.ndarray), id(np.dtype(np.uint8)), api[_NEW_FROM_DESCR], api[_SET_BASE_OBJECT]]

@@ -1,0 +1,54 @@
+import shutil
+import subprocess
+
+import pytest
+
+from tedsl.ir.signature import Parameter, Requirement, Signature
+from tests.runtime.probes import N, flip_signs, probe, scaled_gather
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+
+PROGRAM = r"""
+#include <stdio.h>
+#include "gather.h"
+#include "odd-names.h"
+
+int main(void) {
+    float x[] = {10, 20, 30}, y[2];
+    int64_t t[] = {2, 0}, u[2];
+    uint8_t flags[1];
+    tedsl_error error;
+    tedsl_set_num_threads(2);
+    int status = gather_run(x, t, 0.5, y, u, 2, 3, NULL);
+    printf("%d %g %g\n", status, y[0], y[1]);
+    t[1] = 7;
+    status = gather_run(x, t, 0.5, y, u, 2, 3, &error);
+    printf("%d %d %d\n", status == TEDSL_BAD_INDEX, (int)error.index, (int)error.position[0]);
+    printf("%d\n", gather_run(x, t, 0.5, y, u, 2, 1, NULL) == TEDSL_BAD_ARGUMENT);
+    for (int n = 0; n < 6; n++) printf("%d", odd_names_run(n, flags, flags, flags, NULL) == TEDSL_OK);
+    return 0;
+}
+"""
+
+
+@pytest.mark.parametrize("language", ["c", "c++"])
+def test_a_program_links_two_exported_kernels_and_gets_results_and_errors(tmp_path, language):
+    arrays = [Parameter(name, "input", "bool", (1,)) for name in ("int", '*/ "é\n', "")]
+    odd = Requirement(("==", ("%", ("-", N, 4), 3), 2), "shape", "(n - 4) % 3 must be 2")
+    odd_names = Signature("*/", (Parameter("for", "size", "int64", (N,)), *arrays), ("for",), (odd,))
+    probe(odd_names, "").export(tmp_path / "odd-names.o")
+    assert scaled_gather().export(tmp_path / "gather.o") == [str(tmp_path / f"gather.{end}") for end in "oh"]
+    (tmp_path / "main.c").write_text(PROGRAM)
+    command = f"cc -Wall -Wextra -Werror -x {language} main.c -x none gather.o odd-names.o -pthread -lm"
+    subprocess.run(command.split(), cwd=tmp_path, check=True)
+    output = subprocess.run(tmp_path / "a.out", capture_output=True, text=True, check=True).stdout
+    assert output.splitlines() == ["0 15 5", "1 7 1", "1", "100100"]
+
+
+@pytest.mark.parametrize(
+    ("triple", "start"), [("aarch64-linux-gnu", b"\x7fELF"), ("arm64-apple-darwin", b"\xcf\xfa\xed\xfe")]
+)
+def test_the_pool_compiles_for_other_systems(tmp_path, triple, start):
+    flip_signs(target=f"llvm -mtriple={triple}").export(tmp_path / "flip.o")
+    code = (tmp_path / "flip.o").read_bytes()
+    assert code.startswith(start) and b"pthread_create" in code

@@ -1,0 +1,53 @@
+import ctypes
+
+import pytest
+
+from tedsl import TargetError
+from tedsl.codegen.llvm.compile import object_code
+from tedsl.runtime.cpu.loader import load_code, load_with_llvm
+from tedsl.target import parse_target
+
+TARGET = parse_target("llvm -mcpu=generic")
+
+# A table of pointers, a writeable global, a constant pool, a jump table and a library call.
+SOURCE = """
+@calls = internal global i32 0
+@table = constant [2 x ptr] [ptr @half, ptr @floor]
+declare double @floor(double)
+define internal double @half(double %x) {
+  %y = fmul double %x, 0.5
+  ret double %y
+}
+define double @apply(i64 %k, double %x) {
+  %earlier = atomicrmw add ptr @calls, i32 100 monotonic
+  %offset = sitofp i32 %earlier to double
+  switch i64 %k, label %indirect [i64 2, label %a  i64 3, label %b  i64 4, label %c  i64 5, label %d]
+indirect:
+  %at = getelementptr ptr, ptr @table, i64 %k
+  %function = load ptr, ptr %at
+  %y = call double %function(double %x)
+  %sum = fadd double %y, %offset
+  ret double %sum
+a: ret double 2.5
+b: ret double %x
+c: ret double %offset
+d: ret double 5.5
+}
+"""
+
+
+@pytest.mark.parametrize("load", [load_code, load_with_llvm])
+def test_loaded_code_reaches_its_data_and_the_c_library(load):
+    code = load(object_code(SOURCE, TARGET, optimise=False), TARGET, ["apply"])
+    apply = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64, ctypes.c_double)(code.addresses["apply"])
+    assert [apply(k, 7.5) for k in range(6)] == [3.75, 107, 2.5, 7.5, 400, 5.5]
+
+
+@pytest.mark.skipif(TARGET.triple != "x86_64-unknown-linux-gnu", reason="elsewhere LLVM is the loader")
+def test_a_missing_symbol_or_a_cut_object_is_an_error():
+    code = object_code(SOURCE.replace("floor", "no_such_function"), TARGET)
+    with pytest.raises(TargetError, match="it calls no_such_function"):
+        load_code(code, TARGET, ["apply"])
+    for length in range(0, len(code), 50):
+        with pytest.raises(TargetError, match="cannot load"):
+            load_code(code[:length], TARGET, ["apply"])
