@@ -90,13 +90,13 @@ class Convention:
                     f"donate_argnums holds {number}, but the positional parameters, counted from 0, are "
                     f"{', '.join(self._positional)}"
                 )
-        self._donated_names = {self._name(number) for number in self.donated}
+        self._donated_names = {self.name(number) for number in self.donated}
 
     def sort(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
         leaves: list[Any] = []
         kinds: list[Kind] = []
         arguments = []
-        names = [*map(self._name, range(len(args))), *keywords]
+        names = [*map(self.name, range(len(args))), *keywords]
         for name, value in zip(names, (*args, *keywords.values()), strict=True):
             own: list[Any] = []
             structure = flatten(value, own)
@@ -106,7 +106,7 @@ class Convention:
             arguments.append(Argument(name, structure, len(own), name in self._donated_names))
         return Call(tuple(arguments), tuple(keywords), leaves, kinds)
 
-    def _name(self, position: int) -> str:
+    def name(self, position: int) -> str:
         if position < len(self._positional):
             return self._positional[position]
         return f"{self._rest or 'args'}.{position - len(self._positional)}"

@@ -12,15 +12,19 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from tedsl.driver.batching import Extents, Pattern, accepts, family_and_extents, generalise, with_pattern
 from tedsl.driver.calls import Array, Call, Constant, Convention, Kind, Symbol
 from tedsl.driver.program import Program
-from tedsl.driver.pytree import only_tuples, unflatten
+from tedsl.driver.pytree import flatten, only_tuples, unflatten
 from tedsl.driver.targets import resolve_target
 from tedsl.driver.tracing import Answer, Trace, trace
 from tedsl.errors import DTypeError
+from tedsl.runtime.arrays import host_view, is_foreign, note_written, output_wrapper
 from tedsl.runtime.cpu.kernel import CpuKernel
 from tedsl.runtime.cpu.plans import Dispatcher, Fresh, Plan, Result, constant_guard
+from tedsl.runtime.cpu.threads import notice_torch
 from tedsl.runtime.kernel import Kernel
 from tedsl.target import Target, parse_target
 
@@ -140,6 +144,8 @@ class Jitted:
         return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
     def _call(self, /, *args: Any, **keywords: Any) -> Any:
+        if any(map(is_foreign, args)):
+            return self._call_with_views(args, keywords)
         call = self._convention.sort(args, keywords)
         if any(type(kind) is Symbol for kind in call.kinds):
             return self._function(*args, **keywords)
@@ -152,6 +158,21 @@ class Jitted:
         if isinstance(variant.kernel, CpuKernel):
             self._remember(_plan(call, (*args, *keywords.values()), variant.kernel, variant.answer))
         return _finish(variant.answer, result)
+
+    def _call_with_views(self, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        """Put NumPy views in the place of PyTorch's and JAX's arrays, so that plans serve those too."""
+        notice_torch()
+        views = [
+            host_view(value, f"argument {self._convention.name(position)!r}") if is_foreign(value) else value
+            for position, value in enumerate(args)
+        ]
+        results: list[Any] = []
+        structure = flatten(self._entry(*views, **keywords), results)
+        for position in self._convention.donated:
+            if position < len(args) and any(result is views[position] for result in results):
+                note_written(args[position])
+        wrap = output_wrapper(filter(is_foreign, args)) or np.asarray
+        return unflatten(structure, [wrap(each) if type(each) is np.ndarray else each for each in results])
 
     def _remember(self, plan: Plan | None) -> None:
         if plan is not None:

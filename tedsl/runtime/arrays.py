@@ -52,6 +52,15 @@ def is_on_gpu(value: Any) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 
 
+def is_foreign(value: Any) -> bool:
+    """Tell whether ``value`` is an array of PyTorch or JAX in host memory."""
+    if type(value) is np.ndarray:
+        return False
+    return (_is_instance(value, "torch", "Tensor") or _is_instance(value, "jax", "Array")) and not is_on_gpu(
+        value
+    )
+
+
 def host_view(value: Any, label: str) -> np.ndarray:
     """Return a NumPy array over the memory of ``value``. Errors call it ``label``."""
     if type(value) is np.ndarray:

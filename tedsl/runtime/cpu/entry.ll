@@ -2,14 +2,16 @@
 ;
 ; It knows nothing of signatures. Python checks a call once and writes a plan (plans.py): guards
 ; that recognise the same kind of call again, and what to do then. A call that passes no plan's
-; guards goes to a Python function. Records mirror the classes of plans.py, word for word.
+; guards goes to a Python function. Records mirror the classes of plans.py, word for word. In a
+; shape, a negative extent ~k stands for the value of slot k, which is -1 until an array gives it.
 
-%plan = type { i64, ptr, ptr, ptr, ptr, ptr, i64, ptr, ptr, i64, ptr, i64, ptr, ptr }
+%plan = type { i64, ptr, ptr, ptr, ptr, ptr, i64, ptr, ptr, i64, ptr, i64, ptr, ptr, ptr }
   ; 0 arguments, 1 keyword names, 2 guards, 3 kernel, 4 runtime, 5 slots, 6 their number, 7 raise_fault,
-  ; 8 disjoint pairs, 9 their number, 10 fresh outputs, 11 their number, 12 result, 13 finish
-%guard = type { i64, ptr, i64, i64, i64, i64, ptr }  ; kind, object, slot, second slot, flags, rank, shape
-%pair = type { i64, i64, i64, i64 }                  ; slot, bytes, slot, bytes
-%fresh = type { ptr, i64, i64, ptr, i64, ptr }       ; dtype, slot, rank, shape, bytes, lease
+  ; 8 pairs of disjoint slots, 9 their number, 10 fresh outputs, 11 their number, 12 result, 13 finish,
+  ; 14 lease
+%guard = type { i64, ptr, i64, i64, i64, i64, ptr, i64 }
+  ; kind, object, slot, second slot, flags, rank, shape, element bytes
+%fresh = type { ptr, i64, i64, ptr, i64 }  ; dtype, slot, rank, shape, element bytes
 
 ; The public layouts of CPython's and NumPy's objects.
 %object = type { [$type_offset x i8], ptr }
@@ -30,7 +32,7 @@ declare double @PyFloat_AsDouble(ptr)
 declare i64 @PyTuple_Size(ptr)
 declare i32 @PyObject_RichCompareBool(ptr, ptr, i32)
 declare ptr @PyObject_Vectorcall(ptr, ptr, i64, ptr)
-declare ptr @PyObject_CallNoArgs(ptr)
+declare ptr @PyLong_FromSize_t(i64)
 declare ptr @PyObject_CallOneArg(ptr, ptr)
 declare void @Py_IncRef(ptr)
 declare void @Py_DecRef(ptr)
@@ -40,7 +42,7 @@ declare void @PyEval_RestoreThread(ptr)
 ; `self` is (list of plans, function for a miss). A plan is (bytes of its table, what it points at).
 define ptr @tedsl_entry(ptr %self, ptr %args, i64 %positional, ptr %names) nounwind {
 entry:
-  %slots = alloca [$max_slots x i64]
+  %slots = alloca [2 x [$max_slots x i64]]  ; the kernel's slots, then where each array ends
   %plans = call ptr @PyTuple_GetItem(ptr %self, i64 0)
   %count = call i64 @PyList_Size(ptr %plans)
   br label %test
@@ -67,171 +69,6 @@ miss:
   ret ptr %answer
 }
 
-; Test the guards, filling in the arguments' slots on the way. Runs no Python code.
-define internal i1 @matches(ptr %plan, ptr %args, i64 %positional, ptr %names, ptr %slots) nounwind {
-entry:
-  %fields = load %plan, ptr %plan
-  %count = extractvalue %plan %fields, 0
-  %guards = extractvalue %plan %fields, 2
-  %expected = extractvalue %plan %fields, 1
-  %keywords = call i64 @count_keywords(ptr %names, ptr %expected)
-  %given = add i64 %positional, %keywords
-  %same = icmp eq i64 %given, %count
-  br i1 %same, label %prepare, label %no
-prepare:
-  %constants = extractvalue %plan %fields, 5
-  %words = extractvalue %plan %fields, 6
-  %bytes = shl i64 %words, 3
-  call void @llvm.memcpy.p0.p0.i64(ptr %slots, ptr %constants, i64 %bytes, i1 false)
-  br label %test
-test:
-  %i = phi i64 [0, %prepare], [%i.next, %check]
-  %more = icmp slt i64 %i, %count
-  br i1 %more, label %check, label %overlap
-check:
-  %guard = getelementptr %guard, ptr %guards, i64 %i
-  %value.at = getelementptr ptr, ptr %args, i64 %i
-  %value = load ptr, ptr %value.at
-  %passes = call i1 @admits(ptr %guard, ptr %value, ptr %slots)
-  %i.next = add i64 %i, 1
-  br i1 %passes, label %test, label %no
-overlap:
-  %pairs = extractvalue %plan %fields, 8
-  %pair.count = extractvalue %plan %fields, 9
-  %apart = call i1 @all_disjoint(ptr %pairs, i64 %pair.count, ptr %slots)
-  ret i1 %apart
-no:
-  ret i1 false
-}
-
-; Return the number of keyword arguments, or a huge one if they are not the expected ones.
-define internal i64 @count_keywords(ptr %names, ptr %expected) nounwind {
-  %no.names = icmp eq ptr %names, null
-  %none.expected = icmp eq ptr %expected, null
-  %either = or i1 %no.names, %none.expected
-  br i1 %either, label %absent, label %compare
-absent:
-  %both = and i1 %no.names, %none.expected
-  %zero = select i1 %both, i64 0, i64 u0x100000000
-  ret i64 %zero
-compare:
-  %equal = call i32 @PyObject_RichCompareBool(ptr %names, ptr %expected, i32 2)
-  %same = icmp eq i32 %equal, 1
-  %size = call i64 @PyTuple_Size(ptr %names)
-  %count = select i1 %same, i64 %size, i64 u0x100000000
-  ret i64 %count
-}
-
-define internal i1 @admits(ptr %guard, ptr %value, ptr %slots) nounwind {
-entry:
-  %fields = load %guard, ptr %guard
-  %kind = extractvalue %guard %fields, 0
-  %object = extractvalue %guard %fields, 1
-  %slot = extractvalue %guard %fields, 2
-  %slot.at = getelementptr i64, ptr %slots, i64 %slot
-  %type.at = getelementptr %object, ptr %value, i64 0, i32 1
-  %type = load ptr, ptr %type.at
-  switch i64 %kind, label %identical [i64 0, label %array  i64 1, label %float  i64 2, label %equal]
-array:
-  %ndarray = load ptr, ptr @tedsl_numpy
-  %is.array = icmp eq ptr %type, %ndarray
-  br i1 %is.array, label %layout, label %no
-layout:
-  %array.fields = load %array, ptr %value
-  %dtype = extractvalue %array %array.fields, 6
-  %dtype.fields = load %dtype, ptr %dtype
-  %scalar = extractvalue %dtype %dtype.fields, 1
-  %order = extractvalue %dtype %dtype.fields, 4
-  %right.type = icmp eq ptr %scalar, %object
-  %right.order = icmp ne i8 %order, 62  ; '>'
-  %flags.narrow = extractvalue %array %array.fields, 7
-  %flags = zext i32 %flags.narrow to i64
-  %needed = extractvalue %guard %fields, 4
-  ; Bit 31 marks an array that NumPy made by broadcasting, and warns about writing to.
-  %watched = or i64 %needed, u0x80000000
-  %present = and i64 %flags, %watched
-  %right.flags = icmp eq i64 %present, %needed
-  %rank.narrow = extractvalue %array %array.fields, 2
-  %rank = zext i32 %rank.narrow to i64
-  %wanted.rank = extractvalue %guard %fields, 5
-  %right.rank = icmp eq i64 %rank, %wanted.rank
-  %right.0 = and i1 %right.type, %right.order
-  %right.1 = and i1 %right.flags, %right.rank
-  %right = and i1 %right.0, %right.1
-  %shape = extractvalue %array %array.fields, 3
-  %wanted.shape = extractvalue %guard %fields, 6
-  br i1 %right, label %axis.test, label %no
-axis.test:
-  %axis = phi i64 [0, %layout], [%axis.next, %axis.check]
-  %more = icmp slt i64 %axis, %rank
-  br i1 %more, label %axis.check, label %address
-axis.check:
-  %extent.at = getelementptr i64, ptr %shape, i64 %axis
-  %wanted.at = getelementptr i64, ptr %wanted.shape, i64 %axis
-  %extent = load i64, ptr %extent.at
-  %wanted = load i64, ptr %wanted.at
-  %agree = icmp eq i64 %extent, %wanted
-  %axis.next = add i64 %axis, 1
-  br i1 %agree, label %axis.test, label %no
-address:
-  %data = extractvalue %array %array.fields, 1
-  %second = extractvalue %guard %fields, 3
-  %second.at = getelementptr i64, ptr %slots, i64 %second
-  store ptr %data, ptr %slot.at
-  store ptr %data, ptr %second.at
-  ret i1 true
-float:
-  %is.float = icmp eq ptr %type, %object
-  br i1 %is.float, label %number, label %no
-number:
-  %double = call double @PyFloat_AsDouble(ptr %value)
-  store double %double, ptr %slot.at
-  ret i1 true
-equal:
-  %wanted.type.at = getelementptr %object, ptr %object, i64 0, i32 1
-  %wanted.type = load ptr, ptr %wanted.type.at
-  %same.type = icmp eq ptr %type, %wanted.type
-  br i1 %same.type, label %compare, label %no
-compare:
-  %answer = call i32 @PyObject_RichCompareBool(ptr %value, ptr %object, i32 2)
-  %same.value = icmp eq i32 %answer, 1
-  ret i1 %same.value
-identical:
-  %same = icmp eq ptr %value, %object
-  ret i1 %same
-no:
-  ret i1 false
-}
-
-define internal i1 @all_disjoint(ptr %pairs, i64 %count, ptr %slots) nounwind {
-entry:
-  br label %test
-test:
-  %i = phi i64 [0, %entry], [%i.next, %check]
-  %finished = icmp eq i64 %i, %count
-  br i1 %finished, label %done, label %check
-check:
-  %pair.at = getelementptr %pair, ptr %pairs, i64 %i
-  %pair = load %pair, ptr %pair.at
-  %a.slot = extractvalue %pair %pair, 0
-  %a.bytes = extractvalue %pair %pair, 1
-  %b.slot = extractvalue %pair %pair, 2
-  %b.bytes = extractvalue %pair %pair, 3
-  %a.at = getelementptr i64, ptr %slots, i64 %a.slot
-  %b.at = getelementptr i64, ptr %slots, i64 %b.slot
-  %a = load i64, ptr %a.at
-  %b = load i64, ptr %b.at
-  %a.end = add i64 %a, %a.bytes
-  %b.end = add i64 %b, %b.bytes
-  %before = icmp ule i64 %a.end, %b
-  %after = icmp ule i64 %b.end, %a
-  %apart = or i1 %before, %after
-  %i.next = add i64 %i, 1
-  br i1 %apart, label %test, label %done
-done:
-  ret i1 %finished
-}
-
 ; Allocate the outputs, run the kernel, and return the result, or null with an exception set.
 define internal ptr @follow(ptr %plan, ptr %args, ptr %slots) nounwind {
 entry:
@@ -241,6 +78,7 @@ entry:
   %fields = load %plan, ptr %plan
   %records = extractvalue %plan %fields, 10
   %count = extractvalue %plan %fields, 11
+  %lease = extractvalue %plan %fields, 14
   br label %allocate.test
 allocate.test:
   %made = phi i64 [0, %entry], [%made.next, %allocate]
@@ -248,7 +86,7 @@ allocate.test:
   br i1 %more, label %allocate, label %run
 allocate:
   %record = getelementptr %fresh, ptr %records, i64 %made
-  %output = call ptr @new_output(ptr %record, ptr %slots)
+  %output = call ptr @new_output(ptr %record, ptr %slots, ptr %lease)
   %output.at = getelementptr ptr, ptr %outputs, i64 %made
   store ptr %output, ptr %output.at
   %made.next = add i64 %made, 1
@@ -314,24 +152,50 @@ fail:
 }
 
 ; An output is a 64-byte aligned view of a byte array: a new one, or one from the lease function.
-define internal ptr @new_output(ptr %record, ptr %slots) nounwind {
+define internal ptr @new_output(ptr %record, ptr %slots, ptr %lease) nounwind {
 entry:
+  %shape = alloca [$max_rank x i64]
+  %length = alloca i64
   %fields = load %fresh, ptr %record
   %numpy = load [4 x ptr], ptr @tedsl_numpy
   %ndarray = extractvalue [4 x ptr] %numpy, 0
   %uint8 = extractvalue [4 x ptr] %numpy, 1
   %new = extractvalue [4 x ptr] %numpy, 2
   %set_base = extractvalue [4 x ptr] %numpy, 3
-  %lease = extractvalue %fresh %fields, 5
-  %small = icmp eq ptr %lease, null
+  %rank.wide = extractvalue %fresh %fields, 2
+  %extents = extractvalue %fresh %fields, 3
+  %element = extractvalue %fresh %fields, 4
+  br label %axis.test
+axis.test:
+  %axis = phi i64 [0, %entry], [%axis.next, %axis.fill]
+  %bytes = phi i64 [%element, %entry], [%bytes.next, %axis.fill]
+  %more = icmp slt i64 %axis, %rank.wide
+  br i1 %more, label %axis.fill, label %choose
+axis.fill:
+  %word.at = getelementptr i64, ptr %extents, i64 %axis
+  %word = load i64, ptr %word.at
+  %varies = icmp slt i64 %word, 0
+  %variable = xor i64 %word, -1
+  %variable.at = getelementptr i64, ptr %slots, i64 %variable
+  %source = select i1 %varies, ptr %variable.at, ptr %word.at
+  %extent = load i64, ptr %source
+  %extent.at = getelementptr i64, ptr %shape, i64 %axis
+  store i64 %extent, ptr %extent.at
+  %bytes.next = call i64 @llvm.umul.fix.sat.i64(i64 %bytes, i64 %extent, i32 0)
+  %axis.next = add i64 %axis, 1
+  br label %axis.test
+choose:
+  %small = icmp ult i64 %bytes, $large_bytes
   br i1 %small, label %create, label %borrow
 create:
-  %length = getelementptr %fresh, ptr %record, i64 0, i32 4
+  %padded = add i64 %bytes, 64
+  store i64 %padded, ptr %length
   call void @Py_IncRef(ptr %uint8)
   %created = call ptr %new(ptr %ndarray, ptr %uint8, i32 1, ptr %length, ptr null, ptr null, i32 0, ptr null)
   br label %have
 borrow:
-  %borrowed = call ptr @PyObject_CallNoArgs(ptr %lease)
+  %size = call ptr @PyLong_FromSize_t(i64 %bytes)
+  %borrowed = call ptr @apply(ptr %lease, ptr %size)
   br label %have
 have:
   %block = phi ptr [%created, %create], [%borrowed, %borrow]
@@ -346,9 +210,7 @@ view:
   %slot.at = getelementptr i64, ptr %slots, i64 %slot
   store ptr %data, ptr %slot.at
   %dtype = extractvalue %fresh %fields, 0
-  %rank.wide = extractvalue %fresh %fields, 2
   %rank = trunc i64 %rank.wide to i32
-  %shape = extractvalue %fresh %fields, 3
   call void @Py_IncRef(ptr %dtype)
   ; 1281 is NPY_ARRAY_CARRAY: contiguous, aligned and writeable.
   %array = call ptr %new(ptr %ndarray, ptr %dtype, i32 %rank, ptr %shape, ptr null, ptr %data, i32 1281, ptr null)

@@ -15,7 +15,7 @@ import numpy as np
 from tedsl.codegen.llvm.abi import ENTRY, OUT_OF_MEMORY, HostProgram
 from tedsl.errors import TargetError
 from tedsl.ir.dtypes import numpy_dtype
-from tedsl.ir.signature import ERROR_WORDS
+from tedsl.ir.signature import ERROR_WORDS, Signature
 from tedsl.runtime.arguments import Binding, index_error, is_array_parameter, spread
 from tedsl.runtime.artifact import Artifact
 from tedsl.runtime.cpu.loader import LoadedCode, load_code
@@ -68,34 +68,33 @@ class CpuKernel(Kernel):
         if len(binding.slots) > MAX_SLOTS or any(parameters[k].overwrites is not None for k in arrays):
             return None
 
+        shapes, slots = _generalised(self.signature, binding)
         guards = []
         for position in passed:
             value, output = values[position], written.get(position, position)
             if position in arrays:
                 if position in written and not value.flags.writeable:
                     return None
-                guards.append(array_guard(value, position, output, position in written))
+                guards.append(
+                    array_guard(value.dtype, shapes[position], position, output, position in written)
+                )
             elif type(value) is float:
                 guards.append(float_guard(position))
             elif type(value) in (int, bool):
                 guards.append(constant_guard(value))
             else:
                 return None
-        disjoint = [
-            (a, values[a].nbytes, b, values[b].nbytes)
-            for a, b in itertools.combinations(arrays, 2)
-            if a in written or b in written
-        ]
+        disjoint = [(a, b) for a, b in itertools.combinations(arrays, 2) if a in written or b in written]
         results: list[Result] = []
         for position in outputs:
             holder = position if position in passed else parameters[position].overwrites
-            fresh = Fresh(position, numpy_dtype(parameters[position].dtype), binding.shapes[position])
+            fresh = Fresh(position, numpy_dtype(parameters[position].dtype), shapes[position])
             results.append(fresh if holder is None else passed.index(holder))
         return Plan(
             guards,
             self._code.addresses[ENTRY],
             runtime_address(),
-            binding.slots,
+            slots,
             disjoint,
             [result for result in results if isinstance(result, Fresh)],
             results[0] if len(results) == 1 else tuple(results),
@@ -159,6 +158,24 @@ class CpuKernel(Kernel):
 
         code, header = object_and_header(self._artifact, os.path.basename(path).removesuffix(".o"))
         return {path: code, path.removesuffix(".o") + ".h": header.encode()}
+
+
+def _generalised(signature: Signature, binding: Binding) -> tuple[list[tuple[int, ...]], list[int]]:
+    """Return a plan's shapes and slots: with variables if any sizes would do, or else this call's."""
+    first = len(signature.parameters)
+    extents = [size for parameter in signature.parameters for size in parameter.shape]
+    if (
+        signature.requirements
+        or any(parameter.role == "size" for parameter in signature.parameters)
+        or any(not isinstance(size, int) and size[0] != "size" for size in extents)
+        or any(size < 2 for size in binding.sizes)
+    ):
+        return binding.shapes, binding.slots
+    shapes = [
+        tuple(size if isinstance(size, int) else ~(first + size[1]) for size in parameter.shape)
+        for parameter in signature.parameters
+    ]
+    return shapes, binding.slots[:first] + [-1] * len(binding.sizes)
 
 
 def _is_plain(value: object) -> bool:

@@ -7,8 +7,9 @@ import os
 
 import llvmlite
 
-from tedsl.ir.signature import ERROR_WORDS
+from tedsl.ir.signature import ERROR_WORDS, MAX_RANK
 from tedsl.runtime import cache
+from tedsl.runtime.allocate import LARGE_BYTES
 from tedsl.runtime.cpu.loader import load_code
 from tedsl.target import Target, parse_target
 
@@ -39,9 +40,11 @@ def pool_source(target: Target) -> str:
     return pool + _source("workspace.ll", has_huge_pages=huge_pages)
 
 
-def _source(name: str, **values: object) -> str:
-    with open(os.path.join(os.path.dirname(__file__), name), encoding="utf-8") as file:
-        text = file.read()
+def _source(*names: str, **values: object) -> str:
+    text = ""
+    for name in names:
+        with open(os.path.join(os.path.dirname(__file__), name), encoding="utf-8") as file:
+            text += file.read()
     for placeholder, value in values.items():
         text = text.replace(f"${placeholder}", str(value))
     return text
@@ -49,9 +52,16 @@ def _source(name: str, **values: object) -> str:
 
 def _load() -> dict[str, int]:
     target = parse_target("llvm -mcpu=generic")
-    source = pool_source(target) + _source(
-        "entry.ll", type_offset=object.__basicsize__ - 8, max_slots=MAX_SLOTS, report_words=1 + ERROR_WORDS
+    entry = _source(
+        "entry.ll",
+        "guards.ll",
+        type_offset=object.__basicsize__ - 8,
+        max_slots=MAX_SLOTS,
+        max_rank=MAX_RANK,
+        large_bytes=LARGE_BYTES,
+        report_words=1 + ERROR_WORDS,
     )
+    source = pool_source(target) + entry
     key = cache.make_key(source, target.triple, llvmlite.__version__)
     code = cache.read(key)
     if code is None:

@@ -1,6 +1,7 @@
 """Plans: tables that let ``entry.ll`` repeat a call that Python has checked once.
 
-A plan holds concrete shapes. All reasoning about sizes, and every error message, stays in Python.
+An extent in a plan is a number, or ``~k`` for the size variable in slot ``k``. All other reasoning
+about sizes, and every error message, stays in Python.
 """
 
 from __future__ import annotations
@@ -8,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
-import math
 import struct
 import sys
 from collections.abc import Callable, Sequence
@@ -36,11 +36,12 @@ class Guard(NamedTuple):
     second_slot: int = 0
     flags: int = 0
     shape: tuple[int, ...] = ()
+    element_bytes: int = 0
 
 
-def array_guard(array: np.ndarray, slot: int, second_slot: int, written: bool) -> Guard:
+def array_guard(dtype: np.dtype, shape: tuple[int, ...], slot: int, second_slot: int, written: bool) -> Guard:
     flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if written else 0)
-    return Guard(_ARRAY, array.dtype.type, slot, second_slot, flags, array.shape)
+    return Guard(_ARRAY, dtype.type, slot, second_slot, flags, shape, dtype.itemsize)
 
 
 def float_guard(slot: int) -> Guard:
@@ -71,8 +72,8 @@ class Plan(NamedTuple):
     kernel: int
     runtime: int
     slots: Sequence[int]
-    disjoint: Sequence[tuple[int, int, int, int]]
-    """Pairs of arrays that must not overlap: slot and bytes of one, then of the other."""
+    disjoint: Sequence[tuple[int, int]]
+    """The slots of arrays that must not overlap."""
     fresh: Sequence[Fresh]
     result: Result
     raise_fault: Callable[[bytes], object]
@@ -84,7 +85,7 @@ class Plan(NamedTuple):
 
 
 class Dispatcher:
-    """The plans of one callable, newest first."""
+    """The plans of one callable: those for one shape first, since their kernels may be faster."""
 
     def __init__(self) -> None:
         self._plans: list[tuple[bytes, object]] = []
@@ -99,8 +100,9 @@ class Dispatcher:
         return function
 
     def add(self, plan: Plan) -> None:
-        self._plans.insert(0, _encode(plan))
-        del self._plans[_MAX_PLANS:]
+        del self._plans[_MAX_PLANS - 1 :]
+        general = any(extent < 0 for guard in plan.guards for extent in guard.shape)
+        self._plans.insert(len(self._plans) if general else 0, _encode(plan))
 
 
 def _encode(plan: Plan) -> tuple[bytes, object]:
@@ -115,19 +117,20 @@ def _encode(plan: Plan) -> tuple[bytes, object]:
 
     guards = [
         word
-        for kind, subject, slot, second_slot, flags, shape in plan.guards
-        for word in (kind, id(subject), slot, second_slot, flags, len(shape), table(shape))
+        for kind, subject, slot, second_slot, flags, shape, element_bytes in plan.guards
+        for word in (kind, id(subject), slot, second_slot, flags, len(shape), table(shape), element_bytes)
     ]
-    fresh = []
-    for slot, dtype, shape in plan.fresh:
-        size = math.prod(shape) * dtype.itemsize
-        lease = functools.partial(allocate.lease, size) if size >= allocate.LARGE_BYTES else None
-        fresh += [id(dtype), slot, len(shape), table(shape), size + allocate.ALIGNMENT, pointer(lease)]
+    fresh = [
+        word
+        for slot, dtype, shape in plan.fresh
+        for word in (id(dtype), slot, len(shape), table(shape), dtype.itemsize)
+    ]
     words = [
         *(len(plan.guards), pointer(plan.keywords or None), table(guards), plan.kernel, plan.runtime),
         *(table(plan.slots), len(plan.slots), pointer(plan.raise_fault)),
         *(table([word for pair in plan.disjoint for word in pair]), len(plan.disjoint)),
         *(table(fresh), len(plan.fresh), table(_recipe(plan.result, plan.fresh)), pointer(plan.finish)),
+        pointer(allocate.lease),
     ]
     return struct.pack(f"{len(words)}q", *words), kept
 

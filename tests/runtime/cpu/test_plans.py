@@ -4,8 +4,8 @@ import sys
 import numpy as np
 import pytest
 
-from tedsl import BoundsError
-from tests.runtime.probes import scaled_gather
+from tedsl import BoundsError, ShapeError
+from tests.runtime.probes import flip_signs, scaled_gather
 from tests.runtime.processes import resident_bytes
 
 X, T = np.array([10, 20, 30], np.float32), np.array([2])
@@ -35,6 +35,19 @@ def test_calls_stay_right_when_there_are_more_shapes_than_plans():
     kernel = scaled_gather()
     for n in [*range(1, 40), *range(40, 0, -1)]:
         assert kernel(X, np.ones(n, np.int64), float(n))[0].tolist() == [20 * n] * n
+
+
+def test_one_plan_serves_all_sizes_and_still_checks_them():
+    kernel, x = flip_signs(), np.arange(300_000 * 3, dtype=np.float32).reshape(-1, 3)
+    kernel(x[:2]), kernel(x[:2], np.empty((2, 3), np.float32))
+    assert python_frames(lambda: [kernel(x[:5]), kernel(x[:9], x[:9] * 0)]) == []
+    for n in 0, 1, 3, 1000, 300_000:
+        np.testing.assert_array_equal(kernel(x[:n]), -x[:n])
+    with pytest.raises(ShapeError, match="must have shape"):
+        kernel(x[:5], np.empty((4, 3), np.float32))
+    with pytest.raises(ShapeError, match="overlaps"):
+        kernel(x[:5], x[4:9])
+    np.testing.assert_array_equal(kernel(x[:5], x[5:10]), -x[:5])
 
 
 def test_a_million_calls_and_their_errors_leak_nothing():
