@@ -6,6 +6,7 @@ import importlib
 from typing import Any
 
 from tedsl._version import VERSION as __version__
+from tedsl.autodiff import checkpoint, custom_gradient, grad, gradient, stop_gradient, value_and_grad
 from tedsl.errors import (
     BoundsError,
     DTypeError,
@@ -50,6 +51,7 @@ __all__ = [
     "VerificationError",
     "Expr", "Tensor", "compute", "const", "dataflow_graph", "max_value", "min_value", "placeholder",
     "reduce_axis", "scan", "size_var", "tag", "var",
+    "checkpoint", "custom_gradient", "grad", "gradient", "stop_gradient", "value_and_grad",
     "comm_reducer", "max", "min", "prod", "sum",
     "abs", "acos", "acosh", "all", "any", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign",
     "cos", "cosh", "erf", "exp", "exp2", "expm1", "floor", "floordiv", "floormod", "fmod", "if_then_else",

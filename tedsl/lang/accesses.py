@@ -23,7 +23,7 @@ def guard_accesses(
     doubtful = {
         read: dimensions
         for read in reads(roots)
-        if (dimensions := [k for k in range(len(read.indices)) if not _plainly_inside(read, k, domain)])
+        if (dimensions := [k for k in range(len(read.indices)) if not plainly_inside(read, k, domain)])
     }
     if not doubtful:
         return tuple(roots), ()
@@ -54,7 +54,8 @@ def size_conditions(op: ComputeOp, axis: Axis, begin: Expr) -> tuple[SizeConditi
     return guard_accesses(at_stake, axes, op.name, op.location)[1]
 
 
-def _plainly_inside(read: Read, dimension: int, domain: frozenset[Axis]) -> bool:
+def plainly_inside(read: Read, dimension: int, domain: frozenset[Expr]) -> bool:
+    """Whether an index is in range by its form alone, while the axes of ``domain`` are in theirs."""
     index, extent = read.indices[dimension], fold.index(read.tensor.shape[dimension])
     match index:
         case Axis() if index in domain:

@@ -1,0 +1,196 @@
+"""The reverse sweep: visit the operations from the outputs back, and hand each one's adjoint on."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from tedsl.autodiff.controls import CustomOp, Redirect, gradient_sources
+from tedsl.autodiff.custom import custom_adjoints
+from tedsl.autodiff.recurrences import as_recurrence, scan_adjoints
+from tedsl.autodiff.scalar import leaf_adjoints
+from tedsl.autodiff.shifts import cancelling_shifts
+from tedsl.autodiff.stages import Frame
+from tedsl.autodiff.terms import Term, add_terms, all_in_turn, pins
+from tedsl.autodiff.transpose import Transposer
+from tedsl.errors import Location
+from tedsl.ir import fold
+from tedsl.ir.dtypes import FLOATS, INDEX
+from tedsl.ir.expr import ONE, Expr, Read, Reduce, Var
+from tedsl.ir.walk import post_order
+from tedsl.lang import reducers
+from tedsl.lang.compute import spatial_axes
+from tedsl.lang.graph import topological_order
+from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, SizeCondition, Tensor
+
+Variable: TypeAlias = Tensor | Expr
+"""What has an adjoint: a tensor, or a run-time scalar."""
+Flow: TypeAlias = Iterator[tuple[Variable, Term]]
+
+
+class Sweep:
+    """One pass of reverse mode. Every term of a variable is written in the axes of its frame."""
+
+    def __init__(self, inputs: Collection[Variable], location: Location | None, outer: Sweep | None = None):
+        self.inputs = dict.fromkeys(inputs)
+        self.scalars = frozenset(each for each in inputs if isinstance(each, Expr))
+        self.location = location
+        self.active: set[Variable] = set(inputs)
+        self.may_scatter: bool = outer is None or outer.may_scatter
+        self.conditions: list[SizeCondition] = []
+        """The conditions on sizes of the operations passed, which the gradient has to keep."""
+        self._is_inner = outer is not None
+        self._frames: dict[Variable, Frame] = {} if outer is None else outer._frames
+
+    def frame(self, variable: Variable) -> Frame:
+        if variable not in self._frames:
+            if isinstance(variable, Expr):
+                name = "_".join(sorted(each.name for each in variable.free))
+                self._frames[variable] = Frame((), f"d_{name}", self.location)
+            else:
+                op = variable.op
+                like = op.results[variable.value_index] if isinstance(op, CustomOp) else variable
+                axes = op.axis if isinstance(op, ComputeOp) else spatial_axes(like.shape)
+                self._frames[variable] = Frame(axes, f"d_{variable.name}", op.location or self.location)
+        return self._frames[variable]
+
+    def inner(self, inputs: Collection[Variable]) -> Sweep:
+        """Return a sweep through a part of the graph, which stops at ``inputs``."""
+        return Sweep(inputs, self.location, self)
+
+    def run(self, seeds: Mapping[Tensor, Sequence[Term]]) -> dict[Variable, list[Term]]:
+        """Return the settled terms of each input that has any."""
+        order = self._active_operations(seeds)
+        self.active -= cancelling_shifts(order, seeds)
+        pending: dict[Variable, list[Term]] = {tensor: list(terms) for tensor, terms in seeds.items()}
+        found: dict[Variable, list[Term]] = {}
+        for op in reversed(order):
+            heads = {
+                tensor: self.frame(tensor).settle(pending.pop(tensor))
+                for tensor in op.outputs
+                if tensor in pending and tensor in self.active
+            }
+            found.update((tensor, terms) for tensor, terms in heads.items() if tensor in self.inputs)
+            if heads:
+                self.conditions += op.conditions
+                for variable, term in self._flow(op, heads):
+                    if not term.is_absent:
+                        pending.setdefault(variable, []).append(term)
+        for variable in self.inputs:
+            if variable in pending:
+                found[variable] = self.frame(variable).settle(pending[variable])
+        return found
+
+    def _active_operations(self, outputs: Collection[Tensor]) -> list[Operation]:
+        def sources(op: Operation) -> list[Tensor]:
+            return [each for each in gradient_sources(op) if not (self._is_inner and each in self.inputs)]
+
+        order = []
+        for op in topological_order((tensor.op for tensor in outputs), sources):
+            if not self.active.isdisjoint(gradient_sources(op)) or self._uses_scalars(op):
+                self.active.update(tensor for tensor in op.outputs if tensor.dtype in FLOATS)
+                order.append(op)
+        return order
+
+    def _uses_scalars(self, op: Operation) -> bool:
+        if not self.scalars or isinstance(getattr(op, "gradient_rule", None), Redirect):
+            return False
+        return not self.scalars.isdisjoint(post_order(op.expressions))
+
+    def _is_leaf(self, node: Expr) -> bool:
+        return node.tensor in self.active if isinstance(node, Read) else node in self.scalars
+
+    def merged(self, heads: Mapping[Tensor, Sequence[Term]]) -> dict[Tensor, Term]:
+        return {tensor: self.frame(tensor).merge(terms) for tensor, terms in heads.items()}
+
+    def moved(self, term: Term, source: Tensor, target: Tensor) -> Term:
+        """Rewrite a term of ``source`` for ``target``, which has the same shape."""
+        return term.substituted(dict(zip(self.frame(source).axes, self.frame(target).axes, strict=True)))
+
+    def _flow(self, op: Operation, heads: dict[Tensor, list[Term]]) -> Flow:
+        match op:
+            case ComputeOp(gradient_rule=Redirect(Tensor() as target)):
+                yield from ((target, self.moved(term, op.output(0), target)) for term in heads[op.output(0)])
+            case ComputeOp(reduction=None):
+                yield from self._through_map(op, heads)
+            case ComputeOp(reduction=Reduce() as reduction):
+                yield from self._through_reduction(op, reduction, heads)
+            case ScatterOp():
+                yield from self._through_scatter(op, self.merged(heads)[op.output(0)])
+            case ScanOp():
+                yield from scan_adjoints(self, op, self.merged(heads))
+            case CustomOp():
+                yield from custom_adjoints(self, op, self.merged(heads))
+
+    def carry(self, leaves: Mapping[Expr, Term], transposer: Transposer) -> Flow:
+        """Hand the adjoints of the elements that a loop reads to their tensors."""
+        for leaf, term in leaves.items():
+            variable, indices = (leaf.tensor, leaf.indices) if isinstance(leaf, Read) else (leaf, ())
+            yield variable, transposer.carry(term, indices, self.frame(variable))
+
+    def through(self, seeds: Sequence[tuple[Expr, Term]], loop: Sequence[Expr]) -> Flow:
+        leaves = leaf_adjoints(seeds, self._is_leaf, {})
+        return self.carry(leaves, Transposer(loop, self.may_scatter))  # type: ignore[arg-type]
+
+    def _through_map(self, op: ComputeOp, heads: dict[Tensor, list[Term]]) -> Flow:
+        stored = {value: Read(tensor, op.axis) for value, tensor in zip(op.body, op.outputs, strict=True)}
+        transposer = Transposer(op.axis, self.may_scatter)
+
+        def adjoints(terms: Mapping[Tensor, Term]) -> dict[Expr, Term]:
+            seeds = [(op.body[tensor.value_index], term) for tensor, term in terms.items()]
+            return leaf_adjoints(seeds, self._is_leaf, stored)
+
+        apart: set[Expr] = set()
+        tensor, terms = next(iter(heads.items()))
+        if len(heads) == 1 and len(terms) > 1:
+            slopes = adjoints({tensor: Term(Var("g", tensor.dtype))})
+            apart = {leaf for leaf, slope in slopes.items() if _is_cheaper_apart(op, leaf, slope, terms)}
+            for term in terms if apart else ():
+                leaves = adjoints({tensor: term})
+                yield from self.carry({leaf: leaves[leaf] for leaf in leaves if leaf in apart}, transposer)
+            if len(apart) == len(slopes):
+                return
+        leaves = adjoints(self.merged(heads))
+        yield from self.carry({leaf: leaves[leaf] for leaf in leaves if leaf not in apart}, transposer)
+
+    def _through_reduction(self, op: ComputeOp, reduction: Reduce, heads: dict[Tensor, list[Term]]) -> Flow:
+        operator = reduction.reducer.operator
+        if operator not in ("+", "max", "min"):
+            twins = as_recurrence(op)
+            seeds = {
+                twins[tensor.value_index]: [
+                    self.moved(term, tensor, twins[tensor.value_index]) for term in terms
+                ]
+                for tensor, terms in heads.items()
+            }
+            inputs = [*(tensor for tensor in op.input_tensors if tensor in self.active), *self.scalars]
+            for variable, terms in self.inner(inputs).run(seeds).items():
+                yield from ((variable, term) for term in terms)
+            return
+        output, (value,) = op.output(0), reduction.values
+        head = self.merged(heads)[output].under(reduction.where)
+        if operator != "+":
+            # Ties share equally, and a NaN result makes the whole gradient NaN.
+            best, frame = Read(output, op.axis), self.frame(output)
+            tied = all_in_turn((reduction.where, value == best))
+            count = frame.reduce(reducers.sum.typed((INDEX,)), ONE, reduction.axes, tied, "_ties")
+            ties = fold.select(best == best, fold.cast(count, value.dtype), fold.const("nan", value.dtype))
+            head = head.hardened().under(~(value < best) if operator == "max" else ~(best < value))
+            head = head.with_value(head.value / ties)
+        yield from self.through([(value, head)], (*op.axis, *reduction.axes))
+
+    def _through_scatter(self, op: ScatterOp, head: Term) -> Flow:
+        at = head.substituted(dict(zip(self.frame(op.output(0)).axes, op.indices, strict=True)))
+        gathered = Term(at.value, (), at.support).under(op.where, *at.guards)
+        yield from self.through([(op.value, gathered)], (*op.axis, *op.reduce_axis))
+
+    def dense(self, variable: Variable, terms: Sequence[Term]) -> Expr:
+        return add_terms(terms).dense() if terms else fold.const(0, variable.dtype)
+
+
+def _is_cheaper_apart(op: ComputeOp, leaf: Expr, slope: Term, terms: Sequence[Term]) -> bool:
+    """Whether to pass ``terms`` to ``leaf`` one by one: only if that adds no work for each element."""
+    axes = frozenset(axis for axis in op.axis if axis.extent is not ONE)
+    if summed := axes - leaf.free:
+        return all(summed.difference(pins(term.guards)).isdisjoint(term.free | slope.free) for term in terms)
+    return leaf.dtype == op.dtypes[0] and (not axes <= slope.free or all(pins(term.guards) for term in terms))
