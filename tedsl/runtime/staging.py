@@ -36,7 +36,7 @@ def run_on_host(signature: Signature, args: Sequence[Any], run: Callable[[list[A
 def through_views(signature: Signature, args: Sequence[Any], call: Callable[..., Any]) -> Any:
     """Give ``call`` NumPy views of the arrays in ``args``, and return its result in their library."""
     values = spread(signature, args)
-    views = [_view(signature, position, value) for position, value in enumerate(values)]
+    views = [view_argument(signature, position, value) for position, value in enumerate(values)]
     result = call(*[view for view in views if view is not None or len(args) == len(values)])
     positions = {id(view): position for position, view in enumerate(views)}
     wrap = output_wrapper(args)
@@ -63,7 +63,7 @@ def run_on_numpy(signature: Signature, args: Sequence[Any], run: Callable[[list[
     outputs = [position for position, parameter in enumerate(parameters) if parameter.role == "output"]
     for position in outputs:
         if given[position] is not None:
-            _check_output(signature, position, given)
+            check_output(signature, position, given)
 
     arrays = [_conforming(*each) for each in zip(parameters, given, binding.shapes, strict=True)]
     for position in outputs:
@@ -100,7 +100,8 @@ def conforms(array: np.ndarray) -> bool:
     return flags.c_contiguous and flags.aligned and array.dtype.isnative and array.size > 0
 
 
-def _view(signature: Signature, position: int, value: Any) -> Any:
+def view_argument(signature: Signature, position: int, value: Any) -> Any:
+    """Return an array argument as a NumPy array, and any other as it is."""
     parameter = signature.parameters[position]
     if type(value) is np.ndarray or value is None or not is_array_parameter(parameter):
         return value
@@ -121,7 +122,8 @@ def _number_as_array(value: float, dtype: np.dtype) -> np.ndarray:
     return np.array(value, dtype if fits else None)
 
 
-def _check_output(signature: Signature, position: int, views: Sequence[Any]) -> None:
+def check_output(signature: Signature, position: int, views: Sequence[Any]) -> None:
+    """Refuse an output that is read-only, or that shares memory with itself or another of ``views``."""
     output = views[position]
     if output.size == 0:
         return

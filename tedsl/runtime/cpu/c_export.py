@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
-
 from tedsl.codegen.llvm.abi import ENTRY
 from tedsl.codegen.llvm.compile import object_code
-from tedsl.ir.signature import ERROR_WORDS, Parameter, Signature, Size
-from tedsl.runtime.arguments import format_size, is_array_parameter
+from tedsl.ir.signature import Signature
 from tedsl.runtime.artifact import Artifact
+from tedsl.runtime.c_interface import COMMON_DECLARATIONS, c_identifier, c_interface
 from tedsl.runtime.cpu.native import MAX_THREADS, pool_source
 
-_C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t"}
-_C_OPERATORS = {"and": "&&", "or": "||"}
-_C_FUNCTIONS = {"//": "tedsl_divide", "%": "tedsl_modulo", "min": "tedsl_min", "max": "tedsl_max"}
-
-_SHARED_DECLARATIONS = f"""\
+_POOL_DECLARATIONS = f"""\
 #ifndef TEDSL_RUNTIME_V1
 #define TEDSL_RUNTIME_V1
 enum {{ TEDSL_OK, TEDSL_OUT_OF_MEMORY, TEDSL_BAD_INDEX, TEDSL_BAD_ARGUMENT }};
-
-/* After TEDSL_BAD_INDEX: the index, the extent it missed, and its position in its own array. */
-typedef struct {{ int64_t site, index, extent, position[{ERROR_WORDS - 3}]; }} tedsl_error;
 
 extern void *tedsl_runtime[];
 extern int32_t tedsl_threads;
@@ -36,24 +26,12 @@ static inline void tedsl_set_num_threads(int count) {{
     pthread_once(&once, tedsl_watch_forks);
     tedsl_threads = count < 1 ? 1 : count > {MAX_THREADS} ? {MAX_THREADS} : count;
 }}
-
-static inline int64_t tedsl_min(int64_t a, int64_t b) {{ return a < b ? a : b; }}
-static inline int64_t tedsl_max(int64_t a, int64_t b) {{ return a > b ? a : b; }}
-static inline int64_t tedsl_divide(int64_t a, int64_t b) {{
-    return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0;
-}}
-static inline int64_t tedsl_modulo(int64_t a, int64_t b) {{ return b ? a - tedsl_divide(a, b) * b : 0; }}
-static inline int64_t tedsl_bits(double value) {{
-    int64_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}}
 #endif"""
 
 
 def object_and_header(artifact: Artifact, stem: str) -> tuple[bytes, str]:
     """Return the object, which holds the thread pool too, and a header that declares ``<stem>_run``."""
-    prefix = _identifier(stem)
+    prefix = c_identifier(stem)
     code = object_code(
         artifact.files["kernel.ll"].decode(),
         artifact.target,
@@ -67,7 +45,8 @@ def object_and_header(artifact: Artifact, stem: str) -> tuple[bytes, str]:
         "#pragma once",
         *(f"#include <{name}.h>" for name in ("pthread", "stdint", "string")),
         '\n#ifdef __cplusplus\nextern "C" {\n#endif\n',
-        _SHARED_DECLARATIONS,
+        COMMON_DECLARATIONS,
+        _POOL_DECLARATIONS,
         f"\nint32_t tedsl_kernel_{prefix}(const int64_t *slots, void **runtime, tedsl_error *error);\n",
         *_wrapper(artifact.signature, prefix),
         "\n#ifdef __cplusplus\n}\n#endif\n",
@@ -76,30 +55,10 @@ def object_and_header(artifact: Artifact, stem: str) -> tuple[bytes, str]:
 
 
 def _wrapper(signature: Signature, prefix: str) -> list[str]:
-    parameters = signature.parameters
-    # The numbers keep names apart from each other, and from every keyword and macro.
-    names = [f"{_identifier(parameter.name)}_{k}" for k, parameter in enumerate(parameters)]
-    given = {p.shape[0]: name for p, name in zip(parameters, names, strict=True) if p.role == "size"}
-    sizes = [
-        given.get(("size", k), f"{_identifier(name)}_{len(names) + k}")
-        for k, name in enumerate(signature.sizes)
-    ]
-    declarations = [_declaration(*each) for each in zip(parameters, names, strict=True)]
-    declarations += [f"int64_t {name}" for name in sizes if name not in names]
-    slots = [_slot(*each) for each in zip(parameters, names, strict=True)] + sizes
-
-    comment = ["/* Arrays are contiguous in C order, and outputs overlap nothing. `error` may be NULL."]
-    conditions = [f"{name} >= 0" for name in sizes]
-    conditions += [_expression(requirement.condition, sizes) for requirement in signature.requirements]
-    for parameter, name in zip(parameters, names, strict=True):
-        if is_array_parameter(parameter):
-            extents = ", ".join(format_size(size, sizes) for size in parameter.shape)
-            comment.append(f"   {name}: {parameter.role}, {parameter.dtype}[{extents}]")
-        if parameter.overwrites is not None:
-            comment[-1] += f"; must be {names[parameter.overwrites]}, which it overwrites"
-            conditions.append(f"(const void *){name} == (const void *){names[parameter.overwrites]}")
+    _, _, declarations, slots, conditions, descriptions = c_interface(signature)
+    comment = "/* Arrays are contiguous in C order, and outputs overlap nothing. `error` may be NULL."
     return [
-        "\n".join(comment) + " */",
+        "\n".join([comment, *descriptions]) + " */",
         f"static inline int {prefix}_run({', '.join(declarations)}, tedsl_error *error) {{",
         f"    const int64_t slots[] = {{{', '.join(slots)}}};",
         "    tedsl_error ignored;",
@@ -110,36 +69,3 @@ def _wrapper(signature: Signature, prefix: str) -> list[str]:
         "    return error->site ? TEDSL_BAD_INDEX : TEDSL_OK;",
         "}",
     ]
-
-
-def _identifier(text: str) -> str:
-    word = "_".join(re.findall("[A-Za-z0-9]+", text))
-    return word if word[:1].isalpha() else f"v{word}"
-
-
-def _declaration(parameter: Parameter, name: str) -> str:
-    if not is_array_parameter(parameter):
-        return f"{'double' if 'float' in parameter.dtype else 'int64_t'} {name}"
-    element = _C_TYPES.get(parameter.dtype, f"{parameter.dtype.replace('bool', 'uint8')}_t")
-    return f"{'const ' if parameter.role == 'input' else ''}{element} *{name}"
-
-
-def _slot(parameter: Parameter, name: str) -> str:
-    if is_array_parameter(parameter):
-        return f"(int64_t)(intptr_t){name}"
-    return f"tedsl_bits({name})" if "float" in parameter.dtype else name
-
-
-def _expression(size: Size, sizes: Sequence[str]) -> str:
-    if isinstance(size, int):
-        return f"INT64_C({int(size)})"
-    if size[0] == "size":
-        return sizes[size[1]]
-    operands = [_expression(operand, sizes) for operand in size[1:]]
-    if size[0] == "not":
-        return f"(!{operands[0]})"
-    if size[0] == "select":
-        return "({} ? {} : {})".format(*operands)
-    if size[0] in _C_FUNCTIONS:
-        return f"{_C_FUNCTIONS[size[0]]}({', '.join(operands)})"
-    return f"({f' {_C_OPERATORS.get(size[0], size[0])} '.join(operands)})"
