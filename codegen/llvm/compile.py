@@ -94,5 +94,14 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     with llvm.create_pipeline_tuning_options(speed_level=1) as options:
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
-        with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
-            passes.run(module, builder)
+        with llvm.create_pass_builder(machine, options) as builder:
+            pipeline = builder.getModulePassManager()
+            with _Passes(pipeline._ptr) as passes:
+                pipeline.detach()
+                passes.run(module, builder)
+
+
+class _Passes(llvm.ModulePassManager):
+    """llvmlite's class inherits an empty ``_dispose`` before the real one, and leaks 50 kB each time."""
+
+    _dispose = llvm.NewPassManager._dispose

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import sys
 from collections.abc import Iterator
 
 import llvmlite
@@ -25,6 +26,9 @@ def cache_directory() -> str:
     chosen = os.environ.get("TEDSL_CACHE_DIR")
     if chosen:
         return os.path.expanduser(chosen)
+    if sys.platform == "linux":  # platformdirs would say the same, and take a quarter of a warm start.
+        base = os.environ.get("XDG_CACHE_HOME", "").strip()
+        return os.path.join(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "tedsl")
     import platformdirs
 
     return platformdirs.user_cache_dir("tedsl")

@@ -3,6 +3,7 @@ import errno
 import os
 import threading
 
+import platformdirs
 import pytest
 
 from tedsl.runtime import cache
@@ -18,6 +19,13 @@ def folder(tmp_path, monkeypatch):
 
 def entries(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("base", ["", "/var/cache/me"])
+def test_the_default_folder_is_the_platforms(monkeypatch, base):
+    monkeypatch.delenv("TEDSL_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", base)
+    assert cache.cache_directory() == platformdirs.user_cache_dir("tedsl")
 
 
 def test_keys_tell_apart_parts_that_would_join_to_one_text():

@@ -6,8 +6,6 @@ import pytest
 from tedsl.ir.signature import Parameter, Requirement, Signature
 from tests.runtime.probes import N, flip_signs, probe, scaled_gather
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-
 PROGRAM = r"""
 #include <stdio.h>
 #include "gather.h"
@@ -31,24 +29,32 @@ int main(void) {
 """
 
 
-@pytest.mark.parametrize("language", ["c", "c++"])
-def test_a_program_links_two_exported_kernels_and_gets_results_and_errors(tmp_path, language):
+@pytest.mark.parametrize(
+    ("compiler", "target", "emulator"),
+    [
+        ("cc -x c", "llvm", ""),
+        ("cc -x c++", "llvm", ""),
+        ("aarch64-linux-gnu-gcc -static", "llvm -mtriple=aarch64-linux-gnu", "qemu-aarch64"),
+    ],
+)
+def test_a_program_links_two_kernels_and_gets_results_and_errors(tmp_path, compiler, target, emulator):
+    if not all(map(shutil.which, [compiler.split()[0], *emulator.split()])):
+        pytest.skip(f"needs {compiler} {emulator}")
     arrays = [Parameter(name, "input", "bool", (1,)) for name in ("int", '*/ "é\n', "")]
     odd = Requirement(("==", ("%", ("-", N, 4), 3), 2), "shape", "(n - 4) % 3 must be 2")
     odd_names = Signature("*/", (Parameter("for", "size", "int64", (N,)), *arrays), ("for",), (odd,))
-    probe(odd_names, "").export(tmp_path / "odd-names.o")
-    assert scaled_gather().export(tmp_path / "gather.o") == [str(tmp_path / f"gather.{end}") for end in "oh"]
+    probe(odd_names, "", target=target).export(tmp_path / "odd-names.o")
+    assert scaled_gather(target).export(tmp_path / "gather.o") == [
+        str(tmp_path / f"gather.{end}") for end in "oh"
+    ]
     (tmp_path / "main.c").write_text(PROGRAM)
-    command = f"cc -Wall -Wextra -Werror -x {language} main.c -x none gather.o odd-names.o -pthread -lm"
+    command = f"{compiler} -Wall -Wextra -Werror main.c -x none gather.o odd-names.o -pthread -lm"
     subprocess.run(command.split(), cwd=tmp_path, check=True)
-    output = subprocess.run(tmp_path / "a.out", capture_output=True, text=True, check=True).stdout
+    output = subprocess.check_output([*emulator.split(), tmp_path / "a.out"], text=True, timeout=60)
     assert output.splitlines() == ["0 15 5", "1 7 1", "1", "100100"]
 
 
-@pytest.mark.parametrize(
-    ("triple", "start"), [("aarch64-linux-gnu", b"\x7fELF"), ("arm64-apple-darwin", b"\xcf\xfa\xed\xfe")]
-)
-def test_the_pool_compiles_for_other_systems(tmp_path, triple, start):
-    flip_signs(target=f"llvm -mtriple={triple}").export(tmp_path / "flip.o")
+def test_the_pool_compiles_for_macos(tmp_path):
+    flip_signs(target="llvm -mtriple=arm64-apple-darwin").export(tmp_path / "flip.o")
     code = (tmp_path / "flip.o").read_bytes()
-    assert code.startswith(start) and b"pthread_create" in code
+    assert code.startswith(b"\xcf\xfa\xed\xfe") and b"pthread_create" in code
