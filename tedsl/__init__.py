@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from tedsl import ops
 from tedsl._version import VERSION as __version__
 from tedsl.autodiff import checkpoint, custom_gradient, grad, gradient, stop_gradient, value_and_grad
 from tedsl.errors import (
@@ -43,10 +44,10 @@ _LAZY = {
     "create_schedule": "tedsl.schedules.schedule",
     "thread_axis": "tedsl.schedules.threads",
 }
-_SUBMODULES = ("nn", "ops", "onnx", "testing", "torch")
+_SUBMODULES = ("nn", "onnx", "testing", "torch")
 
 __all__ = [
-    "__version__",
+    "__version__", "ops",
     "BoundsError", "DTypeError", "ScheduleError", "ShapeError", "TargetError", "TedslError",
     "VerificationError",
     "Expr", "Tensor", "compute", "const", "dataflow_graph", "max_value", "min_value", "placeholder",

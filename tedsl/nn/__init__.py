@@ -1,0 +1,48 @@
+"""Losses and normalising layers, written in the language like any user's code."""
+
+from tedsl.nn._binary import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    dice_loss,
+    multilabel_soft_margin_loss,
+    sigmoid_focal_loss,
+    soft_margin_loss,
+)
+from tedsl.nn._cross_entropy import (
+    cross_entropy,
+    cross_entropy_with_logits,
+    focal_loss,
+    nll_loss,
+    softmax_cross_entropy,
+)
+from tedsl.nn._divergences import js_div, kl_div
+from tedsl.nn._margins import (
+    cosine_embedding_loss,
+    hinge_embedding_loss,
+    margin_ranking_loss,
+    multi_margin_loss,
+    multilabel_margin_loss,
+    triplet_margin_loss,
+    triplet_margin_with_distance_loss,
+)
+from tedsl.nn._normalisation import cosine_similarity, layer_norm, normalize, pairwise_distance, rms_norm
+from tedsl.nn._regression import (
+    gaussian_nll_loss,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    poisson_nll_loss,
+    smooth_l1_loss,
+)
+from tedsl.ops import log_softmax, softmax
+
+__all__ = [
+    "softmax_cross_entropy", "nll_loss", "cross_entropy", "cross_entropy_with_logits", "focal_loss",
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss",
+    "multilabel_soft_margin_loss", "sigmoid_focal_loss", "dice_loss",
+    "kl_div", "js_div",
+    "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "gaussian_nll_loss",
+    "margin_ranking_loss", "hinge_embedding_loss", "cosine_embedding_loss", "triplet_margin_loss",
+    "triplet_margin_with_distance_loss", "multi_margin_loss", "multilabel_margin_loss",
+    "layer_norm", "rms_norm", "normalize", "cosine_similarity", "pairwise_distance", "softmax", "log_softmax",
+]  # fmt: skip

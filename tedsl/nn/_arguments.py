@@ -1,0 +1,85 @@
+"""Check the arguments that losses share."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+
+from tedsl.errors import DTypeError, ShapeError, located, user_location
+from tedsl.ir import fold
+from tedsl.ir.dtypes import FLOATS
+from tedsl.ir.expr import Expr
+from tedsl.lang.broadcast import broadcast_shape, elementwise
+from tedsl.lang.tensor import Tensor, same_shape
+from tedsl.ops._arguments import as_tensor, shown
+from tedsl.ops._shapes import check_stretch
+
+
+def floats(value: Any, role: str) -> Tensor:
+    tensor = as_tensor(value, role)
+    if tensor.dtype not in FLOATS:
+        raise DTypeError(
+            located(
+                f"{role} must be floating, but {tensor.name!r} is {tensor.dtype}; "
+                'check the order of the arguments, or use .astype("float32")'
+            )
+        )
+    return tensor
+
+
+def matching(first: Any, second: Any, loss: str) -> tuple[Tensor, Tensor]:
+    """Return an input and its target, which must have one shape."""
+    first, second = floats(first, f"the input of {loss}"), as_tensor(second, f"the target of {loss}")
+    if not same_shape(first.shape, second.shape):
+        raise ShapeError(located(f"{shown(first)} and {shown(second)}, but {loss} needs them equal"))
+    return first, second
+
+
+def paired(first: Any, second: Any, loss: str, warn: bool = False) -> tuple[Tensor, Tensor]:
+    """Return an input and its target, which may broadcast, with a warning if ``warn``."""
+    first, second = floats(first, f"the input of {loss}"), as_tensor(second, f"the target of {loss}")
+    shape = broadcast_shape([first, second])
+    if warn and not same_shape(first.shape, second.shape):
+        message = f"{shown(first)} and {shown(second)}, so {loss} broadcasts them to {shape}; is that meant?"
+        warnings.warn_explicit(message, UserWarning, *(user_location() or ("", 0)))
+    return first, second
+
+
+def factor(value: Any, like: Tensor, role: str) -> Any:
+    """Return weights that broadcast to ``like``, or the number 1, which costs nothing, if there are none."""
+    if value is None or isinstance(value, int | float | Expr):
+        return 1 if value is None else value
+    weights = as_tensor(value, role)
+    check_stretch(weights, like)
+    return weights
+
+
+def option(value: Any, name: str, low: float = -math.inf, high: float = math.inf, above: bool = False) -> Any:
+    """Return a number, a run-time scalar or a tensor with no axes, which must lie in the range.
+
+    A kernel cannot raise for a value that only it sees, so there one out of range becomes NaN.
+    """
+
+    def checked(value: Expr) -> Expr:
+        value = value if value.dtype in FLOATS else value * 1.0
+        inside = (value > low if above else value >= low) & (high == math.inf or value <= high)
+        return fold.select(inside, value, math.nan)
+
+    if isinstance(value, Tensor) and value.ndim:
+        raise ShapeError(located(f"{name} must be one number, but {shown(value)}"))
+    if isinstance(value, Tensor | Expr):
+        return value if low == -math.inf else elementwise(checked, value, name=name)
+    if not isinstance(value, int | float | np.integer | np.floating):
+        raise DTypeError(located(f"{name} must be a number, not {value!r}"))
+    if not low <= value <= high or (above and value == low):
+        wanted = f"above {low}" if above else f"from {low} to {high}"
+        raise ShapeError(located(f"{name} must be {wanted}, not {value}"))
+    return float(value)
+
+
+def is_zero(value: Any) -> bool:
+    """Whether an option is known now to be 0, so that its term can be left out."""
+    return isinstance(value, int | float) and value == 0

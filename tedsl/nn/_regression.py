@@ -1,0 +1,153 @@
+"""Losses between predicted and observed values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tedsl import ops
+from tedsl.autodiff import stop_gradient
+from tedsl.ir import fold
+from tedsl.ir.expr import Expr
+from tedsl.lang.broadcast import elementwise
+from tedsl.lang.tensor import Tensor, same_shape
+from tedsl.nn._arguments import factor, option, paired
+from tedsl.nn._reduction import chosen, reduced
+from tedsl.ops._arguments import Scalar, as_tensor
+from tedsl.ops._shapes import check_stretch
+
+
+def _of_error(
+    formula: Callable[..., Expr], input: Tensor, target: Tensor, name: str, *options: Any
+) -> Tensor:
+    operands = (*paired(input, target, name, warn=True), *options)
+    return elementwise(lambda x, y, *rest: formula(x - y, *rest), *operands, name="losses")
+
+
+def _weighted_mean(losses: Tensor, weight: Tensor | None, reduction: str, name: str) -> Tensor:
+    if weight is None:
+        return reduced(losses, reduction)
+    weight = as_tensor(factor(weight, losses, f"the weight of {name}"), name)
+    return reduced(losses * weight, reduction, lambda: ops.sum(ops.broadcast_to_like(weight, losses)))
+
+
+def mse_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
+    """Return ``weight * (input - target) ** 2``, from **values**. The mean divides by ``sum(weight)``."""
+    losses = _of_error(lambda error: error * error, input, target, "mse_loss")
+    return _weighted_mean(losses, weight, chosen(reduction, size_average, reduce), "mse_loss")
+
+
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
+    """Return ``weight * |input - target|``, from **values**. The mean divides by ``sum(weight)``."""
+    losses = _of_error(abs, input, target, "l1_loss")
+    return _weighted_mean(losses, weight, chosen(reduction, size_average, reduce), "l1_loss")
+
+
+def smooth_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: Scalar = 1.0,
+) -> Tensor:
+    """Return ``d ** 2 / (2 * beta)`` where ``|d| < beta``, else ``|d| - beta / 2``, from **values**.
+
+    ``d`` is ``input - target``.
+    """
+
+    def loss(error: Expr, beta: Any) -> Expr:
+        return fold.select(abs(error) < beta, error * error / (2 * beta), abs(error) - 0.5 * beta)
+
+    losses = _of_error(loss, input, target, "smooth_l1_loss", option(beta, "beta", 0))
+    return reduced(losses, chosen(reduction, size_average, reduce))
+
+
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: Scalar = 1.0, weight: Tensor | None = None
+) -> Tensor:
+    """Return ``d ** 2 / 2`` where ``|d| <= delta``, else ``delta * (|d| - delta / 2)``, from **values**.
+
+    ``d`` is ``input - target``. Each loss is times ``weight``, and the mean divides by their number.
+    """
+
+    def loss(error: Expr, delta: Any) -> Expr:
+        return fold.select(abs(error) <= delta, 0.5 * (error * error), delta * (abs(error) - 0.5 * delta))
+
+    losses = _of_error(loss, input, target, "huber_loss", option(delta, "delta", 0, above=True))
+    if weight is not None:
+        losses = losses * factor(weight, losses, "the weight of huber_loss")
+    return reduced(losses, reduction)
+
+
+def poisson_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    size_average: bool | None = None,
+    eps: Scalar = 1e-8,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """Return ``exp(input) - target * input``, from **log-rates**.
+
+    Without ``log_input`` it takes rates, and is ``input - target * log(input + eps)``. ``full`` adds
+    Stirling's approximation of ``log(target!)`` where ``target > 1``.
+    """
+
+    def loss(x: Expr, count: Expr, eps: Any) -> Expr:
+        x, count = fold.unify(x, count)
+        value = ops.exp(x) - count * x if log_input else x - count * ops.log(x + eps)
+        stirling = (count + 0.5) * ops.log(count) - count + 0.5 * math.log(2 * math.pi)
+        return value + fold.select(count > 1, stirling, 0) if full else value
+
+    losses = elementwise(loss, *paired(input, target, "poisson_nll_loss"), option(eps, "eps"), name="losses")
+    return reduced(losses, chosen(reduction, size_average, reduce))
+
+
+def gaussian_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    var: Tensor | Scalar,
+    full: bool = False,
+    eps: Scalar = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """Return ``(log(v) + (input - target) ** 2 / v) / 2``, from **means** and variances.
+
+    ``v`` is ``max(var, eps)``, and its gradient goes to ``var`` even below ``eps``. ``var`` is a number,
+    broadcasts to the input, or lacks its last axis; a negative one gives NaN. ``full`` adds
+    ``log(2 * pi) / 2``.
+    """
+    input, target = paired(input, target, "gaussian_nll_loss")
+    if not isinstance(var, Tensor):
+        var = ops.full((), option(var, "var", 0), input.dtype)
+    if input.ndim and same_shape(var.shape, input.shape[:-1]):
+        var = ops.expand_dims(var, -1)
+    check_stretch(var, input)
+
+    def floored(var: Expr, fixed: Expr, eps: Any) -> Expr:
+        return fold.select(var < 0, math.nan, fold.select(var < eps, eps + (var - fixed), var))
+
+    def loss(x: Expr, y: Expr, v: Expr, log_v: Expr) -> Expr:
+        value = 0.5 * (log_v + (x - y) ** 2 / v)
+        return value + 0.5 * math.log(2 * math.pi) if full else value
+
+    variance = elementwise(floored, var, stop_gradient(var), option(eps, "eps"), name="variance")
+    return reduced(elementwise(loss, input, target, variance, ops.log(variance), name="losses"), reduction)

@@ -1,0 +1,35 @@
+"""The operators that tensors also have as methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tedsl.lang.tensor import Tensor
+from tedsl.ops import _contractions, _cumulative, _elementwise, _gathers, _indexing, _reductions, _shapes
+
+
+def _loose_or_packed(function: Callable[[Tensor, Any], Tensor], nothing: Any) -> Callable[..., Tensor]:
+    """Accept both ``x.reshape(2, 3)`` and ``x.reshape((2, 3))``."""
+
+    def method(x: Tensor, *given: Any) -> Tensor:
+        return function(x, given[0] if len(given) == 1 else given or nothing)
+
+    return method
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    "getitem": _indexing.getitem,
+    "matmul": _contractions.matmul,
+    "reshape": _loose_or_packed(_shapes.reshape, ()),
+    "transpose": _loose_or_packed(_shapes.transpose, None),
+    "flatten": _shapes.ravel,
+} | {
+    function.__name__: function
+    for function in (
+        _cumulative.cumprod, _cumulative.cumsum, _elementwise.clip, _gathers.take, _reductions.all,
+        _reductions.any, _reductions.argmax, _reductions.argmin, _reductions.max, _reductions.mean,
+        _reductions.min, _reductions.prod, _reductions.std, _reductions.sum, _reductions.var, _shapes.ravel,
+        _shapes.squeeze, _shapes.swapaxes,
+    )
+}  # fmt: skip
