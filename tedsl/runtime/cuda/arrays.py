@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tedsl.errors import DTypeError
-from tedsl.runtime.arrays import dtype_name, numpy_dtype
+from tedsl.ir.dtypes import numpy_dtype
+from tedsl.runtime.arrays import dtype_name
 from tedsl.runtime.cuda import bindings, dlpack
 from tedsl.runtime.cuda.launcher import Launcher, stream_handle
 
@@ -191,6 +192,9 @@ class _CuPy(Library):
     def stream(self, value: Any) -> int:
         with value.device:
             return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+
+    def view(self, value: Any, stream: int) -> DeviceView:
+        return super().view(value, stream)._replace(stream=None)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, launcher: Launcher, stream: Any) -> Any:
         with like.device:

@@ -82,11 +82,12 @@ class BindingsLauncher(Launcher):
         self._driver = driver = load_driver()
         self._device = call(driver.cuDeviceGet, device)
         self._context = call(driver.cuDevicePrimaryCtxRetain, self._device)
+        self.context_handle = int(self._context)
         self._has_pools = bool(self.device_attribute(_MEMORY_POOLS_SUPPORTED))
         super().__init__(device)
 
     def activate(self) -> contextlib.AbstractContextManager[Any]:
-        if int(call(self._driver.cuCtxGetCurrent)) == int(self._context):
+        if int(call(self._driver.cuCtxGetCurrent)) == self.context_handle:
             return contextlib.nullcontext()
         return self._pushed()
 
@@ -162,7 +163,7 @@ class BindingsLauncher(Launcher):
 
     def allocate_mapped(self, count: int) -> tuple[np.ndarray, int]:
         host = int(call(self._driver.cuMemHostAlloc, 8 * count, _MAPPED))
-        words = np.frombuffer((ctypes.c_int64 * count).from_address(host), np.int64)
+        words = np.ctypeslib.as_array((ctypes.c_int64 * count).from_address(host))
         return words, int(call(self._driver.cuMemHostGetDevicePointer, host, 0))
 
     def upload(self, address: int, data: np.ndarray, stream: int) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +10,11 @@ import numpy as np
 
 from tedsl.codegen.cuda.program import ALIGNMENT, WORKSPACE_ALIGNMENT
 from tedsl.errors import TargetError
+from tedsl.ir.dtypes import numpy_dtype
 from tedsl.ir.signature import Signature
 from tedsl.runtime import staging
 from tedsl.runtime.arguments import Binding, bind, is_array_parameter, label
-from tedsl.runtime.arrays import dtype_name, is_on_gpu, note_written, numpy_dtype
+from tedsl.runtime.arrays import dtype_name, is_on_gpu, note_written
 from tedsl.runtime.cuda.arrays import (
     PYCUDA,
     DeviceView,
@@ -27,8 +27,8 @@ from tedsl.runtime.cuda.arrays import (
 from tedsl.runtime.cuda.bindings import bindings_launcher
 from tedsl.runtime.cuda.dlpack import phantom
 from tedsl.runtime.cuda.launcher import Launcher, chosen_stream, stream_handle
-from tedsl.runtime.cuda.loaded import LoadedProgram
-from tedsl.runtime.cuda.pycuda_launcher import pycuda_launcher
+from tedsl.runtime.cuda.loaded import LoadedProgram, Plan
+from tedsl.runtime.cuda.pycuda_launcher import pycuda_launcher, require_pycuda_context
 from tedsl.runtime.cuda.strided import copy_strided
 
 
@@ -36,7 +36,7 @@ class Placement(NamedTuple):
     launcher: Launcher
     stream: Any
     libraries: dict[int, Library]
-    """By position, for the arguments that are in GPU memory. The first gives the stream and the outputs."""
+    """By position, for the arguments that are in GPU memory. The first makes the outputs."""
 
 
 def place(signature: Signature, values: Sequence[Any], launcher_name: str) -> Placement:
@@ -62,7 +62,9 @@ def place(signature: Signature, values: Sequence[Any], launcher_name: str) -> Pl
         launcher = pycuda_launcher(None if uses_pycuda else device)
     else:
         launcher = bindings_launcher(device)
-    for position, library in libraries.items():
+    if uses_pycuda:
+        require_pycuda_context(launcher)
+    for position, library in sorted(libraries.items(), key=lambda item: not item[1].orders_memory):
         own = library.stream(values[position])
         if stream is None:
             stream = own
@@ -81,19 +83,20 @@ def call_with_host_arrays(
     launcher, stream, _ = placement
     plan = program.plan(*binding.sizes)
     scratch = _Scratch(plan.workspace_bytes)
-    offsets = {id(array): scratch.take(array.nbytes) for array in _distinct(arrays)}
+    parameters = signature.parameters
+    donors = {k: p.overwrites for k, p in enumerate(parameters) if p.overwrites is not None}
+    offsets = {k: scratch.take(a.nbytes) for k, a in enumerate(arrays) if a is not None and k not in donors}
     with launcher.scratch(scratch.size or 1, stream) as base:
-        slots = [
-            slot if array is None else base + offsets[id(array)] for slot, array in _pairs(binding, arrays)
-        ]
-        roles = [parameter.role for parameter in signature.parameters]
-        for role, slot, array in zip(roles, slots, arrays, strict=True):
-            if role == "input" and array.size:
-                launcher.upload(slot, _flat_bytes(array), stream)
+        slots = binding.slots
+        for position, (parameter, array) in enumerate(zip(parameters, arrays, strict=True)):
+            if array is not None:
+                slots[position] = base + offsets[donors.get(position, position)]
+            if parameter.role == "input" and array.size:
+                launcher.upload(slots[position], _flat_bytes(array), stream)
         program.enqueue(plan, slots, base, stream)
-        for role, slot, array in zip(roles, slots, arrays, strict=True):
-            if role == "output" and array.size:
-                launcher.download(_flat_bytes(array), slot, stream)
+        for position, (parameter, array) in enumerate(zip(parameters, arrays, strict=True)):
+            if parameter.role == "output" and array.size:
+                launcher.download(_flat_bytes(array), slots[position], stream)
     launcher.wait_for(launcher.record(stream))
     launcher.raise_reported(program.error_slot)
 
@@ -152,7 +155,7 @@ def _enqueue(
     allocator: tuple[Library, Any],
     views: list[Any],
     binding: Binding,
-    plan: Any,
+    plan: Plan,
 ) -> None:
     """Launch the program, between copies of the arrays that it cannot use as they are."""
     launcher, stream, _ = placement
@@ -184,7 +187,7 @@ def _enqueue(
             if isinstance(view, np.ndarray):
                 if view.size:
                     launcher.upload(slots[position], _flat_bytes(view), stream)
-            elif view.address != slots[position] or position in staged:
+            elif view.address != slots[position]:
                 copy_strided(launcher, view, slots[position], stream, gather=True)
         program.enqueue(plan, slots, base, stream)
         for position in staged:
@@ -208,8 +211,10 @@ def _view(signature: Signature, position: int, value: Any, libraries: dict[int, 
     """Return a ``DeviceView``, a NumPy array for an input on the host, or ``None``."""
     if position in libraries:
         return device_view(value, libraries[position], stream, repr(signature.parameters[position].name))
-    view = staging._view(signature, position, value)
-    if view is not None and signature.parameters[position].role == "output":
+    if value is None or not is_array_parameter(signature.parameters[position]):
+        return None
+    view = staging.view_argument(signature, position, value)
+    if signature.parameters[position].role == "output":
         raise TargetError(
             f"{label(signature, position)} is in host memory, but {label(signature, next(iter(libraries)))} "
             "is on a GPU; pass an output on that GPU, or leave the outputs out"
@@ -252,14 +257,14 @@ def _check_output(signature: Signature, position: int, views: Sequence[Any]) -> 
     # The exact test is the host's, which looks only at addresses and strides.
     layouts = [
         phantom(view.address, item_bytes(view), view.shape, view.strides, view.writable)
-        if isinstance(view, DeviceView) and math.prod(view.shape)
+        if isinstance(view, DeviceView) and 0 not in view.shape
         else None
         for view in views
     ]
     if layouts[position] is None:
         return
     try:
-        staging._check_output(signature, position, layouts)
+        staging.check_output(signature, position, layouts)
     except Exception as error:
         layouts.clear()  # A debugger that printed one of them would crash.
         raise error.with_traceback(None) from None
@@ -267,11 +272,3 @@ def _check_output(signature: Signature, position: int, views: Sequence[Any]) -> 
 
 def _flat_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array, numpy_dtype(dtype_name(array.dtype))).reshape(-1).view(np.uint8)
-
-
-def _distinct(arrays: Sequence[Any]) -> list[np.ndarray]:
-    return list({id(array): array for array in arrays if array is not None}.values())
-
-
-def _pairs(binding: Binding, arrays: Sequence[Any]) -> Any:
-    return zip(binding.slots, arrays, strict=False)

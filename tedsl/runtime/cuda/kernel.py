@@ -122,7 +122,7 @@ class CudaKernel(Kernel):
         from tedsl.runtime.cuda.export import launcher_files
 
         cubin = self._artifact.files.get(CUBIN) or cached_cubin(self.program.source, self.target.arch)
-        return launcher_files(self.program, cubin, self.target, path)
+        return launcher_files(self.program, cubin, self.target.arch, path)
 
 
 @functools.cache
@@ -144,5 +144,5 @@ def describe(value: Any) -> tuple[str, tuple[int, ...]] | None:
     """Return the dtype and the shape of an array in GPU memory, and ``None`` for anything else."""
     if not is_on_gpu(value):
         return None
-    view = device_view(value, library_of(value), -1, f"a {type(value).__name__}")
+    view = device_view(value, library_of(value), 0, f"a {type(value).__name__}")
     return view.dtype, view.shape

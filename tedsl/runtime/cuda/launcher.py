@@ -54,7 +54,7 @@ class Launcher(ABC):
     A ``stream`` is what ``adopt_stream`` returned.
     """
 
-    device: int
+    context_handle: int
 
     def __init__(self, device: int) -> None:
         self.device = device
@@ -170,8 +170,8 @@ class Launcher(ABC):
     @abstractmethod
     def wait_for_device(self) -> None: ...
 
-    def is_alive(self) -> bool:
-        """Tell whether the context still exists."""
+    def is_reachable(self) -> bool:
+        """Tell whether the context is known to exist still."""
         return True
 
 
@@ -184,7 +184,7 @@ chosen_stream: contextvars.ContextVar[Any] = contextvars.ContextVar("tedsl strea
 def synchronize() -> None:
     """Wait for all work on the GPUs that tedsl has used, and raise any ``BoundsError`` that it met."""
     for launcher in list(LAUNCHERS.values()):
-        if launcher.is_alive():
+        if launcher.is_reachable():
             launcher.synchronize()
 
 

@@ -45,38 +45,52 @@ def _primary_context(device: int) -> Any:
     return _load_pycuda().Device(device).retain_primary_context()
 
 
-def _identity(context: Any) -> int | None:
+def _identity(context: Any) -> int:
     """A new context may get the handle of a destroyed one, but never its id. PyCUDA lacks this call."""
-    status, identity = bindings.load_driver().cuCtxGetId(context.handle)
-    return None if status else int(identity)
+    return int(bindings.call(bindings.load_driver().cuCtxGetId, context.handle))
+
+
+def require_pycuda_context(launcher: Launcher) -> None:
+    """Refuse to give ``GPUArray``s to a launcher in another context than theirs."""
+    context = _load_pycuda().Context.get_current()
+    if context is None or context.handle != launcher.context_handle:
+        raise TargetError(
+            "a GPUArray can only be used while its PyCUDA context is current, and with "
+            "-launcher=cuda-bindings that must be the primary one (import pycuda.autoprimaryctx)"
+        )
 
 
 def pycuda_launcher(device: int | None) -> Launcher:
     """Use PyCUDA's current context, unless another library's arrays name a ``device``, or there is none."""
     with _our_errors() as pycuda:
         context = pycuda.Context.get_current() if device is None else None
-        if context is None:
+        is_primary = context is None
+        if is_primary:
             device = bindings.current_device() if device is None else device
             context = _primary_context(device)
-        key = ("pycuda", _identity(context) or 0)
+        key = ("pycuda", _identity(context))
         if key not in LAUNCHERS:
             ordinal = bindings.current_device() if device is None else device
-            LAUNCHERS.setdefault(key, PyCudaLauncher(context, ordinal))
+            LAUNCHERS.setdefault(key, PyCudaLauncher(context, ordinal, is_primary))
         return LAUNCHERS[key]
 
 
 class PyCudaLauncher(Launcher):
-    def __init__(self, context: Any, device: int) -> None:
+    def __init__(self, context: Any, device: int, is_primary: bool) -> None:
+        self._is_primary = is_primary
         self._pycuda = _load_pycuda()
         self._context, self._identity = context, _identity(context)
+        self.context_handle = context.handle
         self._device = self._pycuda.Device(device)
         # PyCUDA has no stream-ordered allocator, and freeing waits for the GPU. So each stream keeps
         # its last block, with its size and with the stream itself, lest its handle be used again.
         self._idle_scratch: dict[int, tuple[Any, int, Any]] = {}
         super().__init__(device)
 
-    def is_alive(self) -> bool:
-        return _identity(self._context) == self._identity
+    def is_reachable(self) -> bool:
+        # The program may have destroyed a context of its own, and then the handle must not be used.
+        current = self._pycuda.Context.get_current()
+        return self._is_primary or (current is not None and _identity(current) == self._identity)
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -84,7 +98,7 @@ class PyCudaLauncher(Launcher):
             # PyCUDA's own stack does not see a context that another library has made current.
             current = int(bindings.call(bindings.load_driver().cuCtxGetCurrent))
             ours = pycuda.Context.get_current()
-            if ours is not None and ours.handle == current == self._context.handle:
+            if ours is not None and ours.handle == current == self.context_handle:
                 yield
                 return
             self._context.push()

@@ -9,9 +9,9 @@ from typing import Any
 from tedsl.codegen.cuda.nvrtc import compile_cuda, nvrtc_version
 from tedsl.codegen.cuda.program import Argument, DeviceProgram, Launch, Loop, Workspace
 from tedsl.errors import TargetError
+from tedsl.ir.dtypes import numpy_dtype
 from tedsl.ir.signature import evaluate_size
 from tedsl.runtime import cache
-from tedsl.runtime.arrays import numpy_dtype
 from tedsl.runtime.artifact import Artifact
 from tedsl.target import Target
 

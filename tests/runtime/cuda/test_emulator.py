@@ -42,6 +42,7 @@ BODIES = {
     "histogram": """__shared__ int s[4]; if (t < 4) s[t] = 0; __syncthreads();
         atomicAdd(&s[t % 3], 1); __syncthreads(); if (t < 4) y[t] = s[t];""",
     "halves": "for (int i = t; i < 1 << 17; i += 64) y[i] = __nv_half2float(__nv_float2half_rn(x[i]));",
+    "unset_locals": "float r[32]; if (b == 0) r[t % 4] = 1; y[b * 64 + t] = r[t % 4];",
     "copy": "y[b * 64 + t] = x[b * 64 + t];",
     "copy_vectors": """float4 v = __ldg((const float4*)x + t);
         ((float4*)y)[t] = make_float4(v.x, v.y, v.z, v.w);""",
@@ -70,7 +71,8 @@ BODIES = {
     "vector_past_end": "y[t] = first(((const float4*)x)[t + 1]);",
     "wild_pointer": "y[t] = x[1LL << 40];",
     "shared_index": f"{SHARED} s[t + 1] = 0;",
-    "shared_vector": f"{SHARED} __shared__ float next[64]; next[t] = 0; ((float4*)s)[t] = float4{{0, 0, 0, 0}};",
+    "shared_vector": f"""{SHARED} __shared__ float next[64]; next[t] = 0;
+        ((float4*)s)[t] = float4{{0, 0, 0, 0}};""",
     "dynamic_past_end": f"{DYNAMIC} s[t] = 0;",
     "local_index": "float r[4] = {}; y[t] = r[t - 1];",
     "misaligned_global": "y[t] = first(*(const float4*)(x + 2));",
@@ -281,6 +283,11 @@ def test_an_endless_kernel_can_be_interrupted(monkeypatch):
         signal.signal(signal.SIGVTALRM, before)
     assert time.process_time() - started < 3
     assert run("copy")[0][63] == 63
+
+
+def test_a_local_that_was_never_set_does_not_keep_an_earlier_blocks_value():
+    y, _ = run("unset_locals", grid=4)
+    np.testing.assert_array_equal(y, np.where(X < 64, 1, np.nan))
 
 
 def test_outputs_keep_what_no_thread_stored():

@@ -20,7 +20,15 @@ static std::vector<Fiber *> fibers;  // the first runs the scheduler
 static jmp_buf paused;
 static int64_t steps_left, steps_at_cluster_start;
 
+// A local variable that is read before it is written should be NaN or -1, not a plausible leftover.
+__attribute__((noinline)) static void poison_stack() {
+  char frame[4096];
+  memset(frame, 0xff, sizeof frame);
+  asm volatile("" : : "r"(frame) : "memory");
+}
+
 static void run_thread() {
+  poison_stack();
   launch->entry(launch->slots);
   check_exit();
   current->state = State::Exited;

@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import threading
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tedsl.codegen.cuda.program import DYNAMIC_SHARED, SizedLaunch
 from tedsl.errors import TargetError, VerificationError
@@ -37,7 +37,7 @@ _FLAGS = (
     ),
     *("-Werror=return-type", "-Werror=frame-larger-than=524288", "-Wl,-Bsymbolic", "-x", "c++", "-"),
 )
-_KERNEL = re.compile(r"^[^\n/]*?\b__global__\s+void\s+((?:__\w+__\s*\([^)]*\)\s*)*)(\w+)\s*\(", re.MULTILINE)
+_KERNEL = re.compile(r"^[^\n/]*?\b__global__\s+((?:void\s+|__\w+__\s*\([^)]*\)\s*)+)(\w+)\s*\(", re.MULTILINE)
 
 _lock = threading.RLock()  # The core runs one launch at a time.
 
@@ -81,7 +81,7 @@ class Module:
     def _text(self) -> str:
         dynamic_bytes = MAX_DYNAMIC_SHARED if DYNAMIC_SHARED in self.source else 1
         entries = [
-            f'extern "C" int tedsl_entry_{name}(const long long *slots) {{ return tedsl_call({name}, slots); }}'
+            f'extern "C" int tedsl_entry_{name}(const long long *at) {{ return tedsl_call({name}, at); }}'
             for name in self.kernels
         ]
         return "\n".join(
@@ -130,7 +130,7 @@ class LoadedModule:
         self._dynamic = [variable.name for variable in variables].index(DYNAMIC_SHARED)
         first = library.tedsl_shared() - variables[self._dynamic].offset
         self._shared = (core.SharedArray * len(variables))(
-            *((name.encode(), first + offset, size) for offset, size, name in variables)
+            *(core.SharedArray(name.encode(), first + offset, size) for offset, size, name in variables)
         )
 
     def parameter_count(self, kernel: str) -> int:
@@ -199,7 +199,7 @@ def _step_limit() -> int:
     return int(text)
 
 
-def _address(function: ctypes._CFuncPtr) -> int:
+def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

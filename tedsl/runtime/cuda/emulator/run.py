@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tedsl.codegen.cuda.program import WORKSPACE_ALIGNMENT, DeviceProgram, sized_launches
+from tedsl.ir.dtypes import numpy_dtype
 from tedsl.ir.signature import ERROR_WORDS, evaluate_size
 from tedsl.runtime.arguments import Binding
-from tedsl.runtime.arrays import numpy_dtype
 from tedsl.runtime.cuda.emulator import core
 from tedsl.runtime.cuda.emulator.module import Module
 from tedsl.runtime.cuda.emulator.traffic import BufferTraffic, Traffic

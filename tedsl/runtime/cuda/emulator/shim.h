@@ -117,8 +117,12 @@ TEDSL_BINARY(hypot) TEDSL_BINARY(copysign) TEDSL_BINARY(nextafter)
 float fmaf(float, float, float) noexcept, ldexpf(float, int) noexcept;
 double fma(double, double, double) noexcept, ldexp(double, int) noexcept;
 }
-template <class A, class B> auto min(A a, B b) { return b < a || a != a ? +b : +a; }
-template <class A, class B> auto max(A a, B b) { return b > a || a != a ? +b : +a; }
+#define TEDSL_EXTREME(name, beats)                                                            \
+  template <class A, class B> auto name(A a, B b) {                                           \
+    static_assert(sizeof +a == sizeof +b, "CUDA finds this call ambiguous: cast an operand"); \
+    return b beats a || a != a ? +b : +a;                                                     \
+  }
+TEDSL_EXTREME(min, <) TEDSL_EXTREME(max, >)
 template <class T> T abs(T a) { return a <= 0 ? 0 - a : a; }
 #define llabs(a) abs<long long>(a)
 #define isnan(a) (__builtin_isnan(a) != 0)

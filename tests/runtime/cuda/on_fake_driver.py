@@ -1,0 +1,404 @@
+"""Both real launchers against the fake driver. test_launchers.py runs this file in a process of its own."""
+
+import ctypes
+import functools
+import gc
+import importlib.util
+import pickle
+import subprocess
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tedsl.codegen.cuda.program import Launch
+from tedsl.errors import BoundsError, DTypeError, ShapeError, TargetError
+from tedsl.runtime.cuda import synchronize, use_stream
+from tedsl.runtime.cuda.dlpack import open_capsule
+from tedsl.runtime.cuda.kernel import CudaKernel, describe, device_arch, package
+from tedsl.runtime.cuda.launcher import LAUNCHERS
+from tedsl.target import parse_target
+from tests.runtime.cuda.fake_arrays import (
+    DRIVER,
+    Exporter,
+    Interface,
+    install_cupy,
+    install_torch,
+    on_device,
+    read,
+)
+from tests.runtime.cuda.programs import (
+    DONATING_LOSS,
+    LOSS,
+    REVERSE,
+    SCAN,
+    expected_loss,
+    loss_inputs,
+    parameter,
+)
+
+LOGITS, LABELS = loss_inputs()
+
+
+@functools.cache
+def build(program, options=""):
+    return CudaKernel(package(program, parse_target(f"cuda {options}")))
+
+
+def check_loss(results, logits=LOGITS, labels=LABELS, scale=2.0, read=read):
+    for result, expected in zip(results, expected_loss(logits, labels, scale), strict=True):
+        assert_allclose(read(result), expected, rtol=1e-5, atol=1e-7)
+
+
+def given(*arrays):
+    return [Interface(on_device(array)) for array in arrays]
+
+
+@pytest.fixture(autouse=True)
+def tidy_driver():
+    DRIVER.launches.clear()
+    yield
+    DRIVER.drain_all()
+    problems, DRIVER.problems = DRIVER.problems, []
+    assert not problems, "\n".join(problems)
+    assert DRIVER.stack == []
+
+
+@pytest.fixture(params=["cuda-bindings", "pycuda"])
+def option(request):
+    return f"-launcher={request.param}"
+
+
+def test_the_device_is_found():
+    assert device_arch() == 90
+    assert describe(given(LOGITS)[0]) == describe(Exporter(LOGITS)) == ("float32", (5, 70))
+    assert describe(LOGITS) is None
+
+
+def test_numpy_arrays_are_copied_in_and_out(option):
+    kernel = build(LOSS, option)
+    check_loss(kernel(LOGITS, LABELS, 2.0), read=np.asarray)
+    loss, gradient = np.empty((), np.float32), np.empty((70, 5), np.float32).T
+    kernel(np.asfortranarray(LOGITS), LABELS, 2.0, loss, gradient)
+    check_loss((loss, gradient), read=np.asarray)
+    check_loss(build(DONATING_LOSS, option)(LOGITS.copy(), LABELS, 2.0), read=np.asarray)
+
+
+def test_a_call_on_device_arrays_neither_copies_nor_waits(option):
+    kernel, (logits, labels, *outputs) = build(LOSS, option), given(LOGITS, LABELS, LOGITS[0, 0, ...], LOGITS)
+    kernel(logits, labels, 1.0, *outputs)
+    gc.collect()
+    waits = DRIVER.waits
+    assert list(kernel(logits, labels, 2.0, *outputs)) == outputs
+    assert DRIVER.waits == waits
+    assert [launch.kernel for launch in DRIVER.launches] == ["rows", "total"] * 2
+    assert DRIVER.launches[2].slots[0] == logits.array.ctypes.data
+    kernel.synchronize()
+    check_loss(outputs)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda x: on_device(x.T.copy()).T,
+        lambda x: on_device(x[::-1, ::-1].copy())[::-1, ::-1],
+        lambda x: on_device(np.pad(x, ((0, 0), (0, 2))))[:, :70],
+        lambda x: on_device(x, offset=4),
+        lambda x: on_device(x, offset=1),
+    ],
+    ids=["transposed", "reversed", "padded", "offset", "unaligned"],
+)
+def test_inputs_and_outputs_of_any_layout_are_right(option, layout):
+    labels = Interface(on_device(np.repeat(LABELS, 2))[::2])
+    gradient = Interface(layout(np.zeros_like(LOGITS)))
+    results = build(LOSS, option)(Interface(layout(LOGITS)), labels, 2.0, None, gradient)
+    synchronize()
+    check_loss(results)
+    assert all(launch.slots[0] % 16 == 0 for launch in DRIVER.launches if launch.kernel == "rows")
+
+
+def test_a_broadcast_input_and_host_labels_are_right(option):
+    logits = np.broadcast_to(on_device(LOGITS[0]), LOGITS.shape)
+    results = build(LOSS, option)(Interface(logits), LABELS, 2.0)
+    synchronize()
+    check_loss(results, logits)
+
+
+def test_a_donated_input_is_overwritten_unless_it_cannot_be(option):
+    kernel, (logits, labels) = build(DONATING_LOSS, option), given(LOGITS, LABELS)
+    frozen = on_device(LOGITS)
+    frozen.flags.writeable = False
+    in_place, copied = kernel(logits, labels, 2.0), kernel(Interface(frozen), labels, 2.0)
+    synchronize()
+    assert in_place[1] is logits
+    check_loss(in_place)
+    check_loss(copied)
+    assert_array_equal(frozen, LOGITS)
+
+
+def test_a_bad_label_poisons_the_result_and_raises_once_at_the_next_wait(option):
+    kernel, bad = build(LOSS, option), np.array([0, 1, 2, 70, 4])
+    loss, _ = kernel(*given(LOGITS, bad), 2.0)
+    with pytest.raises(BoundsError, match=r"index 70, from 'labels'\[3\]"):
+        synchronize()
+    assert np.isnan(read(loss))
+    synchronize()
+
+    kernel(*given(LOGITS, bad), 2.0)
+    DRIVER.drain_all()
+    with pytest.raises(BoundsError, match="An earlier call"):
+        kernel(*given(LOGITS, LABELS), 2.0)
+    with pytest.raises(BoundsError, match="index 70"):
+        kernel(LOGITS, bad, 2.0)
+    check_loss(kernel(LOGITS, LABELS, 2.0), read=np.asarray)
+
+
+def test_host_loops_launch_in_order_and_empty_grids_not_at_all(option):
+    kernel = build(SCAN, option)
+    assert kernel(LOGITS[:, :0]).shape == (5, 0)
+    assert read(kernel(*given(LOGITS[:0]))).shape == (0, 70)
+    assert not DRIVER.launches
+    assert_allclose(kernel(LOGITS), LOGITS.cumsum(axis=0), rtol=1e-6)
+    assert len(DRIVER.launches) == 5
+
+
+def test_large_shared_memory_is_asked_for_and_too_much_is_refused(option):
+    x = np.arange(16000, dtype=np.float32).reshape(-1, 4)
+    assert_array_equal(build(REVERSE, option)(x), x[::-1])
+    with pytest.raises(ShapeError, match=r"n = 20000.* 320000 bytes of dynamic shared memory"):
+        build(REVERSE, option)(np.zeros((20000, 4), np.float32))
+
+
+CLUSTERED = REVERSE._replace(
+    source="""extern "C" __global__ void __cluster_dims__(16, 1, 1) ranks(float* y) {
+  y[blockIdx.x] = __clusterRelativeBlockRank();
+}""",
+    steps=(Launch("ranks", (32, 1, 1), (1, 1, 1), (parameter(1),), cluster=(16, 1, 1)),),
+)
+
+
+def test_large_clusters_are_asked_for(option):
+    assert_array_equal(build(CLUSTERED, option)(np.zeros((8, 4), np.float32)).ravel(), np.arange(32) % 16)
+
+
+def test_a_call_runs_where_its_arrays_are_and_is_recompiled_for_that_gpu(option):
+    logits, labels = (Interface(on_device(array, device=1)) for array in (LOGITS, LABELS))
+    results = build(LOSS, option)(logits, labels, 2.0)
+    synchronize()
+    check_loss(results)
+    assert results[0].__dlpack_device__() == (2, 1)
+    with pytest.raises(TargetError, match="'logits' is on GPU 1, but argument 'labels' is on GPU 0"):
+        build(LOSS, option)(logits, *given(LABELS), 2.0)
+    with pytest.raises(TargetError, match=r"clusters.*-arch=sm_80"):
+        build(CLUSTERED, option)(Interface(on_device(np.zeros((8, 4), np.float32), device=1)))
+
+
+def test_driver_errors_become_ours(option):
+    with pytest.raises(TargetError, match=r"cuMemAlloc.*out of memory.*smaller batch"):
+        build(SCAN, option)(np.zeros((1, 1 << 23), np.float32))
+    stray = SCAN._replace(source=SCAN.source.replace("if (j < c)", ""))
+    build(stray, option)(*given(LOGITS[:1]), *given(LOGITS[:1]))
+    with pytest.raises(TargetError, match=r"illegal memory access.*restart"):
+        synchronize()
+    DRIVER.problems.clear()
+
+
+def test_bad_arguments_are_refused_before_any_launch(option):
+    kernel, (x,) = build(SCAN, option), given(LOGITS)
+    with pytest.raises(DTypeError, match="must be float32"):
+        kernel(*given(LOGITS.astype(np.float64)))
+    with pytest.raises(ShapeError, match="overlaps argument 'x'"):
+        kernel(x, Interface(x.array[::-1]))
+    with pytest.raises(TargetError, match="output 'y' is in host memory"):
+        kernel(x, np.empty_like(LOGITS))
+    with pytest.raises(DTypeError, match="use_stream takes"), use_stream("default"):
+        kernel(x)
+    assert not DRIVER.launches
+    both = on_device(np.repeat(LOGITS, 2, axis=1))
+    kernel(Interface(both[:, ::2]), Interface(both[:, 1::2]))  # Interleaved, but not overlapping.
+    synchronize()
+    assert_allclose(both[:, 1::2], LOGITS.cumsum(axis=0), rtol=1e-6)
+
+
+def test_benchmark_times_with_events(option):
+    before = DRIVER.calls["cuEventElapsedTime"]
+    assert build(SCAN, option).benchmark(*given(LOGITS[:1]), seconds=0.01).best > 0
+    assert DRIVER.calls["cuEventElapsedTime"] >= before + 3
+
+
+def test_a_pickled_kernel_runs_and_is_unloaded_with_its_last_reference(option):
+    gc.collect()
+    before = DRIVER.calls["cuModuleUnload"]
+    check_loss(pickle.loads(pickle.dumps(build(LOSS, option)))(LOGITS, LABELS, 2.0), read=np.asarray)
+    gc.collect()
+    assert DRIVER.calls["cuModuleUnload"] == before + 1
+
+
+def test_threads_that_call_at_once_do_not_share_a_workspace(option):
+    kernel, cases = build(LOSS, option), [loss_inputs(n, 9) for n in range(1, 17)]
+    with ThreadPoolExecutor(4) as pool:
+        for case, results in zip(cases, pool.map(lambda case: kernel(*case, 2.0), cases), strict=True):
+            check_loss(results, *case, read=np.asarray)
+
+
+def test_work_follows_every_arrays_stream_and_is_followed_by_it():
+    first, second = DRIVER.new_stream(), DRIVER.new_stream()
+    logits, labels = on_device(LOGITS), on_device(LABELS * 0)
+    DRIVER.enqueue(second, lambda: np.copyto(labels, LABELS))
+    results = build(LOSS)(Interface(logits, first), Interface(labels, second), 2.0)
+    DRIVER.enqueue(second, lambda: labels.fill(0))
+    DRIVER.drain(second)
+    check_loss(results)
+    assert {launch.stream for launch in DRIVER.launches} == {first}
+
+
+def test_dlpack_arrays_are_held_until_the_gpu_is_done_and_outputs_export_themselves():
+    stream, consumer = DRIVER.new_stream(), DRIVER.new_stream()
+    x = Exporter(on_device(LOGITS.T.copy()).T)
+    with use_stream(stream):
+        y = build(SCAN)(x)
+    assert x.streams == [stream]
+    x = weakref.ref(x)
+    assert x() is not None
+    capsule = y.__dlpack__(stream=consumer, max_version=(1, 0))
+    tensor, writable = open_capsule(capsule)
+    assert (tensor.device_type, tensor.dtype, tensor.shape[:2], writable) == (2, "float32", [5, 70], True)
+    del y
+    DRIVER.drain(consumer)
+    synchronize()
+    assert x() is None
+    values = np.ctypeslib.as_array((ctypes.c_float * 350).from_address(tensor.data))
+    assert_allclose(values.reshape(5, 70), LOGITS.cumsum(axis=0), rtol=1e-6)
+    address = tensor.data
+    assert address in DRIVER.memory
+    del capsule
+    assert address not in DRIVER.memory
+
+
+def test_a_gpu_without_memory_pools_still_gets_a_workspace(monkeypatch):
+    monkeypatch.setattr(DRIVER, "has_pools", False)
+    monkeypatch.setitem(LAUNCHERS, ("cuda-bindings", 0), None)
+    del LAUNCHERS["cuda-bindings", 0]
+    results = build(LOSS)(*given(LOGITS, LABELS), 2.0)
+    synchronize()
+    check_loss(results)
+
+
+def test_torch_tensors_stay_on_their_stream_and_in_their_allocator(monkeypatch):
+    stream = DRIVER.new_stream()
+    tensor = install_torch(monkeypatch, stream)
+    kernel, logits, labels = build(LOSS), tensor(LOGITS.T.copy()).T, tensor(LABELS)
+    kernel(logits, labels, 1.0)
+    gc.collect()
+    before = DRIVER.waits, DRIVER.calls["cuMemAlloc"], DRIVER.calls["cuMemAllocAsync"]
+    results = kernel(logits, labels, 2.0)
+    assert (DRIVER.waits, DRIVER.calls["cuMemAlloc"], DRIVER.calls["cuMemAllocAsync"]) == before
+    DRIVER.drain(stream)
+    check_loss(results, read=lambda result: result.numpy())
+    assert {launch.stream for launch in DRIVER.launches} == {stream}
+
+    donated = tensor(LOGITS)
+    assert build(DONATING_LOSS)(donated, labels, 2.0)[1] is donated
+    assert donated._version == 1
+    with pytest.raises(TargetError, match="make that stream current in PyTorch"), use_stream(0):
+        kernel(logits, labels, 2.0)
+
+
+def test_cupy_arrays_stay_on_their_stream(monkeypatch):
+    stream = DRIVER.new_stream()
+    array = install_cupy(monkeypatch, stream)
+    results = build(LOSS)(array(on_device(LOGITS)), array(on_device(LABELS)), 2.0)
+    DRIVER.drain(stream)
+    check_loss(results)
+    assert isinstance(results[1], array)
+
+
+def test_pycuda_refuses_a_foreign_stream():
+    with pytest.raises(TargetError, match="another library's stream"), use_stream(DRIVER.new_stream()):
+        build(SCAN, "-launcher=pycuda")(LOGITS)
+
+
+def test_pycuda_arrays_run_in_their_context_and_on_their_streams():
+    from pycuda import driver, gpuarray
+
+    for _ in range(2):  # The second context gets the handle of the first.
+        context = driver.Device(0).make_context()
+        try:
+            logits, labels = gpuarray.to_gpu(LOGITS), gpuarray.to_gpu(LABELS)
+            results = build(LOSS)(logits, labels, 2.0)
+            assert all(isinstance(result, gpuarray.GPUArray) for result in results)
+            check_loss(results, read=lambda result: result.get())
+
+            streams, pending = [driver.Stream(), driver.Stream()], []
+            for stream in streams:
+                with use_stream(stream):
+                    pending.append(build(LOSS)(logits, labels, 2.0))
+            first, _, second, _ = DRIVER.launches[-4:]
+            assert [first.stream, second.stream] == [stream.handle for stream in streams]
+            assert first.slots[3] != second.slots[3]  # Their workspaces.
+            streams[1].synchronize()
+            check_loss(pending[1])
+            with pytest.raises(TargetError, match="primary"):
+                build(LOSS, "-launcher=cuda-bindings")(logits, labels, 2.0)
+            synchronize()
+            del logits, labels, results, pending, streams, stream
+        finally:
+            context.detach()
+    synchronize()
+
+
+MAIN = r"""
+#include "my-loss.h"
+#include "scan.h"
+#include "reverse.h"
+#define TRY(call) do { CUresult status = (call); if (status) return status; } while (0)
+int run(float *x, int64_t *labels, float *loss, float *gradient, float *sums, float *reversed,
+        tedsl_error *error) {
+    CUcontext context;
+    CUdeviceptr workspace;
+    my_loss_kernel a;
+    scan_kernel b;
+    reverse_kernel c;
+    TRY(cuDevicePrimaryCtxRetain(&context, 0));
+    TRY(cuCtxPushCurrent(context));
+    TRY(my_loss_load(&a));
+    TRY(scan_load(&b));
+    TRY(reverse_load(&c));
+    TRY(cuMemAlloc(&workspace, my_loss_workspace_bytes(5, 3200)));
+    TRY(my_loss_launch(&a, 0, x, labels, 2.0, loss, gradient, 5, 3200, (void *)workspace, error));
+    TRY(scan_launch(&b, 0, x, sums, 5, 3200, NULL, NULL));
+    TRY(scan_launch(&b, 0, x, sums, 5, 0, NULL, NULL));
+    TRY(reverse_launch(&c, 0, x, reversed, 4000, NULL, NULL));
+    if (scan_launch(&b, 0, x + 1, sums, 5, 3200, NULL, NULL) != CUDA_ERROR_INVALID_VALUE) return -1;
+    TRY(cuCtxSynchronize());
+    return cuCtxPopCurrent(&context);
+}
+"""
+
+
+def test_a_c_program_runs_exported_kernels(tmp_path):
+    for program, name in ((LOSS, "my-loss"), (SCAN, "scan"), (REVERSE, "reverse")):
+        paths = build(program).export(tmp_path / f"{name}.cu")
+        assert Path(paths[0]).read_text() == program.source
+    (tmp_path / "main.c").write_text(MAIN)
+    headers = next(
+        Path(importlib.util.find_spec("nvidia.cu13").submodule_search_locations[0]).glob("include")
+    )
+    flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-isystem", headers]
+    subprocess.run(["gcc", *flags, *tmp_path.glob("*.c"), "-o", tmp_path / "main.so"], check=True)
+
+    logits, labels = loss_inputs(5, 3200)
+    made = SimpleNamespace(loss=np.float32(0), gradient=logits * 0, sums=logits * 0, reversed=logits * 0)
+    arrays = [
+        on_device(np.asarray(each)) for each in (logits, labels, *vars(made).values(), np.zeros(19, int))
+    ]
+    status = ctypes.CDLL(tmp_path / "main.so").run(*(ctypes.c_void_p(array.ctypes.data) for array in arrays))
+    assert status == 0
+    check_loss(arrays[2:4], logits, labels, read=np.asarray)
+    assert_allclose(arrays[4], logits.cumsum(axis=0), rtol=1e-6)
+    assert_array_equal(arrays[5].reshape(-1, 4), logits.reshape(-1, 4)[::-1])
+    assert not arrays[6].any()
