@@ -245,13 +245,14 @@ def test_threads_that_call_at_once_do_not_share_a_workspace(option):
             check_loss(results, *case, read=np.asarray)
 
 
-def test_work_follows_every_arrays_stream_and_is_followed_by_it():
+@pytest.mark.parametrize("eager", [0, 1])
+def test_work_follows_every_arrays_stream_and_is_followed_by_it(eager):
     first, second = DRIVER.new_stream(), DRIVER.new_stream()
     logits, labels = on_device(LOGITS), on_device(LABELS * 0)
     DRIVER.enqueue(second, lambda: np.copyto(labels, LABELS))
     results = build(LOSS)(Interface(logits, first), Interface(labels, second), 2.0)
     DRIVER.enqueue(second, lambda: labels.fill(0))
-    DRIVER.drain(second)
+    DRIVER.drain((first, second)[eager])
     check_loss(results)
     assert {launch.stream for launch in DRIVER.launches} == {first}
 

@@ -14,7 +14,7 @@ from tedsl.ir.signature import Parameter, Signature
 from tedsl.runtime.arguments import Binding
 from tedsl.runtime.cuda.emulator.module import EmulatorFault, Module
 from tedsl.runtime.cuda.emulator.run import emulate
-from tests.runtime.cuda.programs import parameter
+from tests.runtime.cuda.programs import SCAN, parameter
 
 # Each is the body of `(const float* x, float* y)`, where t is threadIdx.x and b is blockIdx.x.
 CLUSTER_SYNC = "__cluster_barrier_arrive(); __cluster_barrier_wait();"
@@ -259,8 +259,14 @@ def test_a_race_quotes_both_lines():
     assert earlier.endswith("= make_float4(0, 0, 0, 0);")
 
 
-def test_division_by_zero_does_not_kill_the_process(monkeypatch):
-    monkeypatch.setattr(Module, "quote", lambda *_: [])
+def test_a_fault_in_the_first_function_of_a_text_is_quoted():
+    program = SCAN._replace(source=SCAN.source.replace("if (j < c) ", ""))
+    arrays = [X[None, :5], np.zeros((1, 5), np.float32)]
+    with pytest.raises(EmulatorFault, match=r"x\[5\].*\n\n  line 4:   y\[t \* c \+ j\] ="):
+        emulate(program, Module(program.source), arrays, Binding([1, 5], [], [0, 0]), 0)
+
+
+def test_division_by_zero_does_not_kill_the_process():
     for _ in range(2):
         try:
             y, _ = run("division")

@@ -116,21 +116,17 @@ static void run_launch() {
   _longjmp(host, FINISHED);
 }
 
-static void *last_step;
-
 // Called at every basic block of the kernel.
 EXPORT void __sanitizer_cov_trace_pc() {
-  if (!current) return;
-  last_step = CALLER;
-  if (--steps_left) return;
+  if (!current || --steps_left) return;
   launch->cluster_steps += steps_at_cluster_start;
-  launch->site = site_offset(last_step);
+  launch->site = site_offset(CALLER);
   steps_left = steps_at_cluster_start = STEPS_PER_PAUSE;
   if (!_setjmp(paused)) _longjmp(host, PAUSED);
 }
 
 static void on_arithmetic_trap(int) {
-  fault("division", last_step, "%s divides an integer by zero, or the most negative integer by -1", Who().text);
+  fault("division", nullptr, "%s divides an integer by zero, or the most negative integer by -1", Who().text);
 }
 
 static int enter(jmp_buf target) {

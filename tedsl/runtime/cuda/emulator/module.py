@@ -112,8 +112,9 @@ class Module:
         """Return the source line of each offset into the code, as far as the tools at hand can tell."""
         if not sites or shutil.which("addr2line") is None:
             return []
-        # Debugging information changes no instruction, so only a fault pays for it.
-        with core.library_file(core.compile_library(("-g1", *_FLAGS), self._text())) as path:
+        # Debugging information changes no instruction, so only a fault pays for it. Some versions of
+        # addr2line name the wrong file when they read DWARF 5.
+        with core.library_file(core.compile_library(("-gdwarf-4", "-g1", *_FLAGS), self._text())) as path:
             command = ["addr2line", "--inlines", "--exe", path, *map(hex, sites)]
             places = subprocess.run(command, capture_output=True, text=True, check=False).stdout
         lines = self.source.split("\n")
