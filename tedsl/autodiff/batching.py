@@ -24,8 +24,8 @@ def batched(outputs: Sequence[Tensor], single: Tensor, many: Tensor) -> list[Ten
     order = [op for op in topological_order(each.op for each in outputs) if op.serial > single.op.serial]
     wide = {single: many}
     for op in order:
-        for state in op.state if isinstance(op, ScanOp) else ():
-            wide[state] = placeholder(as_shape((*leading, *state.shape), state.name), state.dtype, state.name)
+        for each in op.state if isinstance(op, ScanOp) else ():
+            wide[each] = placeholder((*leading, *each.shape), each.dtype, each.name)
 
     def widened(tensor: Tensor) -> Tensor:
         if tensor in wide:
@@ -58,8 +58,8 @@ def batched(outputs: Sequence[Tensor], single: Tensor, many: Tensor) -> list[Ten
                 loop = (*ahead, *op.axis, *op.reduce_axis)
                 results = [scatter_add(shape, loop, (*ahead, *indices), value, where, op.name, op.location)]
             case ScanOp():
-                parts = ([widened(tensor) for tensor in each] for each in (op.init, op.update, op.state))
-                scanned = scan(*parts, name=op.name, axis=op.dimension + len(leading))
+                init, update, state = (list(map(widened, each)) for each in (op.init, op.update, op.state))
+                scanned = scan(init, update, state, name=op.name, axis=op.dimension + len(leading))
                 results = scanned if isinstance(scanned, tuple) else [scanned]
         wide.update(zip(op.outputs, results, strict=True))
     return [widened(tensor) for tensor in outputs]

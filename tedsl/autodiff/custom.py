@@ -50,13 +50,13 @@ def custom_adjoints(sweep: Sweep, op: CustomOp, heads: Mapping[Tensor, Term]) ->
                     else repr(gradient)
                 )
                 message = (
-                    f"the custom gradient of {op.name} returned {what} for "
-                    f"{getattr(argument, 'name', argument)!r}, which needs a tensor of shape {format_shape(shape)}"
+                    f"the gradient of {op.name} is {what} for {getattr(argument, 'name', argument)!r}, "
+                    f"which needs a tensor of shape {format_shape(shape)}"
                 )
                 raise ShapeError(located(message, op.location))
             axes = spatial_axes(shape)
             term = Term(fold.cast(Read(gradient, axes), argument.dtype))
-            if taken := _presence(gradient, presence):
+            if (taken := _presence(gradient, presence)) is not None:
                 term = term.under(Read(taken, axes))
             element = Read(argument, axes) if isinstance(argument, Tensor) else argument
             yield from sweep.through([(element, term)], axes)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from tedsl.autodiff.controls import Redirect, copy
+from tedsl.autodiff.controls import Redirect
 from tedsl.autodiff.terms import Term, add_terms, all_in_turn
 from tedsl.errors import ShapeError, located
 from tedsl.ir import fold
 from tedsl.ir.dtypes import BOOL, FLOATS
-from tedsl.ir.expr import FALSE, TRUE, ZERO, Axis, Checked, Expr, Has, Read, Reduce
+from tedsl.ir.expr import FALSE, TRUE, Axis, Checked, Expr, Has, Read, Reduce
 from tedsl.ir.simplify import simplify
 from tedsl.ir.walk import combine, rewrite_all, substitute, substitute_all
 from tedsl.lang.compute import define, spatial_axes
@@ -19,7 +19,7 @@ from tedsl.lang.scan import scan, step_axes
 from tedsl.lang.tensor import ComputeOp, ScanOp, Tensor
 
 if TYPE_CHECKING:
-    from tedsl.autodiff.reverse import Flow, Sweep, Variable
+    from tedsl.autodiff.reverse import Flow, Sweep
 
 
 def as_recurrence(op: ComputeOp) -> tuple[Tensor, ...]:
@@ -56,9 +56,7 @@ def as_recurrence(op: ComputeOp) -> tuple[Tensor, ...]:
 
 def scan_adjoints(sweep: Sweep, op: ScanOp, heads: Mapping[Tensor, Term]) -> Flow:
     """Find the whole adjoint of each step's state, and then pass it through all the steps at once."""
-    results = {
-        state: copy(result, Redirect(None)) for state, result in zip(op.state, op.outputs, strict=True)
-    }
+    results = dict(zip(op.state, op.outputs, strict=True))
     begin, end = op.scan_axis.dom.min, fold.index(op.shape[op.dimension])
     has_steps = simplify(begin < end) is not FALSE
     totals = _state_adjoints(sweep, op, heads, results) if has_steps else dict(heads)
@@ -76,11 +74,13 @@ def scan_adjoints(sweep: Sweep, op: ScanOp, heads: Mapping[Tensor, Term]) -> Flo
         yield from sweep.through([(Read(init, axes), _first(step < begin, total))], axes)
         if has_steps:
             seeds[update] = [sweep.moved(_first(step >= begin, total), output, update)]
+    yield from sweep.run_within(seeds, _sources(op), op.outputs)
+
+
+def _sources(op: ScanOp) -> list[Tensor]:
+    """Return what the cell reads from outside the scan."""
     inside = {*op.cell, *(state.op for state in op.state)}
-    used = (tensor for stage in op.cell for tensor in stage.input_tensors if tensor.op not in inside)
-    inputs: list[Variable] = [*(tensor for tensor in used if tensor in sweep.active), *sweep.scalars]
-    for variable, terms in sweep.inner(inputs).run(seeds).items():
-        yield from ((variable, term) for term in terms)
+    return [tensor for stage in op.cell for tensor in stage.input_tensors if tensor.op not in inside]
 
 
 def _first(guard: Expr, term: Term) -> Term:
@@ -91,7 +91,7 @@ def _read(tensors: Mapping[Tensor, Tensor], read: Read) -> Expr:
     return Read(tensors[read.tensor], read.indices)
 
 
-def _with(indices: Sequence[Expr], dimension: int, index: Expr) -> tuple[Expr, ...]:
+def _with(indices: Sequence[Any], dimension: int, index: Expr) -> tuple[Any, ...]:
     return (*indices[:dimension], index, *indices[dimension + 1 :])
 
 
@@ -128,10 +128,8 @@ def _state_adjoints(
         for state in states:
             frame = sweep.frame(backwards[state])
             updates.append(frame.tensor(view(add_terms(sent[state] or [own[state]]))))
-            axes = spatial_axes([1 if k == dimension else extent for k, extent in enumerate(state.shape)])
-            start = substitute(
-                view(own[state]), dict(zip(frame.axes, _with(axes, dimension, ZERO), strict=True))
-            )
+            axes = spatial_axes(_with(state.shape, dimension, simplify(fold.minimum(last + 1, 1))))
+            start = substitute(view(own[state]), dict(zip(frame.axes, axes, strict=True)))
             inits.append(define(axes, (start,), f"{frame.name}_last", location=op.location).output(0))
     carried = [*totals.values(), *taken.values()]
     scanned = dict(zip(carried, _scan(inits, updates, carried, f"d_{op.name}", dimension), strict=True))
@@ -194,7 +192,7 @@ def _sent_back(
             later = _with(axes, dimension, axes[dimension] - lag)
             support = Read(taken[state], later) if state in taken else TRUE
             seeds[update] = [Term(Read(totals[state], later), (exists(axes[dimension]),), support)]
-    inner = sweep.inner(list(backwards.values()))
+    inner = sweep.inner(backwards.values(), [*backwards.values(), *op.outputs, *_sources(op)])
     inner.may_scatter = False
     found = inner.run(seeds)
     return {state: found[tensor] for state, tensor in backwards.items() if tensor in found}
@@ -228,8 +226,8 @@ def _replay(
         body = [_only(exists(step), value) for value in rewrite_all(stage.body, done=point)]
         rule = stage.gradient_rule
         if isinstance(rule, Redirect) and rule.target is not None:
-            message = f"{stage.name!r} is a step of {op.name!r}, where checkpoints and custom gradients cannot stand"
-            raise ShapeError(located(f"{message}; put them around the whole scan", stage.location))
+            message = f"{stage.name!r} is a checkpoint or a custom gradient inside a step of {op.name!r}"
+            raise ShapeError(located(f"{message}; put it around the whole scan", stage.location))
         twin = define(axes, body, stage.name, location=stage.location, gradient_rule=rule)
         copies.update(zip(stage.outputs, twin.outputs, strict=True))
     return [copies[update] for update in op.update]

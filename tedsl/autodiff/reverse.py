@@ -10,13 +10,13 @@ from tedsl.autodiff.custom import custom_adjoints
 from tedsl.autodiff.recurrences import as_recurrence, scan_adjoints
 from tedsl.autodiff.scalar import leaf_adjoints
 from tedsl.autodiff.shifts import cancelling_shifts
-from tedsl.autodiff.stages import Frame
+from tedsl.autodiff.stages import Frame, share_long_chains
 from tedsl.autodiff.terms import Term, add_terms, all_in_turn, pins
 from tedsl.autodiff.transpose import Transposer
 from tedsl.errors import Location
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, INDEX
-from tedsl.ir.expr import ONE, Expr, Read, Reduce, Var
+from tedsl.ir.expr import ONE, Axis, Expr, Read, Reduce, Var
 from tedsl.ir.walk import post_order
 from tedsl.lang import reducers
 from tedsl.lang.compute import spatial_axes
@@ -31,16 +31,16 @@ Flow: TypeAlias = Iterator[tuple[Variable, Term]]
 class Sweep:
     """One pass of reverse mode. Every term of a variable is written in the axes of its frame."""
 
-    def __init__(self, inputs: Collection[Variable], location: Location | None, outer: Sweep | None = None):
+    def __init__(self, inputs: Collection[Variable], location: Location | None) -> None:
         self.inputs = dict.fromkeys(inputs)
-        self.scalars = frozenset(each for each in inputs if isinstance(each, Expr))
+        self.scalars = dict.fromkeys(each for each in inputs if isinstance(each, Expr))
         self.location = location
         self.active: set[Variable] = set(inputs)
-        self.may_scatter: bool = outer is None or outer.may_scatter
+        self.may_scatter = True
         self.conditions: list[SizeCondition] = []
         """The conditions on sizes of the operations passed, which the gradient has to keep."""
-        self._is_inner = outer is not None
-        self._frames: dict[Variable, Frame] = {} if outer is None else outer._frames
+        self._boundary: Collection[Tensor] = ()
+        self._frames: dict[Variable, Frame] = {}
 
     def frame(self, variable: Variable) -> Frame:
         if variable not in self._frames:
@@ -54,9 +54,22 @@ class Sweep:
                 self._frames[variable] = Frame(axes, f"d_{variable.name}", op.location or self.location)
         return self._frames[variable]
 
-    def inner(self, inputs: Collection[Variable]) -> Sweep:
-        """Return a sweep through a part of the graph, which stops at ``inputs``."""
-        return Sweep(inputs, self.location, self)
+    def inner(self, inputs: Collection[Variable], boundary: Collection[Tensor]) -> Sweep:
+        """Return a sweep through a part of the graph. It stops at ``boundary``, which holds its inputs."""
+        sweep = Sweep(inputs, self.location)
+        sweep.may_scatter, sweep._boundary, sweep._frames = self.may_scatter, set(boundary), self._frames
+        return sweep
+
+    def run_within(
+        self,
+        seeds: Mapping[Tensor, Sequence[Term]],
+        sources: Sequence[Tensor],
+        constants: Sequence[Tensor] = (),
+    ) -> Flow:
+        """Hand ``seeds`` on through stages that stand in for an operation which reads ``sources``."""
+        inputs: list[Variable] = [*(tensor for tensor in sources if tensor in self.active), *self.scalars]
+        for variable, terms in self.inner(inputs, [*sources, *constants]).run(seeds).items():
+            yield from ((variable, term) for term in terms)
 
     def run(self, seeds: Mapping[Tensor, Sequence[Term]]) -> dict[Variable, list[Term]]:
         """Return the settled terms of each input that has any."""
@@ -83,7 +96,7 @@ class Sweep:
 
     def _active_operations(self, outputs: Collection[Tensor]) -> list[Operation]:
         def sources(op: Operation) -> list[Tensor]:
-            return [each for each in gradient_sources(op) if not (self._is_inner and each in self.inputs)]
+            return [each for each in gradient_sources(op) if each not in self._boundary]
 
         order = []
         for op in topological_order((tensor.op for tensor in outputs), sources):
@@ -95,7 +108,7 @@ class Sweep:
     def _uses_scalars(self, op: Operation) -> bool:
         if not self.scalars or isinstance(getattr(op, "gradient_rule", None), Redirect):
             return False
-        return not self.scalars.isdisjoint(post_order(op.expressions))
+        return not self.scalars.keys().isdisjoint(post_order(op.expressions))
 
     def _is_leaf(self, node: Expr) -> bool:
         return node.tensor in self.active if isinstance(node, Read) else node in self.scalars
@@ -124,13 +137,13 @@ class Sweep:
 
     def carry(self, leaves: Mapping[Expr, Term], transposer: Transposer) -> Flow:
         """Hand the adjoints of the elements that a loop reads to their tensors."""
-        for leaf, term in leaves.items():
+        for leaf, term in share_long_chains(leaves, transposer.loop, self.location).items():
             variable, indices = (leaf.tensor, leaf.indices) if isinstance(leaf, Read) else (leaf, ())
             yield variable, transposer.carry(term, indices, self.frame(variable))
 
-    def through(self, seeds: Sequence[tuple[Expr, Term]], loop: Sequence[Expr]) -> Flow:
+    def through(self, seeds: Sequence[tuple[Expr, Term]], loop: Sequence[Axis]) -> Flow:
         leaves = leaf_adjoints(seeds, self._is_leaf, {})
-        return self.carry(leaves, Transposer(loop, self.may_scatter))  # type: ignore[arg-type]
+        return self.carry(leaves, Transposer(loop, self.may_scatter))
 
     def _through_map(self, op: ComputeOp, heads: dict[Tensor, list[Term]]) -> Flow:
         stored = {value: Read(tensor, op.axis) for value, tensor in zip(op.body, op.outputs, strict=True)}
@@ -163,9 +176,7 @@ class Sweep:
                 ]
                 for tensor, terms in heads.items()
             }
-            inputs = [*(tensor for tensor in op.input_tensors if tensor in self.active), *self.scalars]
-            for variable, terms in self.inner(inputs).run(seeds).items():
-                yield from ((variable, term) for term in terms)
+            yield from self.run_within(seeds, op.input_tensors)
             return
         output, (value,) = op.output(0), reduction.values
         head = self.merged(heads)[output].under(reduction.where)

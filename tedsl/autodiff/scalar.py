@@ -50,8 +50,8 @@ def _operand_adjoints(node: Expr, adjoint: Term, result: Expr) -> Iterator[tuple
         case Select(condition, then, otherwise):
             yield then, adjoint.under(condition)
             yield otherwise, adjoint.under(~condition)
-        case Cast(_, value):
-            yield value, adjoint.with_value(fold.cast(adjoint.value, value.dtype))
+        case Cast(_, source):
+            yield source, adjoint.with_value(fold.cast(adjoint.value, source.dtype))
         case Binary(name) | Call(name):
             if not _keeps_zeros(name, node.operands):
                 adjoint = adjoint.hardened()

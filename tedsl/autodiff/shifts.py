@@ -119,9 +119,9 @@ def _step(node: Expr, motions: Sequence[_Motion | None]) -> _Motion | None:
         case Binary("+" | "-") if some.scales:
             return _common(node.operands, motions)
         case Binary("+" | "-" as operator):
-            return _combined(*motions, sign=1 if operator == "+" else -1)
+            return _combined(motions, sign=1 if operator == "+" else -1)
         case Binary("*" | "/" as operator) if some.scales:
-            return _combined(*motions, sign=1 if operator == "*" else -1)
+            return _combined(motions, sign=1 if operator == "*" else -1)
         case Binary("*", left, right) if not all(motions):
             return _scaled(some, "*", right if motions[0] else left)
         case Binary("/", _, right) if not motions[1]:
@@ -155,7 +155,8 @@ def _common(values: Sequence[Expr], motions: Sequence[_Motion | None]) -> _Motio
     return some
 
 
-def _combined(left: _Motion | None, right: _Motion | None, sign: int) -> _Motion | None:
+def _combined(motions: Sequence[_Motion | None], sign: int) -> _Motion | None:
+    left, right = motions
     if left is None or right is None:
         return right.times(sign) if right else left
     if not left.is_like(right):

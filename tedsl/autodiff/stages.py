@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tedsl.autodiff.factors import Factor, factors_of, multiply
@@ -15,6 +15,7 @@ from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.tensor import Tensor
 
 _MOST_TERMS = 3
+_MOST_REPEATS = 4
 _MOST_CARRIED_GUARDS = 4
 _LARGEST_CARRIED_CONDITION = 32
 
@@ -148,3 +149,26 @@ def _pinned(term: Term) -> Term:
 
 def _is_large(condition: Expr) -> bool:
     return len(post_order((condition,))) > _LARGEST_CARRIED_CONDITION
+
+
+def share_long_chains(
+    leaves: Mapping[Expr, Term], loop: Sequence[Axis], location: Location | None
+) -> Mapping[Expr, Term]:
+    """Put the adjoints in one stage, if each repeating what they share would cost far more than that."""
+    if len(leaves) <= _MOST_REPEATS:
+        return leaves
+    values = [part for term in leaves.values() for part in (term.dense(), term.presence())]
+    depths: dict[Expr, int] = {}
+    for node in post_order(values):
+        depths[node] = 1 + max((depths[operand] for operand in node.operands), default=0)
+    if sum(depths[value] for value in values) <= _MOST_REPEATS * len(depths):
+        return leaves
+    stored = [value for value in dict.fromkeys(values) if value is not TRUE]
+    axes = spatial_axes([axis.extent for axis in loop])
+    point = {old: new + old.dom.min for old, new in zip(loop, axes, strict=True)}
+    op = define(axes, substitute_all(stored, point), "d_elements", location=location)
+    indices = tuple(axis - axis.dom.min for axis in loop)
+    held = {value: Read(tensor, indices) for value, tensor in zip(stored, op.outputs, strict=True)}
+    return {
+        leaf: Term(held[term.dense()]).under(held.get(term.presence(), TRUE)) for leaf, term in leaves.items()
+    }

@@ -16,7 +16,7 @@ from tedsl.autodiff.trees import leaves, map_leaves
 from tedsl.errors import DTypeError, ShapeError, located, user_location
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, promote
-from tedsl.ir.expr import Binary, Expr, Has, Read, Role, Var
+from tedsl.ir.expr import Binary, Expr, Has, Read, Var
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.declare import placeholder
 from tedsl.lang.tensor import Tensor, format_shape, same_shape
@@ -81,8 +81,8 @@ def _require_float(variable: Tensor | Var) -> None:
 
 def _not_symbolic(caller: str, value: Any) -> str:
     return (
-        f"{caller} works on tensors that have no values yet, not on {type(value).__name__}. To run on arrays, "
-        "wrap it in te.jit, as in te.jit(te.grad(fn))(x); or stand in for them with te.placeholder"
+        f"{caller} works on tensors that have no values yet, not on {type(value).__name__}. "
+        "To run on arrays, wrap it in te.jit, as in te.jit(te.grad(fn))(x); or stand in for them with te.placeholder"
     )
 
 
@@ -164,7 +164,7 @@ def _own_variable(leaf: Any, name: str, widest: str) -> Variable:
         return copy(leaf)
     if isinstance(leaf, Expr) and leaf.dtype in FLOATS and leaf.free and not leaf.has & (Has.READ | Has.AXIS):
         # A tensor would not take the type of what it meets, as a run-time scalar must.
-        newest = Var("", role=Role.SCALAR).serial
+        newest = Var("now").serial
         while leaf.serial < newest:
             leaf = Binary("*", leaf, fold.const(1, leaf.dtype))
         return leaf

@@ -73,7 +73,8 @@ def _sum(term: Term, axes: Sequence[Axis], frame: Frame) -> Term:
         (outer if stays_outside else inner).append(guard)
 
     def where(*values: Expr) -> Expr:
-        return all_in_turn(inner if is_total(*inner, *values) else needed_guards((*outer, *inner), *values))
+        around = () if is_total(*inner, *values) else needed_guards(outer, *inner, *values)
+        return all_in_turn((*around, *inner))
 
     dtype, support = term.value.dtype, term.support
     if inner or not support.free.isdisjoint(axes):

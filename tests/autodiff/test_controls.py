@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+
+import tedsl as te
+from tedsl import ops
+from tests.autodiff.reference import assert_matches_differences, normal, operations, run
+
+X = np.array([1.25, -2.5, 3.0])
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x: x * te.stop_gradient(x),
+        lambda x: x * te.stop_gradient({"a": [x]})["a"][0],
+        lambda x: te.compute(x.shape, lambda i: x[i] * te.stop_gradient(x[i] + 0)),
+    ],
+)
+def test_a_stopped_value_is_a_constant(product):
+    value, gradient = run(lambda x: list(te.value_and_grad(lambda x: ops.sum(product(x)))(x)), X)
+    assert (value, gradient.tolist()) == (np.sum(X * X), X.tolist())
+
+
+@te.custom_gradient
+def straight_through(x):
+    return ops.floor(x), lambda g: g
+
+
+def test_a_custom_gradient_replaces_the_derived_one_and_keeps_the_value():
+    value, gradient = run(
+        lambda x: list(te.value_and_grad(lambda x: ops.sum(straight_through(x) ** 2))(x)), X
+    )
+    assert (value, gradient.tolist()) == (19, [2, -6, 6])
+
+
+def test_a_custom_gradient_is_called_once_with_all_heads_and_has_a_second_derivative():
+    calls = []
+
+    @te.custom_gradient
+    def moments(x, weights, power, *, offset):
+        def backward(heads):
+            calls.append(heads)
+            return (
+                heads[0] * weights["w"] * power * x ** (power - 1) + heads[1],
+                {"w": heads[0] * x**power},
+                None,
+            )
+
+        return (weights["w"] * x**power + offset, ops.sum(x), x), backward
+
+    def loss(x, w):
+        first, second, _ = moments(x, {"w": w}, 3, offset=1.0)
+        return ops.sum(ops.sin(first) * second)
+
+    assert_matches_differences(loss, normal(3), normal(3, seed=1))
+    assert len(calls) == 1
+    assert_matches_differences(te.grad(loss), normal(3), normal(3, seed=1))
+
+
+@pytest.mark.parametrize(
+    ("definition", "error", "text"),
+    [
+        (lambda a, b, other: a, te.DTypeError, "must return"),
+        (lambda a, b, other: (a, lambda g: g), te.ShapeError, "one gradient for each"),
+        (lambda a, b, other: (a, lambda g: (g[1:], None)), te.ShapeError, r"shape \(2,\) for 'x'"),
+        (
+            lambda a, b, other: (a * other, lambda g: (g, None)),
+            te.DTypeError,
+            "'exp', whose gradient would be lost",
+        ),
+    ],
+)
+def test_a_wrong_custom_gradient_is_explained(definition, error, text):
+    def loss(x):
+        return ops.sum(te.custom_gradient(definition)(x, x, other=ops.exp(x)))
+
+    with pytest.raises(error, match=text):
+        te.grad(loss)(te.placeholder((3,), name="x"))
+
+
+def test_a_checkpoint_has_the_plain_gradient_with_closures_in_a_loop():
+    def network(h, weights):
+        for k in range(2):
+            h = te.checkpoint(lambda h: ops.tanh(h @ weights[k]) * h)(h)  # noqa: B023
+        return h
+
+    assert_matches_differences(network, normal(2, 3), normal(2, 3, 3))
+
+
+def test_the_gradient_of_a_checkpoint_reads_nothing_from_inside_it():
+    x = te.placeholder((3,))
+    y = te.checkpoint(lambda x: ops.sin(ops.exp(x)))(x)
+    shared = set(operations([y])) & set(operations(te.gradient(ops.sum(y), [x])))
+    assert shared == {x.op}
