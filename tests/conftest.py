@@ -7,6 +7,8 @@ import tempfile
 
 from hypothesis import settings
 
+from tedsl.testing import target  # noqa: F401  (a fixture; a checkout that is not installed has no plugin)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 os.environ.setdefault("TEDSL_NUM_THREADS", "2")

@@ -99,8 +99,8 @@ class Machine(NamedTuple):
         For zero, infinity, NaN and negative numbers, ``log2(m) - k`` is still ``log2(x)``.
         """
         if self.has_avx512:
-            mantissa = Call("mantissa", (x,))
-            return mantissa, Call("exponent", (mantissa,)) - Call("exponent", (x,))
+            scaled = Call("mantissa", (x,))
+            return scaled, Call("exponent", (scaled,)) - Call("exponent", (x,))
         width = self.fraction_bits
         subnormal = x < 2.0 ** (1 - self.bias)
         bits = self.bits(fold.select(subnormal, x * 2.0**width, x)) + (1 << width - 1)
