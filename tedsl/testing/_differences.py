@@ -104,14 +104,14 @@ class Differences:
         position = int(self._movable[number])
         length = float(self._direction[position])
         best, doubt = Slope(math.nan, 0.0, 0.0), math.inf
-        values: list[float] = []
+        recent: list[tuple[float, float]] = []
         for raw in self._estimates(number, number + 1, _MOST_STEPS):
             slope = Slope(raw.value / length, abs(raw.kink / length), abs(raw.noise / length))
             if abs(slope.value - claimed) <= allowed:
                 return True
-            values = [*values[-2:], slope.value]
-            # Two estimates can agree by chance, so it takes three.
-            if len(values) == 3 and (own := float(np.ptp(values)) + slope.noise) < doubt:
+            recent = [*recent[-2:], (slope.value, slope.kink / 2)]
+            # Two estimates can agree by chance, so it takes three. A step across a pole shows in the kink.
+            if len(recent) == 3 and (own := float(np.ptp(recent, axis=0).max()) + slope.noise) < doubt:
                 best, doubt = slope, own
             if doubt <= max(allowed, slope.noise):
                 break
