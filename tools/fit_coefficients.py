@@ -52,17 +52,6 @@ def odd_fit(formula, function, bound, terms):
     )
 
 
-def log1p_fit(terms):
-    return Fit(
-        "log(1 + x) = x + x**2 P(x)",
-        lambda x: (mp.log1p(x) - x) / x**2,
-        lambda x: x**2 / abs(mp.log1p(x)),
-        -0.25,
-        0.5,
-        terms,
-    )
-
-
 def log_erfc_fit(bound, terms):
     # The weight has a floor, so that the error stays small enough for exp to pass it on linearly.
     return Fit(
@@ -97,8 +86,17 @@ FITS = [
     ),
     ("log_erfc", log_erfc_fit(3, {"float32": 6})),
     ("log_erfc", log_erfc_fit(5, {"float64": 17})),
-    ("log1p", log1p_fit({"float32": 9})),
-    ("log1p_of_float32", log1p_fit({"float64": 12})),
+    (
+        "log1p",
+        Fit(
+            "log(1 + x) = x + x**2 P(x)",
+            lambda x: (mp.log1p(x) - x) / x**2,
+            lambda x: x**2 / abs(mp.log1p(x)),
+            -0.25,
+            0.5,
+            {"float32": 9},
+        ),
+    ),
     ("atanh", odd_fit("2 atanh(x) = 2 x + x**3 P(x**2)", lambda x: 2 * mp.atanh(x), 0.2, {"float64": 7})),
     (
         "atanh_tail",
@@ -108,7 +106,7 @@ FITS = [
             lambda z: z**2 / 2,
             0,
             0.04,
-            {"float64": 8},
+            both(3, 8),
         ),
     ),
     ("sin", odd_fit("sin(x) = x + x**3 P(x**2)", mp.sin, QUARTER_PI, both(3, 6))),
@@ -203,8 +201,9 @@ def constants():
         {"float32": parts(mp.log(2), 14, 24), "float64": parts(mp.log(2), 32, 53)},
         "The first part is a little too large, and short enough for its products with exponents to be exact.",
     )
-    yield "LOG10_E_PARTS", parts(1 / mp.log(10), 53, 53), "``1 / log(10)``."
-    yield "HALF_PI_PARTS", {dtype: parts(mp.pi / 2, n, n) for dtype, n in PRECISION.items()}, "``pi / 2``."
+    for name, value in ("LOG10_E", 1 / mp.log(10)), ("HALF_PI", mp.pi / 2), ("TWO_THIRDS", mp.mpf(2) / 3):
+        split = {dtype: parts(value, bits, bits) for dtype, bits in PRECISION.items()}
+        yield f"{name}_PARTS", split, "The nearest float, and the rest."
     with mp.workprec(1400):
         digits = tuple(float(mp.floor(mp.frac(2 / mp.pi * 2 ** (52 * k)) * 2**52) / 2**52) for k in range(23))
         windows = tuple(

@@ -19,6 +19,7 @@ from tedsl.ir import fold
 from tedsl.ir.expr import Bitcast, Call, Expr
 
 Value = Expr | float
+_LONG_POLYNOMIAL = 7
 
 
 class Machine(NamedTuple):
@@ -71,7 +72,12 @@ class Machine(NamedTuple):
         return result
 
     def polynomial(self, name: str, x: Expr) -> Expr:
-        return self.horner(POLYNOMIALS[name, self.dtype], x)
+        first, *rest = coefficients = POLYNOMIALS[name, self.dtype]
+        if len(coefficients) < _LONG_POLYNOMIAL:
+            return self.horner(coefficients, x)
+        # Pairs of terms halve the dependency chain. The largest term still comes last, for accuracy.
+        pairs = [self.horner(rest[k : k + 2], x) for k in range(0, len(rest), 2)]
+        return self.multiply_add(self.horner(pairs, x * x), x, first)
 
     def odd_series(self, name: str, x: Expr) -> Expr:
         """Return ``x + x**3 P(x**2)``. The sign of a zero may be lost."""
