@@ -155,6 +155,8 @@ def _call(builder: Builder, node: Call, operands: list[str]) -> str:
         return first
     if function == "negate":
         return builder.value(f"fneg {kind} {first}")
+    if function == "unfused_multiply":
+        return builder.value(f"fmul {kind} {first}, {operands[1]}")
     if function == "round_to_storage":
         return round_to_storage(builder, dtype, node.lanes, first)
     if function in _FLOAT_INTRINSICS:
