@@ -42,6 +42,9 @@ _LAZY = {
     "get_num_threads": "tedsl.runtime.cpu.threads",
     "set_num_threads": "tedsl.runtime.cpu.threads",
     "create_schedule": "tedsl.schedules.schedule",
+    "Trace": "tedsl.schedules.trace",
+    "PlacementWarning": "tedsl.codegen.lower",
+    "register_template": "tedsl.schedules.templates.registry",
     "thread_axis": "tedsl.schedules.threads",
 }
 _SUBMODULES = ("nn", "onnx", "testing", "torch")

@@ -49,6 +49,8 @@ class Builder:
     def __init__(self, target: Target, declarations: dict[str, str]) -> None:
         self.target = target
         self.declarations = declarations
+        self.prologue: list[str] = []
+        """Allocations, which LLVM wants in the entry block."""
         self.lines: list[str] = []
         self.block = "entry"
         self._numbers = itertools.count()

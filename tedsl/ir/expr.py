@@ -53,11 +53,11 @@ _NO_VARS: frozenset[Var] = frozenset()
 
 
 class _Interning(type):
-    def __call__(cls, *fields: Any) -> Any:
-        key = cls._key(fields)  # type: ignore[attr-defined]
+    def __call__(cls, *fields: Any, **options: Any) -> Any:
+        key = cls._key((*fields, *options.values()) if options else fields)  # type: ignore[attr-defined]
         node = None if key is None else _interned.get(key)
         if node is None:
-            node = super().__call__(*fields)
+            node = super().__call__(*fields, **options)
             if key is not None:
                 node = _interned.setdefault(key, node)
         return node

@@ -119,7 +119,7 @@ class _Lister:
                 scope = "" if buffer.scope == "global" else f', "{buffer.scope}"'
                 return f"{self.name(buffer)} = allocate({_type(buffer, printer)}{scope})"
             case Combine(reducer, results, values, threads):
-                across = ", ".join((["lanes"] if values[0].lanes > 1 else []) + list(threads))
+                across = ", ".join((["lanes"] if values[0].lanes > results[0].lanes else []) + list(threads))
                 function = Names().fresh(reducer.name)
                 return f"{printer.listed(results)} = reduce_{function}({printer.listed(values)}, across=[{across}])"
             case Report(failed, _, index, extent):

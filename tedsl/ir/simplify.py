@@ -34,7 +34,7 @@ def _simplify_node(node: Expr, facts: Facts) -> Expr | None:
     match node:
         case Binary(operator, left, right) if left.dtype == INDEX:
             if operator in ("+", "-", "*"):
-                return to_expr(_rejoin(to_polynomial(node)))
+                return to_expr(_rejoin(to_polynomial(node), facts))
             if operator in ("//", "%"):
                 quotient, remainder = _divide(to_polynomial(left), right, facts)
                 return to_expr(quotient if operator == "//" else remainder)
@@ -53,17 +53,15 @@ def _simplify_node(node: Expr, facts: Facts) -> Expr | None:
     return None
 
 
-def _rejoin(value: Polynomial) -> Polynomial:
+def _rejoin(value: Polynomial, facts: Facts) -> Polynomial:
     """Turn ``(a // b) * b + a % b`` back into ``a``, as when a fused axis indexes a flat buffer."""
     for atom in poly.atoms(value):
-        if isinstance(atom, Binary) and atom.operator == "%" and isinstance(atom.right, Const):
-            if atom.right.value == 0:
-                continue
+        if isinstance(atom, Binary) and atom.operator == "%" and facts.proves(atom.right > 0):
             scale, _ = poly.factor_out(value, atom)
             nothing = to_polynomial(atom.left - (atom.left // atom.right) * atom.right - atom)
             joined = poly.add(value, poly.multiply(scale, nothing))
             if not any(part is atom.left // atom.right for part in poly.atoms(joined)):
-                return _rejoin(joined)
+                return _rejoin(joined, facts)
     return value
 
 

@@ -55,6 +55,8 @@ class LoopKind(enum.Enum):
     VECTOR = "vectorized"
     UNROLLED = "unrolled"
     THREAD = "threads"
+    KERNEL = "launch"
+    """One iteration, which is one GPU launch: every thread runs the whole body."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +113,10 @@ class Allocate:
 
 @dataclass(frozen=True, eq=False)
 class Combine:
-    """Reduce ``values`` across their lanes and then across ``threads``; everyone gets the ``results``."""
+    """Reduce ``values`` across their lanes and then across ``threads``; everyone gets the ``results``.
+
+    If the results are as wide as the values, the lanes stay apart.
+    """
 
     reducer: Reducer
     results: tuple[Var, ...]
@@ -122,13 +127,14 @@ class Combine:
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """If ``failed`` holds, in any lane, record a bad index in the error slot, and go on."""
+    """If ``failed`` holds, in any lane, record a bad index in the error slot, and go on unless ``stops``."""
 
     failed: Expr
     site: Site
     index: Expr
     extent: Expr
     position: tuple[Expr, ...]
+    stops: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,7 +230,7 @@ def with_expressions(statement: Stmt, new: Sequence[Expr]) -> Stmt:
         case Prefetch(buffer):
             return Prefetch(buffer, tuple(new))
         case Report(_, site):
-            return Report(new[0], site, new[1], new[2], tuple(new[3:]))
+            return Report(new[0], site, new[1], new[2], tuple(new[3:]), statement.stops)
     return statement
 
 

@@ -143,7 +143,8 @@ class _Evaluator:
             raise ShapeError(located(f"no array was given for the placeholder {op.name!r}"))
         for condition in op.conditions:
             if not self.number(condition.condition):
-                raise BoundsError(located(condition.message, op.location))
+                error = ShapeError if condition.read is None else BoundsError
+                raise error(located(condition.message, op.location))
         self.allocate(op)
         match op:
             case ComputeOp():

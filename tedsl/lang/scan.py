@@ -10,6 +10,7 @@ from tedsl.ir import fold
 from tedsl.ir.expr import ZERO, Axis, Checked, Expr, Range
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
+from tedsl.lang.broadcast import elementwise
 from tedsl.lang.declare import check_name
 from tedsl.lang.graph import topological_order
 from tedsl.lang.tensor import (
@@ -42,6 +43,7 @@ def scan(
     several = isinstance(init, list | tuple)
     inits, updates, states = (_tensors(each, check_name(name)) for each in (init, update, state_placeholder))
     dimension = _check_shapes(inits, updates, states, axis, name)
+    inits = tuple(map(_as_stage, inits))
     cell = _cell(inits, updates, states, name)
     begin, end = (fold.index(tensors[0].shape[dimension]) for tensors in (inits, states))
     _check_steps(cell, updates, states, dimension, begin, name)
@@ -78,6 +80,13 @@ def _tensors(given: Any, name: str) -> tuple[Tensor, ...]:
     if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise DTypeError(located(f"the init, update and state of {name!r} must be tensors, or lists of them"))
     return tensors
+
+
+def _as_stage(init: Tensor) -> Tensor:
+    """An init is computed straight into the scan's memory, so anything but a compute is copied there."""
+    return (
+        init if isinstance(init.op, ComputeOp) else elementwise(lambda x: x, init, name=f"{init.name}_init")
+    )
 
 
 def _check_shapes(

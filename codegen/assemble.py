@@ -1,0 +1,133 @@
+"""Set the stages' statements into their loops, in an order that respects every dependence."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Mapping, Sequence
+
+from tedsl.codegen.dependences import Predecessors
+from tedsl.codegen.formulas import bounds_mask, lower_values, reports
+from tedsl.codegen.homes import Homes
+from tedsl.codegen.placement import Conflict, Loop, Nest
+from tedsl.codegen.prefetches import prefetches
+from tedsl.codegen.reductions import ReductionCode
+from tedsl.codegen.stage_code import StageCode, looped, store_results
+from tedsl.ir import fold
+from tedsl.ir.expr import ONE, ZERO, Reduce, Var
+from tedsl.ir.facts import Facts
+from tedsl.ir.stmt import Allocate, Body, For, LoopKind, Stmt, Store, guarded
+from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
+from tedsl.schedules.stage import Stage
+from tedsl.target import Target
+
+
+class Cycle(Exception):
+    """No order satisfies the dependences, and no placement is to blame."""
+
+
+def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, target: Target) -> Body:
+    everything = list(nests.values())
+    codes = {nest: _stage_code(nest, homes, target) for nest in everything}
+    for nest, code in codes.items():
+        for depth, body in (*reports(nest, homes, nests), *prefetches(nest, everything, homes)):
+            code.before[depth][:0] = body
+
+    def build(members: Sequence[Nest], depth: int, in_kernel: bool) -> Body:
+        body: list[Stmt] = []
+        for key, unit in _ordered_units(members, depth, before):
+            own = [(codes[nest], depth - len(nest.outer)) for nest in unit if len(nest.outer) <= depth]
+            allocations = [
+                Allocate(buffer, nest.origin)
+                for nest in unit
+                if len(nest.outer) == depth
+                for buffer in homes.allocations[nest]
+            ]
+            starts_kernel = not in_kernel and _is_kernel(unit, depth)
+            inner = (
+                looped((key,), build(unit, depth + 1, in_kernel or starts_kernel))
+                if isinstance(key, Loop)
+                else codes[key].core
+            )
+            code = (
+                *(statement for each, level in own for statement in each.before.get(level, ())),
+                *inner,
+                *(statement for each, level in own for statement in each.after.get(level, ())),
+            )
+            if starts_kernel:
+                code = (For(Var("kernel"), ZERO, ONE, code, LoopKind.KERNEL, None, unit[-1].origin),)
+            body += [*allocations, *code]
+        return tuple(body)
+
+    return build(everything, 0, False)
+
+
+def _is_kernel(unit: Sequence[Nest], depth: int) -> bool:
+    """Whether a unit is one GPU launch. A scan with no bound loop launches its step's stages in turn."""
+    scans = [nest for nest in unit if isinstance(nest.stage.op, ScanOp) and len(nest.path) > depth]
+    on_host = scans and not any(loop.thread for loop in scans[0].loops)
+    return not on_host and any(loop.thread for nest in unit for loop in nest.loops)
+
+
+def _ordered_units(
+    members: Sequence[Nest], depth: int, before: Predecessors
+) -> list[tuple[Loop | Nest, list[Nest]]]:
+    """Group ``members`` by their loop at ``depth``, and sort the groups. A nest with no more loops is its own."""
+    units: dict[Loop | Nest, list[Nest]] = {}
+    for nest in members:
+        units.setdefault(nest.path[depth] if len(nest.path) > depth else nest, []).append(nest)
+    listed = list(units.items())
+    if len(listed) == 1:
+        return listed
+    number = {nest: position for position, (_, unit) in enumerate(listed) for nest in unit}
+    waiting = [
+        {number[other] for nest in unit for other in before[nest] if other in number} - {position}
+        for position, (_, unit) in enumerate(listed)
+    ]
+    followers: list[list[int]] = [[] for _ in listed]
+    for position, earlier in enumerate(waiting):
+        for other in earlier:
+            followers[other].append(position)
+    ready = [position for position, earlier in enumerate(waiting) if not earlier]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for position in followers[order[-1]]:
+            waiting[position].remove(order[-1])
+            if not waiting[position]:
+                heapq.heappush(ready, position)
+    if len(order) < len(listed):
+        for nest in members:
+            place = nest.stage._with
+            if waiting[number[nest]] and place and nest.loops[0].origin.stage != nest.stage._number:
+                raise Conflict(
+                    nest.stage, f"a stage outside the loops of {place.stage.name!r} must run between the two"
+                )
+        raise Cycle
+    return [listed[position] for position in order]
+
+
+def _stage_code(nest: Nest, homes: Homes, target: Target) -> StageCode:
+    op = nest.stage.op
+    if isinstance(op, ComputeOp) and isinstance(nest.expressions[0], Reduce):
+        return ReductionCode(nest, homes, target)
+    code = StageCode()
+    inside = fold.conjunction(nest.guards)
+    if isinstance(op, ComputeOp):
+        code.core = guarded(inside, store_results(nest, homes, lower_values(nest.expressions, nest, homes)))
+    elif isinstance(op, ScatterOp):
+        (where,) = lower_values(nest.expressions[:1], nest, homes)
+        value, *indices = lower_values(nest.expressions[1:], nest, homes)
+        domain = Facts().over((*op.axis, *op.reduce_axis))
+        mask = bounds_mask(nest.expressions[2:], indices, op.shape, domain, doubtful=False)
+        stores = [
+            Store(
+                home.buffer,
+                home.indices(indices),
+                fold.cast(value, home.buffer.dtype),
+                mode="add",
+                origin=nest.origin,
+            )
+            for home in homes.of[nest.stage.output()]
+        ]
+        code.core = guarded(inside, guarded(where, guarded(mask, stores)))
+    return code

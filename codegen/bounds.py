@@ -1,0 +1,214 @@
+"""Bound inference: the region that each stage computes, and so the extent of every loop.
+
+Readers go first. A stage inside a loop computes a box around what one iteration reads. The box has
+the same extents in every iteration, and guards cut it to the tensor.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from tedsl.codegen.placement import Conflict, Loop, Nest
+from tedsl.ir import fold
+from tedsl.ir.expr import ONE, TRUE, ZERO, Address, Axis, Const, Expr, Has, Read, Reduce
+from tedsl.ir.facts import Facts
+from tedsl.ir.interval import Interval, constant_upper_bound, interval, union
+from tedsl.ir.simplify import simplify
+from tedsl.ir.stmt import Buffer
+from tedsl.ir.walk import reads, substitute, substitute_all
+from tedsl.lang.tensor import ComputeOp, ScanOp, Tensor
+from tedsl.schedules import legality
+from tedsl.schedules.relations import Align, descendants, extents_down, values_down, values_up
+from tedsl.schedules.stage import Stage
+
+Use = tuple[Nest, Read | None]
+"""A reader and its read. A scan uses its updates without one."""
+
+
+def infer_bounds(
+    nests: Mapping[Stage, Nest], whole: Collection[Stage], addresses: Mapping[Tensor, Buffer]
+) -> None:
+    """Fill in ``nests``, given producers first.
+
+    Stages in ``whole`` must write every element. A loop aligned to a tensor of ``addresses`` takes
+    that buffer's address into account.
+    """
+    uses: dict[Stage, list[Use]] = {stage: [] for stage in nests}
+    for stage, nest in reversed(nests.items()):
+        _bound(nest, uses[stage], addresses)
+        if stage in whole and nest.outer:
+            _write_once(nest, uses[stage], nests)
+        nest.reads = reads(nest.expressions)
+        stages = stage._schedule._stages
+        for read in nest.reads:
+            uses.get(stages[read.tensor.op], []).append((nest, read))
+        for update in stage.op.update if isinstance(stage.op, ScanOp) else ():
+            uses[stages[update.op]].append((nest, None))
+
+
+def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer]) -> None:
+    stage = nest.stage
+    roots = stage._roots()
+    nest.starts = {axis: axis.dom.min for axis in roots}
+    partial: set[Axis] = set()
+    if nest.outer:
+        if not isinstance(stage.op, ComputeOp):
+            raise Conflict(stage, "it is built up in place, and cannot be computed in parts")
+        for axis, region in zip(stage.op.axis, _regions(nest, uses), strict=True):
+            if region:
+                nest.starts[axis], roots[axis] = region
+                partial.add(axis)
+    leaves = {leaf: loop.variable for leaf, loop in zip(stage._leaves, nest.loops, strict=True)}
+    nest.shift = _shift(nest, roots, leaves, addresses)
+    nest.extents = extents_down(stage._relations, roots, nest.shift)
+
+    facts = facts_inside(nest.outer)
+    for leaf, loop in zip(stage._leaves, nest.loops, strict=True):
+        if loop.facts is None:
+            loop.extent = nest.extents[leaf]
+            loop.facts = facts.within(loop.variable, ZERO, loop.extent)
+        elif loop.extent is not nest.extents[leaf]:
+            raise Conflict(
+                stage, f"it needs {nest.extents[leaf]} iterations of a shared loop that has {loop.extent}"
+            )
+        facts = loop.facts
+
+    values, limits = values_up(stage._relations, nest.extents, leaves, nest.shift)
+    nest.point = {axis: nest.starts[axis] + values[axis] for axis in roots}
+    for axis in stage.op.axis:
+        if axis in partial:
+            limits |= dict.fromkeys((nest.point[axis] >= 0, nest.point[axis] < axis.extent), axis)
+    nest.guards = {simplify(guard, facts): axis.kind for guard, axis in limits.items()}
+    nest.guards.pop(TRUE, None)
+    for guard, kind in list(nest.guards.items()) if len(nest.guards) > 1 else ():
+        others = [other for other in nest.guards if other is not guard and nest.guards[other] == kind]
+        if others and facts.assuming(fold.conjunction(others)).proves(guard):
+            del nest.guards[guard]
+    nest.facts = facts.assuming(fold.conjunction(nest.guards))
+
+
+def facts_inside(loops: Sequence[Loop]) -> Facts:
+    facts = loops[-1].facts if loops else None
+    return facts or Facts()
+
+
+def _regions(nest: Nest, uses: Sequence[Use]) -> Iterator[tuple[Expr, Expr] | None]:
+    """Yield the start and the extent on each axis, or None for all of it."""
+    stage, depth = nest.stage, len(nest.outer)
+    if not uses:
+        raise Conflict(stage, "nothing in that loop reads it")
+    for reader, _ in uses:
+        if len(reader.path) < depth or reader.path[depth - 1] is not nest.outer[-1]:
+            raise Conflict(stage, f"{reader.stage.name!r} reads it outside that loop")
+    facts = facts_inside(nest.outer)
+    # Shared memory serves every thread of the block at once.
+    spread = [
+        loop for loop in nest.outer if nest.scope == "shared" and (loop.thread or "").startswith("threadIdx")
+    ]
+    for dimension, axis in enumerate(stage.op.axis):
+        found: list[Interval | None] = []
+        for reader, index in dict.fromkeys(
+            (reader, _index(reader, read, dimension)) for reader, read in uses
+        ):
+            inside = facts_inside(reader.path)
+            running = [loop.variable for loop in (*spread, *reader.path[depth:])]
+            found.append(None if index is None else interval(simplify(index, inside), running, inside))
+        known = [each for each in found if each is not None]
+        if len(known) < len(found):
+            yield None
+        else:
+            yield _box(
+                functools.reduce(lambda a, b: union(a, b, facts), known), axis.extent, nest.outer, facts
+            )
+
+
+def _index(reader: Nest, read: Read | None, dimension: int) -> Expr | None:
+    if read is not None:
+        return substitute(read.indices[dimension], reader.point)
+    scan = reader.stage.op
+    axis = dict(zip((scan.dimension, *scan.batch), scan.axis, strict=True)).get(dimension)
+    return None if axis is None else reader.point[axis]
+
+
+def _box(covered: Interval, whole: Expr, outer: Sequence[Loop], facts: Facts) -> tuple[Expr, Expr] | None:
+    start = simplify(covered.first, facts)
+    length = simplify(covered.last - covered.first + 1, facts)
+    if length.has & Has.AXIS:
+        bound = constant_upper_bound(length, facts)
+        widest = interval(length, [loop.variable for loop in outer], facts)
+        if bound is None and widest is None:
+            return None
+        length = fold.index(bound) if bound is not None or widest is None else widest.last  # type: ignore[arg-type]
+    length = simplify(fold.maximum(length, 0))
+    # A single step stays one even when it is all there is: a scan must not run ahead.
+    if (length is not ONE or start is ZERO) and Facts().proves(length >= whole):
+        return None
+    return start, length
+
+
+def _shift(
+    nest: Nest, roots: Mapping[Axis, Expr], leaves: Mapping[Axis, Expr], addresses: Mapping[Tensor, Buffer]
+) -> Expr:
+    """Return how far before its first element an aligned loop starts."""
+    stage = nest.stage
+    relation = next((each for each in stage._relations if isinstance(each, Align)), None)
+    if relation is None:
+        return ZERO
+    tensor = relation.tensor
+    own = [Read(tensor, stage.op.axis)] if tensor.op is stage.origin_op else []
+    accesses = [read for read in (*own, *reads(nest.expressions)) if read.tensor is tensor]
+    access = next(
+        (read for read in accesses if not any(i.has & (Has.READ | Has.CHECKED) for i in read.indices)), None
+    )
+    if access is None:
+        return ZERO
+    # The shift may depend on any loop but the aligned ones, and for an element's place, on no reduction.
+    moving = descendants(stage._relations, (relation.aligned,))
+    still = {
+        leaf: ZERO if leaf in moving or leaf.kind == "reduce" else value for leaf, value in leaves.items()
+    }
+    values, _ = values_up(stage._relations, extents_down(stage._relations, roots), still)
+    indices = substitute_all(access.indices, {axis: nest.starts[axis] + values[axis] for axis in roots})
+    offset = Buffer("", tensor.dtype, tuple(map(fold.index, tensor.shape))).offset(indices)
+    # The order of a reduction must not depend on where an array happens to lie.
+    if tensor in addresses and relation.parent.kind == "spatial":
+        offset = offset + Address(addresses[tensor])
+    return simplify(offset % relation.multiple)
+
+
+def iteration_of(nest: Nest, indices: Sequence[Expr]) -> dict[Loop, Expr]:
+    """Return the iteration in which ``nest`` writes the element at ``indices``, for its spatial loops."""
+    stage = nest.stage
+    roots = {axis: index - nest.starts[axis] for axis, index in zip(stage.op.axis, indices, strict=True)}
+    values = values_down(
+        stage._relations, nest.extents, roots | dict.fromkeys(stage._units, ZERO), nest.shift
+    )
+    return {
+        loop: values[leaf] for leaf, loop in zip(stage._leaves, nest.loops, strict=True) if leaf in values
+    }
+
+
+def _write_once(nest: Nest, uses: Sequence[Use], nests: Mapping[Stage, Nest]) -> None:
+    """Limit an output that is computed in a loop to the elements that belong to the iteration."""
+    place = nest.place
+    direct = [(reader.stage, read) for reader, read in uses if read is not None]
+    if place is None or not legality.covers_output(nest.stage, place, direct):
+        raise Conflict(
+            nest.stage, "it is an output, and that loop's iterations do not each read their own part of it"
+        )
+    parent = nests[place.stage]
+    pairs = zip(direct[0][1].indices, nest.stage.op.axis, strict=True)
+    roots = {index: nest.point[axis] for index, axis in pairs if isinstance(index, Axis)}
+    values = values_down(parent.stage._relations, parent.extents, roots)
+    for leaf, loop in zip(parent.stage._leaves, nest.outer, strict=False):
+        if (guard := simplify(values[leaf] == loop.variable, nest.facts)) is not TRUE:
+            nest.guards[guard] = "spatial"
+
+
+def facts_of_reads(nest: Nest) -> Facts:
+    """Return what holds wherever the stage's values are evaluated."""
+    first = nest.expressions[0] if nest.expressions else None
+    if not isinstance(first, Reduce) or isinstance(first.where, Const) or first.where.has & Has.READ:
+        return nest.facts
+    return nest.facts.assuming(simplify(substitute(first.where, nest.point), nest.facts))

@@ -1,0 +1,80 @@
+"""Where each tensor lives: its buffer, and the place of an element in it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tedsl.codegen.placement import Nest
+from tedsl.ir import fold
+from tedsl.ir.dtypes import working_dtype
+from tedsl.ir.expr import ONE, ZERO, Expr
+from tedsl.ir.stmt import Buffer
+from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
+from tedsl.schedules.stage import Stage
+
+
+class Home(NamedTuple):
+    """``layout`` has, for each axis of the buffer, the tensor's axis and the first index held."""
+
+    buffer: Buffer
+    layout: tuple[tuple[int, Expr], ...]
+
+    def indices(self, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+        return tuple(indices[axis] - start for axis, start in self.layout)
+
+
+def _whole(buffer: Buffer) -> Home:
+    return Home(buffer, tuple((axis, ZERO) for axis in range(len(buffer.shape))))
+
+
+def whole_buffer(tensor: Tensor, dtype: str) -> Buffer:
+    return Buffer(tensor.name, dtype, tuple(map(fold.index, tensor.shape)))
+
+
+class Homes:
+    """``of[tensor]`` lists the places that a tensor is written to. Readers use the first."""
+
+    def __init__(self, nests: Mapping[Stage, Nest], arguments: Sequence[tuple[Tensor, Buffer]]) -> None:
+        self.of: dict[Tensor, list[Home]] = {}
+        self.allocations: dict[Nest, list[Buffer]] = {nest: [] for nest in nests.values()}
+        for tensor, buffer in arguments:
+            self.of.setdefault(tensor, []).append(_whole(buffer))
+        read = {each.tensor for nest in nests.values() for each in nest.reads}
+        for stage, nest in reversed(nests.items()):
+            op = stage.op
+            for tensor in stage.origin_op.outputs:
+                homes = self.of.setdefault(tensor, [])
+                in_place = not isinstance(op, ComputeOp)
+                # An output of a half type is rounded, and its readers must not see that.
+                exact = [home for home in homes if home.buffer.dtype == working_dtype(tensor.dtype)]
+                if not homes or (not exact and (in_place or tensor in read)):
+                    exact = [self._allocate(nest, tensor)]
+                    homes.append(exact[0])
+                    first = (
+                        op.init[tensor.value_index]
+                        if isinstance(op, ScanOp)
+                        else op.base
+                        if in_place
+                        else tensor
+                    )
+                    self.allocations[nests[stage._schedule._stages[first.op]]].append(exact[0].buffer)
+                homes.sort(key=lambda home, exact=exact: not any(home is each for each in exact))  # type: ignore[misc]
+                parts = ()
+                if isinstance(op, ScanOp):
+                    parts = (each[tensor.value_index] for each in (op.init, op.update, op.state))  # type: ignore[assignment]
+                for part in (op.base,) if isinstance(op, ScatterOp) else parts:
+                    self.of.setdefault(part, []).extend(homes)
+
+    def _allocate(self, nest: Nest, tensor: Tensor) -> Home:
+        stage, dtype = nest.stage, working_dtype(tensor.dtype)
+        if not isinstance(stage.op, ComputeOp):
+            return _whole(whole_buffer(tensor, dtype))
+        axes = stage.op.axis
+        order = [
+            k
+            for k in stage._storage_order or range(len(axes))
+            if not nest.outer or nest.extents[axes[k]] is not ONE
+        ]
+        buffer = Buffer(tensor.name, dtype, tuple(nest.extents[axes[k]] for k in order), nest.scope)
+        return Home(buffer, tuple((k, nest.starts[axes[k]]) for k in order))

@@ -1,0 +1,129 @@
+"""Loads and stores: contiguous, strided or scattered, masked or not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tedsl.codegen.llvm.builder import Builder, memory_type, overload, vector_of
+from tedsl.ir.dtypes import byte_size
+
+MOST_INTERLEAVED = 32
+"""The longest stride that whole vectors and shuffles serve; past it, lanes move one at a time."""
+
+
+class Access(NamedTuple):
+    """Lane k is at ``pointer + k * stride`` elements, or without a constant stride at ``pointer + steps[k]``."""
+
+    dtype: str
+    lanes: int
+    pointer: str
+    stride: int | None
+    steps: str | None
+    mask: str | None
+
+
+def element_pointer(builder: Builder, dtype: str, pointer: str, offset: str | int) -> str:
+    # Not `inbounds`: the first lane of a masked vector may lie outside its buffer.
+    return (
+        pointer
+        if str(offset) == "0"
+        else builder.value(f"getelementptr {memory_type(dtype)}, ptr {pointer}, i64 {offset}")
+    )
+
+
+def load(builder: Builder, access: Access) -> str:
+    """Return the elements as they lie in memory, with zeros where the mask is off."""
+    dtype, lanes, pointer, stride, _, mask = access
+    kind, align = memory_type(dtype, lanes), byte_size(dtype)
+    if lanes == 1:
+        if mask is not None:
+            builder.declarations["zero"] = "@zero = private constant i64 0, align 8"
+            pointer = builder.value(f"select i1 {mask}, ptr {pointer}, ptr @zero")
+        return builder.value(f"load {kind}, ptr {pointer}, align {align}")
+    if mask is None and stride == 1:
+        return builder.value(f"load {kind}, ptr {pointer}, align {align}")
+    if mask is None and stride is not None and abs(stride) <= min(MOST_INTERLEAVED, lanes) and stride:
+        return _load_strided(builder, access, stride)
+    tail = ((vector_of("i1", lanes), mask or "splat (i1 true)"), (kind, "zeroinitializer"))
+    if stride == 1:
+        return builder.call(
+            kind, f"llvm.masked.load.{overload(kind)}.p0", (f"ptr align {align}", pointer), *tail
+        )
+    pointers = vector_of("ptr", lanes)
+    name = f"llvm.masked.gather.{overload(kind)}.{overload(pointers)}"
+    return builder.call(kind, name, (f"{pointers} align {align}", _lane_pointers(builder, access)), *tail)
+
+
+def _load_strided(builder: Builder, access: Access, stride: int) -> str:
+    """Load the span between the first and the last lane as whole vectors, and pick from each."""
+    lanes, element = access.lanes, memory_type(access.dtype)
+    wanted = [lane * stride for lane in range(lanes)]
+    low, high = min(wanted), max(wanted) + 1
+    result, filled = "poison", [False] * lanes
+    for start in range(low, high, lanes):
+        start = min(start, high - lanes)
+        pointer = element_pointer(builder, access.dtype, access.pointer, start)
+        piece = load(builder, access._replace(pointer=pointer, stride=1))
+        inside = [start <= offset < start + lanes for offset in wanted]
+        picks = [lanes + wanted[k] - start if inside[k] else k if filled[k] else -1 for k in range(lanes)]
+        result = builder.shuffle(element, lanes, result, piece, picks)
+        filled = [pick >= 0 for pick in picks]
+    return result
+
+
+def _lane_pointers(builder: Builder, access: Access) -> str:
+    steps = (
+        access.steps or "<" + ", ".join(f"i64 {k * (access.stride or 0)}" for k in range(access.lanes)) + ">"
+    )
+    return builder.value(
+        f"getelementptr {memory_type(access.dtype)}, ptr {access.pointer}, <{access.lanes} x i64> {steps}"
+    )
+
+
+def store(builder: Builder, access: Access, value: str) -> None:
+    """Write ``value``, which has the type of memory. A scalar store has no mask."""
+    dtype, lanes, pointer, stride, _, mask = access
+    kind, align = memory_type(dtype, lanes), byte_size(dtype)
+    if lanes == 1 or (mask is None and stride == 1):
+        builder.effect(f"store {kind} {value}, ptr {pointer}, align {align}")
+        return
+    active = (vector_of("i1", lanes), mask or "splat (i1 true)")
+    if stride == 1:
+        builder.call(
+            "void",
+            f"llvm.masked.store.{overload(kind)}.p0",
+            (kind, value),
+            (f"ptr align {align}", pointer),
+            active,
+        )
+        return
+    pointers = vector_of("ptr", lanes)
+    name = f"llvm.masked.scatter.{overload(kind)}.{overload(pointers)}"
+    builder.call(
+        "void", name, (kind, value), (f"{pointers} align {align}", _lane_pointers(builder, access)), active
+    )
+
+
+def store_past_caches(builder: Builder, access: Access, value: str, alignment: int) -> None:
+    """Write a whole contiguous vector with non-temporal stores, in pieces of ``alignment`` bytes."""
+    builder.declarations["!0"] = "!0 = !{i32 1}"
+    kind = memory_type(access.dtype, access.lanes)
+    builder.effect(f"store {kind} {value}, ptr {access.pointer}, align {alignment}, !nontemporal !0")
+
+
+def interleave(builder: Builder, dtype: str, lanes: int, columns: Sequence[str]) -> list[str]:
+    """Return the vectors that hold lane 0 of every column, then lane 1 of every column, and so on."""
+    element, count = memory_type(dtype), len(columns)
+    pieces = []
+    for start in range(0, count * lanes, lanes):
+        sources = [divmod(position, count) for position in range(start, start + lanes)]
+        piece, picks = "poison", [-1] * lanes
+        for column in sorted({column for _, column in sources}):
+            picks = [
+                lanes + lane if origin == column else k if picks[k] >= 0 else -1
+                for k, (lane, origin) in enumerate(sources)
+            ]
+            piece = builder.shuffle(element, lanes, piece, columns[column], picks)
+        pieces.append(piece)
+    return pieces

@@ -1,0 +1,115 @@
+"""From a schedule to the loop IR: build the loops, then run the passes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tedsl.codegen.arguments import bind_arguments, preconditions
+from tedsl.codegen.assemble import Cycle, assemble
+from tedsl.codegen.bounds import infer_bounds
+from tedsl.codegen.dependences import find_predecessors, overwrite_error
+from tedsl.codegen.homes import Homes
+from tedsl.codegen.passes.check_first import check_first
+from tedsl.codegen.passes.hoist_guards import hoist_guards
+from tedsl.codegen.passes.partition import partition_loops
+from tedsl.codegen.passes.simplify import simplify_loops
+from tedsl.codegen.passes.strip_mine import strip_mine
+from tedsl.codegen.passes.unroll_limit import limit_unrolling
+from tedsl.codegen.passes.vectorize import vectorize
+from tedsl.codegen.placement import Conflict, place_stages, stored_stages
+from tedsl.errors import ScheduleError, located
+from tedsl.ir.stmt import Function
+from tedsl.lang.tensor import Tensor
+from tedsl.schedules.inlining import expanded
+from tedsl.schedules.schedule import Schedule
+from tedsl.schedules.stage import Stage
+from tedsl.target import Target
+
+Pass = Callable[[Function, Target], Function]
+Observer = Callable[[str, Function], Any]
+
+PASSES: tuple[Pass, ...] = (
+    check_first,
+    strip_mine,
+    limit_unrolling,
+    hoist_guards,
+    partition_loops,
+    vectorize,
+    simplify_loops,
+)
+
+
+class PlacementWarning(UserWarning):
+    """Later primitives left no way to honour a ``compute_at`` or ``compute_with``, which was undone."""
+
+
+def lower(
+    schedule: Schedule,
+    args: Sequence[Any],
+    target: Target,
+    name: str = "kernel",
+    overwrites: Mapping[Tensor, Tensor] | None = None,
+    observe: Observer | None = None,
+) -> Function:
+    """Return the program that a back end receives. ``observe`` sees it after each step."""
+    function = build_loops(schedule, args, target, name, overwrites)
+    if observe:
+        observe("build_loops", function)
+    return run_passes(function, target, PASSES, observe)
+
+
+def run_passes(
+    function: Function, target: Target, passes: Sequence[Pass], observe: Observer | None = None
+) -> Function:
+    for each in passes:
+        function = each(function, target)
+        if observe:
+            observe(each.__name__, function)
+    return function
+
+
+def build_loops(
+    schedule: Schedule,
+    args: Sequence[Any],
+    target: Target,
+    name: str = "kernel",
+    overwrites: Mapping[Tensor, Tensor] | None = None,
+) -> Function:
+    """Return the loops exactly as scheduled, still scalar: the form that the verifier reads."""
+    if not isinstance(schedule, Schedule):
+        raise ScheduleError(
+            located(f"expected a schedule from te.create_schedule or te.auto_schedule, not {schedule!r}")
+        )
+    expressions = {stage: expanded(stage) for stage in stored_stages(schedule.stages)}
+    bound = bind_arguments(schedule, args, expressions, overwrites or {})
+    whole = {schedule._stages[tensor.op] for tensor, buffer in bound.tensors if buffer in bound.outputs}
+    addresses = dict(bound.tensors) if target.kind == "llvm" else {}
+    unplaced: set[Stage] = set()
+    while True:
+        try:
+            nests = place_stages(expressions, unplaced)
+            infer_bounds(nests, whole, addresses)
+            body = assemble(
+                nests, Homes(nests, bound.tensors), find_predecessors(nests, bound.overwrites), target
+            )
+            break
+        except Cycle:
+            raise overwrite_error(*next(iter(bound.overwrites.items()))) from None
+        except Conflict as conflict:
+            _undo_placement(conflict, list(expressions), unplaced)
+    function = Function(
+        name, bound.parameters, bound.outputs, body, preconditions(schedule), bound.shared_buffers
+    )
+    return simplify_loops(function, target)
+
+
+def _undo_placement(conflict: Conflict, stages: Sequence[Stage], unplaced: set[Stage]) -> None:
+    """Move the stage to the root. If it is there already, the blame lies with one that follows it."""
+    suspects = (conflict.stage, *(guest for guest in conflict.stage._guests if guest._with), *stages)
+    stage = next(each for each in suspects if (each._at or each._with) and each not in unplaced)
+    unplaced.add(stage)
+    primitive = "compute_at" if stage._at else "compute_with"
+    message = f"{stage.name!r} is computed on its own, and not where {primitive} put it: {conflict}"
+    warnings.warn(message, PlacementWarning, stacklevel=2)

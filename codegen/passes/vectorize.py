@@ -1,0 +1,161 @@
+"""Replace vectorised loops by vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tedsl.ir import fold
+from tedsl.ir.expr import TRUE, Const, Expr, Has, Lanes, Load, Var
+from tedsl.ir.facts import Facts
+from tedsl.ir.simplify import simplify
+from tedsl.ir.stmt import (
+    Allocate,
+    Body,
+    Buffer,
+    Combine,
+    For,
+    Function,
+    If,
+    Let,
+    LoopKind,
+    Prefetch,
+    Report,
+    Stmt,
+    Store,
+    expressions,
+    statements,
+    with_expressions,
+)
+from tedsl.ir.walk import rewrite_all
+from tedsl.target import Target
+
+
+def vectorize(function: Function, target: Target) -> Function:
+    """Put ``lanes(n)`` for the loop's variable, and turn conditions that differ by lane into masks.
+
+    Needs the extents that strip mining leaves. A buffer allocated inside the loop gains a last axis,
+    one element a lane. A masked store to a thread's own buffer becomes a select, to stay in registers.
+    """
+    own = {
+        s.buffer for s in statements(function.body) if isinstance(s, Allocate) and s.buffer.scope == "local"
+    }
+
+    def visit(body: Body, facts: Facts, private: frozenset[Buffer]) -> Body:
+        result: list[Stmt] = []
+        for statement in body:
+            match statement:
+                case For(variable, _, Const(count), inner, LoopKind.VECTOR):
+                    result += _Vectorizer(variable, count, private).body(inner, TRUE, facts)
+                case For(variable, begin, end, inner, kind):
+                    inside = frozenset() if kind is LoopKind.PARALLEL else private
+                    result.append(
+                        replace(statement, body=visit(inner, facts.within(variable, begin, end), inside))
+                    )
+                case If(condition, inner, otherwise):
+                    result.append(
+                        If(condition, visit(inner, facts, private), visit(otherwise, facts, private))
+                    )
+                case _:
+                    if isinstance(statement, Allocate) and statement.buffer in own:
+                        private |= {statement.buffer}
+                    result.append(statement)
+        return tuple(result)
+
+    return function.with_body(visit(function.body, Facts(), frozenset()))
+
+
+class _Vectorizer:
+    def __init__(self, variable: Var, count: int, private: frozenset[Buffer]) -> None:
+        self.lanes = Lanes(count)
+        self.values: dict[Expr, Expr] = {variable: self.lanes}
+        self.private = set(private)
+        self.widened: dict[Buffer, Buffer] = {}
+
+    def body(self, body: Body, mask: Expr, facts: Facts) -> Body:
+        return tuple(each for statement in body for each in self.statement(statement, mask, facts))
+
+    def statement(self, statement: Stmt, mask: Expr, facts: Facts) -> Sequence[Stmt]:
+        new = self.expressions(expressions(statement), mask, facts)
+        match statement:
+            case Allocate(buffer, origin):
+                wide = self.widened[buffer] = replace(
+                    buffer, shape=(*buffer.shape, fold.index(self.lanes.count))
+                )
+                self.private.update([] if buffer.scope == "shared" else [wide])
+                return (Allocate(wide, origin),)
+            case For(variable, begin, end, inner):
+                return (replace(statement, body=self.body(inner, mask, facts.within(variable, begin, end))),)
+            case If(_, inner, otherwise):
+                return self.branch(new[0], inner, otherwise, mask, facts)
+            case Let(variable):
+                wide_variable = self.values[variable] = Var(variable.name, variable.dtype, width=new[0].lanes)
+                return (Let(wide_variable, new[0]),)
+            case Store():
+                return (self.store(statement, new[0], tuple(new[2:]), mask & new[1], facts),)
+            case Combine(_, results, _, threads) if threads and new[0].lanes > 1:
+                wide_results = tuple(Var(each.name, each.dtype, width=self.lanes.count) for each in results)
+                self.values.update(zip(results, wide_results, strict=True))
+                return (replace(statement, results=wide_results, values=new),)
+            case Report():
+                return (with_expressions(statement, (mask & new[0], *new[1:])),)
+            case Prefetch():
+                return ()
+        return (with_expressions(statement, new),)
+
+    def branch(
+        self, condition: Expr, body: Body, otherwise: Body, mask: Expr, facts: Facts
+    ) -> Sequence[Stmt]:
+        parts = fold.conjuncts(condition)
+        uniform = fold.conjunction(part for part in parts if part.lanes == 1)
+        if uniform is condition or condition.lanes == 1:
+            return (If(condition, self.body(body, mask, facts), self.body(otherwise, mask, facts)),)
+        named: list[Stmt] = []
+        varying = condition if otherwise else fold.conjunction(part for part in parts if part.lanes > 1)
+        if varying.has & Has.READ:
+            # Named, so that the stores below cannot change it.
+            named = [Let(variable := Var("active", varying.dtype, width=varying.lanes), varying)]
+            varying = variable
+        inner = (
+            *named,
+            *self.body(body, mask & varying, facts),
+            *self.body(otherwise, mask & ~varying, facts),
+        )
+        return inner if otherwise or uniform is TRUE else (If(uniform, inner),)
+
+    def store(self, store: Store, value: Expr, indices: tuple[Expr, ...], mask: Expr, facts: Facts) -> Store:
+        buffer, indices = self.place(store.buffer, indices)
+        if mask is not TRUE and self.always_accessible(buffer, indices, facts):
+            value, mask = fold.select(mask, value, Load(buffer, indices, TRUE)), TRUE
+        return replace(store, buffer=buffer, indices=indices, value=value, mask=mask)
+
+    def place(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Buffer, tuple[Expr, ...]]:
+        return (self.widened[buffer], (*indices, self.lanes)) if buffer in self.widened else (buffer, indices)
+
+    def always_accessible(self, buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> bool:
+        """Whether the lanes that a mask turns off would touch distinct elements that no other thread sees."""
+        pairs = zip(indices, buffer.shape, strict=True)
+        return (
+            buffer in self.private
+            and bool(indices)
+            and simplify(indices[-1] - self.lanes, facts).lanes == 1
+            and all(facts.proves(simplify((index >= 0) & (index < extent), facts)) for index, extent in pairs)
+        )
+
+    def expressions(self, roots: Sequence[Expr], mask: Expr, facts: Facts) -> tuple[Expr, ...]:
+        def mask_load(node: Expr) -> Expr | None:
+            if not isinstance(node, Load):
+                return None
+            buffer, indices = self.place(node.buffer, node.indices)
+            if mask is TRUE or self.always_accessible(buffer, indices, facts):
+                return Load(buffer, indices, node.mask)
+            if all(index.lanes == 1 for index in indices):
+                # The same element for all lanes: its own bounds are a cheaper test than "any lane is on".
+                inside = (
+                    simplify((i >= 0) & (i < extent), facts)
+                    for i, extent in zip(indices, buffer.shape, strict=True)
+                )
+                return Load(buffer, indices, node.mask & fold.conjunction(inside))
+            return Load(buffer, indices, node.mask & mask)
+
+        return rewrite_all(roots, mask_load, None, dict(self.values))

@@ -1,0 +1,64 @@
+"""Lower ``prefetch``: one hint for each cache line that a later iteration will read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tedsl.codegen.bounds import facts_inside
+from tedsl.codegen.homes import Homes
+from tedsl.codegen.placement import Nest
+from tedsl.ir import fold
+from tedsl.ir.dtypes import byte_size
+from tedsl.ir.expr import ZERO, Const, Expr, Has, Var
+from tedsl.ir.interval import interval
+from tedsl.ir.simplify import simplify
+from tedsl.ir.stmt import Body, For, LoopKind, Prefetch
+from tedsl.ir.walk import substitute
+from tedsl.schedules.stage import Lookahead
+
+_LINE_BYTES = 64
+_MOST_UNROLLED_LINES = 8
+
+
+def prefetches(nest: Nest, nests: Sequence[Nest], homes: Homes) -> Iterator[tuple[int, Body]]:
+    """Yield the hints of a stage, each with the number of its loops that stand around them."""
+    for request in nest.stage._prefetches:
+        depth = nest.stage._position(request.axis, "prefetch") + 1
+        if all(loop.kind is not LoopKind.VECTOR for loop in nest.path[: len(nest.outer) + depth]):
+            yield depth, _hints(request, nest, len(nest.outer) + depth, nests, homes)
+
+
+def _hints(request: Lookahead, nest: Nest, depth: int, nests: Sequence[Nest], homes: Homes) -> Body:
+    loop = nest.path[depth - 1]
+    stored = homes.of.get(request.tensor)
+    inside = [each for each in nests if len(each.path) >= depth and each.path[depth - 1] is loop]
+    found = [(reader, read) for reader in inside for read in reader.reads if read.tensor is request.tensor]
+    # Something computed inside a loop has no later part to fetch yet.
+    if (
+        not stored
+        or not found
+        or any(each.outer and each.stage.origin_op is request.tensor.op for each in nests)
+    ):
+        return ()
+    reader, read = min(found, key=lambda pair: any(index.has & Has.READ for index in pair[1].indices))
+    facts, running = facts_inside(reader.path), [each.variable for each in reader.path[depth:]]
+    indices: list[Expr] = []
+    counters: list[tuple[Var, Expr]] = []
+    home = stored[0]
+    for position, index in enumerate(home.indices([substitute(each, reader.point) for each in read.indices])):
+        covered = interval(simplify(index, facts), running, facts)
+        if covered is None:
+            return ()
+        step = _LINE_BYTES // byte_size(home.buffer.dtype) if position == len(home.layout) - 1 else 1
+        counters.append((Var("line"), simplify((covered.last - covered.first) // step + 1)))
+        indices.append(
+            substitute(covered.first, {loop.variable: loop.variable + request.offset})
+            + counters[-1][0] * step
+        )
+    body: Body = (Prefetch(home.buffer, tuple(map(fold.index, indices))),)
+    for counter, count in reversed(counters):
+        short = (
+            isinstance(count, Const) and count.value <= _MOST_UNROLLED_LINES and counter is counters[-1][0]
+        )
+        body = (For(counter, ZERO, count, body, LoopKind.UNROLLED if short else LoopKind.SERIAL),)
+    return body

@@ -1,0 +1,268 @@
+"""Where a stage may be computed and stored: the checks behind the placing primitives.
+
+These refuse what no later call could make right. What depends on later calls, such as whether a
+reader ends up inside the loop, is settled by lowering, which falls back to a placement that is safe.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, cast
+
+from tedsl.ir import fold
+from tedsl.ir.dtypes import BOOL
+from tedsl.ir.expr import TRUE, ZERO, Axis, Const, Expr, Has, Range, Read
+from tedsl.ir.facts import Facts
+from tedsl.ir.simplify import simplify
+from tedsl.ir.stmt import THREAD_INDICES, LoopKind, Scope
+from tedsl.ir.walk import substitute, substitute_all
+from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
+from tedsl.schedules.relations import Align, descendants, extents_down, values_down, values_up
+
+if TYPE_CHECKING:
+    from tedsl.schedules.stage import Place, Stage
+
+_MOST_THREADS = 1024
+
+
+def depth(place: Place) -> int:
+    """Return how many of its stage's loops enclose ``place``."""
+    return place.stage._position(place.axis, "place") + 1
+
+
+def owner(stage: Stage, position: int) -> Stage:
+    """Return the stage whose loop ``stage`` uses at ``position``: itself, or one that it follows."""
+    while stage._with and position < depth(stage._with):
+        stage = stage._with.stage
+    return stage
+
+
+def sharing(stage: Stage, position: int) -> Iterator[Stage]:
+    """Yield ``stage`` and all that follow it through its loop at ``position``."""
+    pending = [stage]
+    while pending:
+        member = pending.pop()
+        yield member
+        pending += [guest for guest in member._guests if guest._with and position < depth(guest._with)]
+
+
+def _hosts(stage: Stage) -> Iterator[Stage]:
+    """Yield ``stage``, the stage that it is computed at or with, and so on outwards."""
+    current: Stage | None = stage
+    while current:
+        yield current
+        place = current._at or current._with
+        current = place.stage if place else current._scan
+
+
+def _shared_storage(stage: Stage) -> str | None:
+    if not isinstance(stage.op, ComputeOp):
+        return f"a {'scan' if isinstance(stage.op, ScanOp) else 'scatter'} is built up in place"
+    for reader in stage._schedule._readers(stage):
+        if isinstance(reader.op, ScanOp) or (
+            isinstance(reader.op, ScatterOp) and reader.op.base.op is stage.origin_op
+        ):
+            return f"it is stored as part of {reader.name!r}"
+    return None
+
+
+def check_own_storage(stage: Stage, primitive: str) -> None:
+    reason = "it is an output" if stage._schedule._is_output(stage) else _shared_storage(stage)
+    if reason:
+        stage._refuse(primitive, f"{reason}; use s.cache_write for a copy that you can place")
+
+
+def check_scope(stage: Stage, scope: Any, primitive: str) -> Scope:
+    name = scope.removesuffix(".dyn") if isinstance(scope, str) else None
+    if name not in ("global", "shared", "local"):
+        stage._refuse(primitive, f'unknown scope {scope!r}; use "global", "shared" or "local"')
+    return cast(Scope, name)
+
+
+def is_movable(stage: Stage) -> bool:
+    """Whether ``stage`` is an ordinary compute, and no part of a scan or a scatter."""
+    return not stage._scan and not _shared_storage(stage)
+
+
+def is_inlinable(stage: Stage) -> bool:
+    return not (_shared_storage(stage) or stage._schedule._is_output(stage) or stage.op.reduction is not None)
+
+
+def check_inline(stage: Stage) -> None:
+    stage._require_loops("inline", inlined_too=True)
+    check_own_storage(stage, "inline")
+    if stage.op.reduction is not None:
+        stage._refuse("inline", "a reduction needs loops of its own; use compute_at")
+    for guest in stage._guests:
+        stage._refuse("inline", f"{guest.name!r} is computed in its loops; move that first")
+
+
+def _check_movable(stage: Stage, place: Place, primitive: str) -> None:
+    hosts = list(_hosts(place.stage))
+    if any(host is stage for host in hosts):
+        stage._refuse(primitive, f"{place.stage.name!r} is already computed in its loops")
+    if stage._scan and not (place.stage._scan is stage._scan):
+        stage._refuse(
+            primitive, f"it reads the state of {stage._scan.name!r}, so it must stay in that scan's step"
+        )
+
+
+def check_compute_at(stage: Stage, place: Place) -> None:
+    if reason := _shared_storage(stage):
+        stage._refuse("compute_at", f"{reason}; use s.cache_write for a copy that you can place")
+    _check_movable(stage, place, "compute_at")
+    schedule, parent = stage._schedule, place.stage
+    position = depth(place) - 1
+    inside = set(sharing(owner(parent, position), position))
+    readers = schedule._readers(stage)
+    if schedule._is_output(stage) and not covers_output(stage, place, _direct_reads(stage)):
+        stage._refuse(
+            "compute_at",
+            f"it is an output, and the iterations of {parent.name!r} down to {place.axis.name} do not each "
+            "read their own part of it; use compute_with, or s.cache_write",
+        )
+    pending, seen = list(readers), set(readers)
+    while pending:
+        reader = pending.pop()
+        if any(host in inside for host in _hosts(reader) if host is reader or not _follows(reader, host)):
+            continue
+        if schedule._is_output(reader) or _shared_storage(reader):
+            legal = ", ".join(f"s[{each.name!r}]" for each in readers) if len(readers) == 1 else "none"
+            stage._refuse(
+                "compute_at",
+                f"{reader.name!r} needs it too, outside the loop {place.axis.name} of {parent.name!r}. "
+                f"Stages that hold all its readers: {legal}. Fuse the readers first, with compute_with, "
+                "or leave it at the root",
+            )
+        fresh = [each for each in schedule._readers(reader) if each not in seen]
+        seen.update(fresh)
+        pending += fresh
+
+
+def _follows(stage: Stage, leader: Stage) -> bool:
+    while stage._with:
+        stage = stage._with.stage
+        if stage is leader:
+            return True
+    return False
+
+
+def _direct_reads(stage: Stage) -> list[tuple[Stage, Read]]:
+    readers = stage._schedule._readers(stage)
+    return [
+        (reader, read) for reader in readers for read in reader.op.reads if read.tensor.op is stage.origin_op
+    ]
+
+
+def covers_output(stage: Stage, place: Place, reads: list[tuple[Stage, Read]]) -> bool:
+    """Whether each element of ``stage`` is read in exactly one iteration of the loops around ``place``."""
+    parent = place.stage
+    if not reads or parent._at or parent._with or parent._scan:
+        return False
+    indices = reads[0][1].indices
+    for reader, read in reads:
+        if reader is not parent or any(a is not b for a, b in zip(read.indices, indices, strict=True)):
+            return False
+    moving = [index for index in indices if index is not ZERO]
+    for index, axis in zip(indices, stage.op.axis, strict=True):
+        whole = (
+            Range(ZERO, fold.index(1)) if index is ZERO else index.dom if isinstance(index, Axis) else None
+        )
+        if whole is None or whole.min is not ZERO or whole.extent is not axis.extent:
+            return False
+    others = descendants(parent._relations, set(parent._roots()).difference(moving))
+    aligned = any(isinstance(relation, Align) for relation in parent._relations)
+    return (
+        len(set(moving)) == len(moving) and not aligned and others.isdisjoint(parent._leaves[: depth(place)])
+    )
+
+
+def check_compute_with(stage: Stage, place: Place) -> None:
+    leader, count = place.stage, depth(place)
+    _check_movable(stage, place, "compute_with")
+    if isinstance(stage.op, ScanOp) or isinstance(leader.op, ScanOp) or stage._scan is not leader._scan:
+        stage._refuse("compute_with", "a scan shares its loops only with the stages of its step")
+    if leader._at and _shared_storage(stage):
+        stage._refuse("compute_with", f"{_shared_storage(stage)}, but {leader.name!r} is computed in parts")
+    if len(stage._leaves) < count:
+        stage._refuse(
+            "compute_with", f"it has {len(stage._leaves)} loops, and would share {count} of {leader.name!r}"
+        )
+    for position, (own, other) in enumerate(zip(stage._leaves[:count], leader._leaves, strict=False)):
+        if own.extent is not other.extent:
+            stage._refuse(
+                "compute_with",
+                f"its loop {own.name} has {own.extent} iterations, but {other.name} of {leader.name!r} has "
+                f"{other.extent}; split and reorder the two alike",
+            )
+        holder = owner(leader, position)
+        loop = holder._leaves[position]
+        kind, tag = holder._kinds.get(loop, LoopKind.SERIAL), holder._threads.get(loop, "")
+        if own in stage._kinds and (stage._kinds[own], stage._threads.get(own, "")) != (kind, tag):
+            stage._refuse(
+                "compute_with", f"{own.name} and {other.name} are marked differently; mark only the leader"
+            )
+        for member in sharing(stage, position):
+            if reason := member._objection(member._leaves[position], kind, tag):
+                member._refuse("compute_with", reason)
+    for producer, reader in (stage, leader), (leader, stage):
+        if isinstance(reader.op, ScatterOp) and reader.op.base.op is producer.origin_op:
+            stage._refuse(
+                "compute_with", f"{producer.name!r} must be complete before {reader.name!r} adds to it"
+            )
+        for each, read in _direct_reads(producer):
+            if each is reader and not _reads_own_iteration(reader, read, producer, count):
+                stage._refuse(
+                    "compute_with",
+                    f"{reader.name!r} reads {read}, which the same iteration of {place.axis.name} has not "
+                    "finished; share fewer loops, or use compute_at",
+                )
+
+
+def _reads_own_iteration(reader: Stage, read: Read, producer: Stage, count: int) -> bool:
+    if not isinstance(producer.op, ComputeOp):
+        return False
+    extents = extents_down(reader._relations, reader._roots())
+    facts = Facts()
+    for leaf in reader._leaves:
+        facts = facts.within(leaf, ZERO, extents[leaf])
+    values, guards = values_up(reader._relations, extents, {leaf: leaf for leaf in reader._leaves})
+    point = {axis: values[axis] + axis.dom.min for axis in reader._roots()}
+    if isinstance(reader.op, ComputeOp) and (reduction := reader.op.reduction) is not None:
+        guards[substitute(reduction.where, point)] = reader._leaves[0]
+    facts = facts.assuming(simplify(fold.conjunction(guards), facts))
+    roots = dict(zip(producer.op.axis, substitute_all(read.indices, point), strict=True))
+    roots |= dict.fromkeys(producer._units, ZERO)
+    written = values_down(producer._relations, extents_down(producer._relations, producer._roots()), roots)
+    return all(
+        own in written and facts.proves(simplify(written[own] == shared, facts))
+        for own, shared in zip(producer._leaves[:count], reader._leaves, strict=False)
+    )
+
+
+def check_predicate(stage: Stage, predicate: Any) -> Expr:
+    """Return the predicate in terms of the thread indices, if it leaves exactly one writer."""
+    sharers = {tag: axis.extent for axis, tag in stage._threads.items() if axis.kind == "reduce"}
+    if not isinstance(predicate, Expr) or predicate.dtype != BOOL or predicate.has & (Has.READ | Has.CALL):
+        stage._refuse(
+            "set_store_predicate", f"expected a condition such as tx.var.equal(0), not {predicate!r}"
+        )
+    for variable in predicate.free:
+        if not (isinstance(variable, Axis) and variable.kind == "thread" and variable.name in sharers):
+            stage._refuse(
+                "set_store_predicate",
+                f"no reduction axis is bound to {variable.name}, so some results would never be written; "
+                "bind first, and test only those threads",
+            )
+    result = substitute(predicate, {variable: THREAD_INDICES[variable.name] for variable in predicate.free})
+    tags = [tag for tag in sharers if THREAD_INDICES[tag] in result.free]
+    counts = [extent.value if isinstance(extent := sharers[tag], Const) else 1 for tag in tags]
+    for point in itertools.islice(itertools.product(*map(range, counts)), _MOST_THREADS):
+        values = {THREAD_INDICES[tag]: fold.index(value) for tag, value in zip(tags, point, strict=True)}
+        if substitute(result, values) is TRUE:
+            # The first thread that qualifies writes alone: the others hold the same value.
+            return fold.conjunction(index == value for index, value in values.items())
+    stage._refuse(
+        "set_store_predicate", f"no thread satisfies `{predicate}`, so the result would never be written"
+    )

@@ -1,0 +1,135 @@
+"""How a stage's loops derive from the axes of its computation.
+
+Every axis counts from 0 here. Going down the relations gives each loop's extent; going up gives
+each axis's value in terms of the loops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from tedsl.ir import fold
+from tedsl.ir.expr import ZERO, Axis, Const, Expr
+from tedsl.ir.simplify import simplify
+from tedsl.lang.tensor import Tensor
+
+
+class Split(NamedTuple):
+    """``parent = outer * extent(inner) + inner``. ``size`` is the inner extent, or else the outer."""
+
+    parent: Axis
+    outer: Axis
+    inner: Axis
+    size: Expr
+    sizes_inner: bool
+
+
+class Fuse(NamedTuple):
+    """``fused = outer * extent(inner) + inner``."""
+
+    outer: Axis
+    inner: Axis
+    fused: Axis
+
+
+class Align(NamedTuple):
+    """``aligned = parent + shift``: a multiple of ``multiple`` wherever the offset in ``tensor`` is one."""
+
+    parent: Axis
+    aligned: Axis
+    multiple: int
+    tensor: Tensor
+
+
+Relation: TypeAlias = Split | Fuse | Align
+
+
+def parents(relation: Relation) -> tuple[Axis, ...]:
+    return (relation.outer, relation.inner) if isinstance(relation, Fuse) else (relation.parent,)
+
+
+def children(relation: Relation) -> tuple[Axis, ...]:
+    match relation:
+        case Split(_, outer, inner):
+            return outer, inner
+        case Fuse(_, _, child) | Align(_, child):
+            return (child,)
+
+
+def descendants(relations: Sequence[Relation], axes: Iterable[Axis]) -> set[Axis]:
+    """Return ``axes`` and every axis made from them."""
+    found = set(axes)
+    for relation in relations:
+        if not found.isdisjoint(parents(relation)):
+            found.update(children(relation))
+    return found
+
+
+def split_extents(extent: Expr, size: Expr, sizes_inner: bool) -> tuple[Expr, Expr]:
+    other = simplify(fold.ceil_divide(extent, size))
+    return (other, size) if sizes_inner else (size, other)
+
+
+def extents_down(
+    relations: Sequence[Relation], roots: Mapping[Axis, Expr], shift: Expr = ZERO
+) -> dict[Axis, Expr]:
+    """Return the extent of every axis, given those of the computation's own."""
+    extents = dict(roots)
+    for relation in relations:
+        match relation:
+            case Split(parent, outer, inner, size, sizes_inner):
+                extents[outer], extents[inner] = split_extents(extents[parent], size, sizes_inner)
+            case Fuse(outer, inner, fused):
+                extents[fused] = simplify(extents[outer] * extents[inner])
+            case Align(parent, aligned, multiple):
+                extents[aligned] = simplify(
+                    extents[parent] + (shift if isinstance(shift, Const) else multiple - 1)
+                )
+    return extents
+
+
+def values_up(
+    relations: Sequence[Relation],
+    extents: Mapping[Axis, Expr],
+    leaves: Mapping[Axis, Expr],
+    shift: Expr = ZERO,
+) -> tuple[dict[Axis, Expr], dict[Expr, Axis]]:
+    """Return the value of every axis, and the guards that keep an axis within its extent."""
+    values = dict(leaves)
+    guards: dict[Expr, Axis] = {}
+    for relation in reversed(relations):
+        match relation:
+            case Split(parent, outer, inner):
+                values[parent] = values[outer] * extents[inner] + values[inner]
+            case Fuse(outer, inner, fused):
+                values[outer], values[inner] = values[fused] // extents[inner], values[fused] % extents[inner]
+                continue
+            case Align(parent, aligned):
+                values[parent] = values[aligned] - shift
+                guards[values[parent] >= 0] = parent
+        guards[values[parent] < extents[parent]] = parent
+    return values, guards
+
+
+def values_down(
+    relations: Sequence[Relation],
+    extents: Mapping[Axis, Expr],
+    roots: Mapping[Axis, Expr],
+    shift: Expr = ZERO,
+) -> dict[Axis, Expr]:
+    """Invert ``values_up``: return the iteration of each loop that visits the point ``roots``."""
+    values = dict(roots)
+    for relation in relations:
+        if all(parent in values for parent in parents(relation)):
+            match relation:
+                case Split(parent, outer, inner):
+                    values[outer], values[inner] = (
+                        values[parent] // extents[inner],
+                        values[parent] % extents[inner],
+                    )
+                case Fuse(outer, inner, fused):
+                    values[fused] = values[outer] * extents[inner] + values[inner]
+                case Align(parent, aligned):
+                    values[aligned] = values[parent] + shift
+    return values

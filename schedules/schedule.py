@@ -1,0 +1,190 @@
+"""A schedule: a stage for each operation of a graph, and the trace of what was done to them."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Sequence
+from typing import Any
+
+from tedsl.errors import ScheduleError, located
+from tedsl.ir import fold
+from tedsl.ir.expr import Axis, Role, Var
+from tedsl.ir.names import Names
+from tedsl.lang.graph import as_operations, topological_order
+from tedsl.lang.tensor import LoopOp, Operation, ScanOp, Tensor
+from tedsl.schedules import restructure
+from tedsl.schedules.stage import Stage
+from tedsl.schedules.trace import Recorder, Trace, recorded
+
+
+class Schedule:
+    """How to compute some outputs. ``s[tensor]``, ``s[op]`` and ``s[name]`` give a stage."""
+
+    def __init__(self, outputs: Sequence[Operation]) -> None:
+        self._schedule = self
+        self._replacements: dict[Tensor, Tensor] = {}
+        """What ``rewrite`` made of each tensor that was asked for."""
+        self._given = tuple(outputs)
+        self._start(outputs)
+        self._recorder = Recorder(self)
+
+    def _start(self, outputs: Sequence[Operation]) -> None:
+        self.outputs = tuple(dict.fromkeys(outputs))
+        self._outputs = frozenset(outputs)
+        self._stages: dict[Operation, Stage] = {}
+        self._named: dict[str, Stage] = {}
+        self._names = Names((*keyword.kwlist, "s", "te", "outputs"))
+        self._reading: dict[Operation, dict[Stage, None]] = {}
+        for op in topological_order(outputs):
+            stage = self._add(op)
+            if isinstance(op, ScanOp):
+                self._enclose(stage, op)
+        for stage in self._stages.values():
+            for user in (*self._readers(stage), *([None] if self._is_output(stage) else [])):
+                if stage._scan and not (user and stage._scan in (user, user._scan)):
+                    raise ScheduleError(
+                        located(
+                            f"{stage.name!r} exists only within a step of {stage._scan.name!r}; use the scan's result"
+                        )
+                    )
+
+    def _enclose(self, scan: Stage, op: ScanOp) -> None:
+        for member in (*(state.op for state in op.state), *op.cell):
+            stage = self._stages.get(member) or self._add(member)
+            if stage._scan:
+                raise ScheduleError(located(f"{stage.name!r} belongs to two scans; give each its own state"))
+            stage._scan = scan
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """Every stage, inputs too, producers first."""
+        order = topological_order(self.outputs, lambda op: self._stages[op].op.input_tensors)
+        return tuple(self._stages[op] for op in order)
+
+    @property
+    def sizes(self) -> tuple[Var, ...]:
+        """The symbolic sizes, in an order that the graph's structure fixes."""
+        found: dict[Var, None] = {}
+        for op in topological_order(self._given):
+            reduced = op.reduce_axis if isinstance(op, LoopOp) else ()
+            for extent in (*map(fold.index, op.shape), *(axis.extent for axis in reduced)):
+                found |= dict.fromkeys(sorted(extent.free, key=lambda variable: variable.serial))
+        return tuple(variable for variable in found if variable.role is Role.SIZE)
+
+    @property
+    def trace(self) -> Trace:
+        """The primitives applied so far: it prints as Python, saves as JSON, and replays."""
+        return self._recorder.trace()
+
+    def __getitem__(self, key: Tensor | Operation | str) -> Stage:
+        if isinstance(key, Operation):
+            key = key.output(0)
+        found = None
+        if isinstance(key, Tensor):
+            found = self._stages.get(self._replacements.get(key, key).op)
+        elif isinstance(key, str):
+            found = self._named.get(key)
+        if found is None:
+            cause = "a rewrite replaced it, or " if self._replacements else ""
+            raise ScheduleError(
+                located(
+                    f"this schedule has no stage for {getattr(key, 'name', key)!r}: {cause}its outputs "
+                    f"({', '.join(op.name for op in self._given)}) do not depend on it. List it among them"
+                )
+            )
+        return found
+
+    def __repr__(self) -> str:
+        return "\n".join(["Schedule(", *(f"    {s}," for s in self.stages if isinstance(s.op, LoopOp)), ")"])
+
+    @recorded
+    def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
+        """Return a copy of ``tensor``, in ``scope``, which ``readers`` now read in its place."""
+        stages = [each if isinstance(each, Stage) else self[each] for each in _listed(readers)]
+        return restructure.cache_read(
+            self[tensor], self._tensor(tensor), scope, [self[s.origin_op] for s in stages]
+        )
+
+    @recorded
+    def cache_write(self, tensor: Any, scope: str) -> Any:
+        """Return a tensor, in ``scope``, that does the computing; ``tensor`` becomes a copy of it.
+
+        For an operation with several outputs, or a list of them, return a tuple.
+        """
+        stages = {self[each] for each in _listed(tensor)}
+        if len(stages) != 1:
+            raise ScheduleError(located("cache_write takes one tensor, or the outputs of one compute"))
+        caches = restructure.cache_write(stages.pop(), scope)
+        return caches if len(caches) > 1 or isinstance(tensor, list | tuple) else caches[0]
+
+    @recorded
+    def rfactor(self, tensor: Tensor, axis: Axis, factor_axis: int = 0) -> Any:
+        """Return partial results, one for each iteration of ``axis``; ``tensor`` now reduces those.
+
+        ``factor_axis`` is the place of the new axis. A tuple reduction gives a tuple.
+        """
+        partials = restructure.rfactor(self[tensor], axis, factor_axis)
+        return partials if len(partials) > 1 else partials[0]
+
+    @recorded
+    def rewrite(self, name: str) -> bool:
+        """Apply an algebraic rewrite to the whole graph, and return whether it changed anything.
+
+        Rewrites come before all other primitives. Outputs keep their identity; other stages may be replaced.
+        """
+        from tedsl.algebra import REWRITES
+
+        if not isinstance(name, str) or name not in REWRITES:
+            raise ScheduleError(located(f"unknown rewrite {name!r}; use one of {', '.join(REWRITES)}"))
+        if any(step["primitive"] != "rewrite" for step in self._recorder.steps):
+            raise ScheduleError(
+                located(f"rewrite({name!r}) replaces stages, so it must come before other primitives")
+            )
+        given = [tensor for op in self._given for tensor in op.outputs]
+        before = [self._replacements.get(tensor, tensor) for tensor in given]
+        after = list(REWRITES[name](before))
+        if all(new is old for new, old in zip(after, before, strict=True)):
+            return False
+        self._start([tensor.op for tensor in after])
+        self._replacements = dict(zip(given, after, strict=True))
+        return True
+
+    def _tensor(self, tensor: Any) -> Tensor:
+        """Return the tensor of this schedule that a user's stands for."""
+        if not isinstance(tensor, Tensor):
+            raise ScheduleError(located(f"expected a tensor, not {tensor!r}"))
+        self[tensor]
+        return self._replacements.get(tensor, tensor)
+
+    def _add(self, op: Operation) -> Stage:
+        stage = Stage(self, op, len(self._stages), self._names.fresh(op.name))
+        self._stages[op] = self._named[stage.name] = stage
+        self._reading[op] = {}
+        for tensor in op.input_tensors:
+            self._reading[tensor.op][stage] = None
+        return stage
+
+    def _redefine(self, stage: Stage, op: Operation) -> None:
+        for tensor in stage.op.input_tensors:
+            self._reading[tensor.op].pop(stage, None)
+        stage.op = op
+        for tensor in op.input_tensors:
+            self._reading[tensor.op][stage] = None
+
+    def _readers(self, stage: Stage) -> list[Stage]:
+        return list(self._reading[stage.origin_op])
+
+    def _is_output(self, stage: Stage) -> bool:
+        return stage.origin_op in self._outputs
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def create_schedule(ops: Any) -> Schedule:
+    """Return the plain schedule of some outputs (operations or tensors): each stage whole, in serial loops."""
+    outputs = as_operations(ops)
+    if not outputs:
+        raise ScheduleError(located("a schedule needs at least one output"))
+    return Schedule(outputs)

@@ -1,0 +1,69 @@
+"""Rough sizes and costs, from which templates make their decisions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from tedsl.ir import fold
+from tedsl.ir.dtypes import INDEX, byte_size
+from tedsl.ir.expr import ONE, Axis, Binary, Call, Const, Expr, Reduce, Select
+from tedsl.ir.walk import post_order, substitute
+from tedsl.lang.tensor import Extent, Tensor
+
+TYPICAL_SIZE = 2048
+"""What a symbolic size is taken to be."""
+TRANSCENDENTAL = 16
+_SIMPLE_FUNCTIONS = {
+    "negate": 0,
+    "not": 0,
+    "abs": 1,
+    "copysign": 1,
+    "fma": 1,
+    "round_to_storage": 2,
+    "sqrt": 6,
+}
+
+
+def estimate(extent: Extent) -> int:
+    value = fold.index(extent)
+    if not isinstance(value, Const):
+        value = substitute(value, dict.fromkeys(value.free, fold.index(TYPICAL_SIZE)))
+    return max(value.value, 0) if isinstance(value, Const) else TYPICAL_SIZE
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    return math.prod(estimate(axis.extent) for axis in axes)
+
+
+def is_constant(axes: Iterable[Axis]) -> bool:
+    return all(isinstance(axis.extent, Const) for axis in axes)
+
+
+def moving(axes: Iterable[Axis]) -> list[Axis]:
+    """Leave out the axes of one iteration."""
+    return [axis for axis in axes if axis.extent is not ONE]
+
+
+def tensor_bytes(tensor: Tensor) -> int:
+    return math.prod(map(estimate, tensor.shape)) * byte_size(tensor.dtype)
+
+
+def arithmetic_cost(roots: Sequence[Expr]) -> int:
+    """Count vector instructions for one element, apart from loads and index arithmetic."""
+    return sum(map(_cost, post_order(roots)))
+
+
+def _cost(node: Expr) -> int:
+    match node:
+        case Call(function):
+            return _SIMPLE_FUNCTIONS.get(
+                function, 1 if function in fold.ROUNDING_FUNCTIONS else TRANSCENDENTAL
+            )
+        case Binary("/"):
+            return 6
+        case Binary():
+            return node.dtype != INDEX
+        case Reduce(reducer, index=0):
+            return arithmetic_cost(reducer.results)
+    return isinstance(node, Select)

@@ -1,0 +1,116 @@
+"""The graph that remains after inlining: what each stored stage reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tedsl.ir.expr import Axis, Binary, Cast, Expr, Read
+from tedsl.ir.walk import reads
+from tedsl.lang.tensor import ComputeOp, LoopOp, Tensor
+from tedsl.schedules.inlining import expanded
+from tedsl.schedules.schedule import Schedule
+from tedsl.schedules.stage import Stage
+from tedsl.schedules.templates.costs import arithmetic_cost, moving, volume
+
+
+@dataclass(eq=False)
+class Node:
+    """A stored stage, or an input, which has no axes."""
+
+    stage: Stage
+    number: int
+    spatial: tuple[Axis, ...] = ()
+    reduced: tuple[Axis, ...] = ()
+    cost: int = 0
+    """Instructions for each iteration, loads and stores included."""
+    reads: dict[Node, list[Read]] = field(default_factory=dict)
+    """By producer. A scan or a scatter also has producers that it takes whole, without a read."""
+    readers: list[Node] = field(default_factory=list)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.spatial + self.reduced
+
+    @property
+    def is_input(self) -> bool:
+        return not isinstance(self.stage.op, LoopOp)
+
+    @property
+    def is_output(self) -> bool:
+        return self.stage._schedule._is_output(self.stage)
+
+    @property
+    def work(self) -> int:
+        return volume(self.axes) * self.cost
+
+    def all_reads(self) -> list[Read]:
+        return [read for each in self.reads.values() for read in each]
+
+
+def flow_graph(schedule: Schedule) -> list[Node]:
+    """Return the inputs and the stored stages, producers first."""
+    nodes: dict[Stage, Node] = {}
+    for stage in schedule.stages:
+        if stage._inlined:
+            continue
+        node = nodes[stage] = Node(stage, len(nodes))
+        if isinstance(op := stage.op, LoopOp):
+            values = expanded(stage)
+            found = reads(values)
+            node.spatial, node.reduced = op.axis, op.reduce_axis
+            node.cost = arithmetic_cost(values) + len(found) + 1
+            for tensor in () if isinstance(op, ComputeOp) else op.input_tensors:
+                if schedule[tensor] in nodes:
+                    node.reads[nodes[schedule[tensor]]] = []
+            for read in found:
+                node.reads.setdefault(nodes[schedule[read.tensor]], []).append(read)
+            for producer in node.reads:
+                producer.readers.append(node)
+    return list(nodes.values())
+
+
+def private_readers(tensor: Tensor, stored: Sequence[Stage]) -> list[Stage]:
+    """Return the stages that read ``tensor`` on behalf of ``stored`` alone: those, or stages inlined into them."""
+    schedule = stored[0]._schedule
+    private = dict.fromkeys(stored, True)
+    for stage in reversed(schedule.stages):
+        if stage._inlined:
+            private[stage] = all(private.get(reader, False) for reader in schedule._readers(stage))
+    return [
+        stage
+        for stage, own in private.items()
+        if own and any(read.tensor is tensor for read in stage.op.reads)
+    ]
+
+
+def contraction_operands(stage: Stage) -> tuple[Read, Read] | None:
+    """For a sum of products in which each factor is reused along an axis that it lacks, return the two.
+
+    The second is the one that varies along the result's last axis, if only one does.
+    """
+    reduction = stage.op.reduction if isinstance(stage.op, ComputeOp) else None
+    if reduction is None or reduction.reducer.operator != "+" or not moving(reduction.axes):
+        return None
+    match _uncast(reduction.values[0]):
+        case Binary("*", left, right):
+            a, b = _uncast(left), _uncast(right)
+        case _:
+            return None
+    spatial = moving(stage.op.axis)
+    if (
+        not isinstance(a, Read)
+        or not isinstance(b, Read)
+        or a.free.isdisjoint(reduction.axes)
+        or b.free.isdisjoint(reduction.axes)
+    ):
+        return None
+    if not (a.free - b.free) & set(spatial) or not (b.free - a.free) & set(spatial):
+        return None
+    return (b, a) if spatial[-1] in a.free - b.free else (a, b)
+
+
+def _uncast(value: Expr) -> Expr:
+    while isinstance(value, Cast):
+        value = value.value
+    return value

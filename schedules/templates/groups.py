@@ -1,0 +1,236 @@
+"""Find the stages that can run together, row by row, from how they index each other.
+
+A group has some *row* dimensions. Each member has one axis for each, and for one row it reads only
+that same row of the other members. Its other axes are its own inner loops.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tedsl.ir import fold
+from tedsl.ir.expr import ZERO, Axis, Expr, Read
+from tedsl.schedules.templates.costs import moving, volume
+from tedsl.schedules.templates.flow import Node
+
+Rows = tuple[Axis, ...]
+
+_MOST_MEMBERS = 32
+
+
+@dataclass(eq=False)
+class Group:
+    """``rows`` maps each member, producers first, to its row axes.
+
+    A member that *reduces across rows* keeps the first ``kept`` row dimensions and reduces the others.
+    It is complete only when the whole group is, so no member reads it.
+    """
+
+    anchor: Node
+    rows: dict[Node, Rows]
+    kept: int = 0
+
+    def inner(self, node: Node) -> list[Axis]:
+        """Return a member's other axes, leaving out those of one iteration."""
+        own = set(self.rows[node])
+        return [axis for axis in moving(node.axes) if axis not in own]
+
+    def reduces_across_rows(self, node: Node) -> bool:
+        return _crosses(self.rows[node])
+
+    def passes(self) -> dict[Node, int]:
+        """Number the sweeps along a row. Members of one sweep need only the same element of each other."""
+        numbers: dict[Node, int] = {}
+        for node in self.rows:
+            earlier = [
+                numbers[each] + (not self.same_element(node, each)) for each in node.reads if each in numbers
+            ]
+            numbers[node] = max(earlier, default=0)
+        return numbers
+
+    def same_element(self, reader: Node, producer: Node) -> bool:
+        """Whether ``reader`` runs over the inner axes of ``producer``, in order, and reads it just there."""
+        theirs, own = self.inner(producer), self.inner(reader)
+        if not theirs or moving(producer.reduced):
+            return not theirs
+        found = _reader_rows(_positions(producer, tuple(theirs)), reader.reads[producer], tuple(theirs))
+        return (
+            found is not None
+            and len(found) == len(own)
+            and all(a is b for a, b in zip(found, own, strict=True))
+        )
+
+    def is_internal(self, node: Node) -> bool:
+        """Whether only members need the node, so that one row of it at a time is enough."""
+        return not node.is_output and all(reader in self.rows for reader in node.readers)
+
+
+def find_groups(
+    nodes: Sequence[Node], eligible: Callable[[Node], bool], by_rows: Callable[[Node], bool]
+) -> list[Group]:
+    """Put each ``eligible`` node in one group, so that the groups can run one after another.
+
+    The heaviest reductions go first. One that ``by_rows`` accepts makes its spatial axes the rows. Any
+    other node makes all its axes the rows, and gathers the stages that go element by element with it.
+    """
+    free = {node: None for node in nodes if not node.is_input and eligible(node)}
+    reductions = [node for node in free if moving(node.reduced) and moving(node.spatial) and by_rows(node)]
+    order = _Order(nodes)
+    groups = []
+    for anchor in (*sorted(reductions, key=_weight), *sorted(free, key=_weight)):
+        if anchor in free:
+            whole_rows = any(anchor is each for each in reductions)
+            rows = tuple(moving(anchor.spatial if whole_rows else anchor.axes))
+            kept = len(moving(anchor.spatial)) if _crosses(rows) else 0
+            group = _grow(Group(anchor, {anchor: rows}, kept), free, order, narrow=not whole_rows)
+            for member in group.rows:
+                del free[member]
+            order.merge(list(group.rows))
+            groups.append(group)
+    return sorted(groups, key=lambda group: group.anchor.number)
+
+
+def _weight(node: Node) -> tuple[int, bool, bool]:
+    reduced = set(node.reduced)
+    along_memory = any(
+        read.indices and not reduced.isdisjoint(read.indices[-1].free) for read in node.all_reads()
+    )
+    return -volume(node.axes), not reduced, not along_memory
+
+
+def _crosses(rows: Rows) -> bool:
+    return any(axis.kind == "reduce" for axis in rows)
+
+
+class _Order:
+    """Which nodes lie before and after which, as bit sets, with finished groups counted as one node."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.nodes = nodes
+        self.before = [1 << node.number for node in nodes]
+        self.after = list(self.before)
+        for node in nodes:
+            for producer in node.reads:
+                self.before[node.number] |= self.before[producer.number]
+        for node in reversed(nodes):
+            for reader in node.readers:
+                self.after[node.number] |= self.after[reader.number]
+
+    def reach(self, members: Sequence[Node]) -> tuple[int, int]:
+        before = after = 0
+        for member in members:
+            before, after = before | self.before[member.number], after | self.after[member.number]
+        return before, after
+
+    def between(self, members: Sequence[Node]) -> list[Node]:
+        before, after = self.reach(members)
+        return self._listed(before & after)
+
+    def merge(self, members: Sequence[Node]) -> None:
+        if len(members) > 1:
+            before, after = self.reach(members)
+            for node in self._listed(after):
+                self.before[node.number] |= before
+            for node in self._listed(before):
+                self.after[node.number] |= after
+
+    def _listed(self, bits: int) -> list[Node]:
+        return [self.nodes[number] for number, bit in enumerate(reversed(f"{bits:b}")) if bit == "1"]
+
+
+def _grow(group: Group, free: dict[Node, None], order: _Order, narrow: bool) -> Group:
+    """Add the largest candidates first, each with everything that must run between it and the members."""
+    candidates = _candidates(group, free, narrow) if group.rows[group.anchor] else group.rows
+    for node in sorted(candidates, key=lambda node: -volume(node.axes)):
+        if node not in group.rows:
+            needed = order.between([*group.rows, node])
+            if len(needed) <= _MOST_MEMBERS and all(each in candidates for each in needed):
+                rows = {each: candidates[each] for each in needed}
+                if all(_fits(each, rows) for each in needed):
+                    group.rows = rows
+    return group
+
+
+def _fits(node: Node, rows: dict[Node, Rows]) -> bool:
+    """Whether ``node`` reads only its own row of each member."""
+    for producer in rows.keys() & node.reads.keys():
+        if _crosses(rows[producer]):
+            return False
+        pairs = list(zip(_positions(producer, rows[producer]), rows[node], strict=True))
+        if any(
+            read.indices[position] is not axis for read in node.reads[producer] for position, axis in pairs
+        ):
+            return False
+    return True
+
+
+def _positions(node: Node, rows: Rows) -> tuple[int, ...]:
+    places = {axis: position for position, axis in enumerate(node.spatial)}
+    return tuple(places[axis] for axis in rows)
+
+
+def _candidates(group: Group, free: dict[Node, None], narrow: bool) -> dict[Node, Rows]:
+    """Follow the rows through reads, in both directions, and across the tensors that two stages share."""
+    found = dict(group.rows)
+    model = found[group.anchor]
+    pending = collections.deque(found)
+    followed: set[Node] = set()
+
+    def offer(node: Node, rows: Rows | None) -> None:
+        if rows is None or node in found or node not in free or len(found) > 2 * _MOST_MEMBERS:
+            return
+        if narrow and len(moving(node.axes)) > len(rows):
+            return
+        if _crosses(rows):
+            kinds = [axis.kind == "spatial" for axis in rows]
+            if kinds != [k < group.kept for k in range(len(rows))] or len(moving(node.spatial)) > group.kept:
+                return
+        found[node] = rows
+        pending.append(node)
+
+    def offer_readers(producer: Node, positions: tuple[int, ...]) -> None:
+        if producer not in followed:
+            followed.add(producer)
+            for reader in producer.readers:
+                offer(reader, _reader_rows(positions, reader.reads[producer], model))
+
+    while pending:
+        node = pending.popleft()
+        if not _crosses(found[node]):
+            offer_readers(node, _positions(node, found[node]))
+        for producer, reads in node.reads.items():
+            if (positions := _producer_positions(found[node], reads)) is not None:
+                if producer in free:
+                    offer(producer, tuple(producer.spatial[k] for k in positions))
+                if narrow or len(reads[0].indices) > len(positions):
+                    offer_readers(producer, positions)
+    return found
+
+
+def _reader_rows(positions: tuple[int, ...], reads: Sequence[Read], model: Rows) -> Rows | None:
+    """Return the reader's axes that stand, alone and whole, at ``positions`` in every one of ``reads``."""
+    options = {tuple(id(read.indices[k]) for k in positions) for read in reads}
+    if len(options) != 1:
+        return None
+    indices: list[Expr] = [reads[0].indices[k] for k in positions]
+    rows = tuple(
+        index
+        for index, like in zip(indices, model, strict=True)
+        if isinstance(index, Axis) and index.dom.min is ZERO and index.extent is like.extent
+    )
+    return rows if len(set(rows)) == len(model) else None
+
+
+def _producer_positions(rows: Rows, reads: Sequence[Read]) -> tuple[int, ...] | None:
+    if not reads or any(axis.dom.min is not ZERO for axis in rows):
+        return None
+    first = reads[0]
+    places = {index: position for position, index in enumerate(first.indices)}
+    if not all(
+        axis in places and fold.index(first.tensor.shape[places[axis]]) is axis.extent for axis in rows
+    ):
+        return None
+    positions = tuple(places[axis] for axis in rows)
+    return positions if _reader_rows(positions, reads, rows) else None
