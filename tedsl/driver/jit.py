@@ -9,7 +9,6 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -63,13 +62,13 @@ class _Variant(NamedTuple):
     output_types: list[tuple[str, int]]
 
 
-@dataclass
 class _Family:
     """The kernels for calls that differ only in their arrays' leading extents."""
 
-    variants: list[_Variant] = field(default_factory=list)
-    seen: list[Extents] = field(default_factory=list)
-    needs_constant_shapes: bool = False
+    def __init__(self) -> None:
+        self.variants: list[_Variant] = []
+        self.seen: list[Extents] = []
+        self.needs_constant_shapes = False
 
     def find(self, extents: Extents) -> _Variant | None:
         return next((variant for variant in self.variants if accepts(variant.pattern, extents)), None)
@@ -100,7 +99,7 @@ class Jitted:
         self._function = function
         self._target = None if target is None else parse_target(target)
         self._convention = Convention(function, static_argnames, donate_argnums)
-        self._rewrites = tuple(rewrites) if isinstance(rewrites, (list, set, frozenset)) else rewrites
+        self._rewrites = sorted(rewrites, key=str) if isinstance(rewrites, (set, frozenset)) else rewrites
         self._dynamic_batch = dynamic_batch
         self._locks: dict[int, threading.RLock] = {}
         self.compile_count = 0

@@ -10,7 +10,9 @@ from tedsl.driver.build import cached_kernel, compile_function
 from tedsl.driver.scheduling import recorded_choices
 from tedsl.errors import ScheduleError
 from tedsl.ir.expr import Var
+from tedsl.lang import tag
 from tedsl.lang.fingerprint import fingerprint
+from tedsl.lang.graph import topological_order
 from tedsl.lang.tensor import Tensor, same_shape
 from tedsl.runtime.kernel import Kernel
 from tedsl.target import Target
@@ -18,6 +20,8 @@ from tedsl.target import Target
 if TYPE_CHECKING:
     from tedsl.ir.stmt import Function
     from tedsl.schedules.schedule import Schedule
+
+_BUILT_IN_TAGS = {"", *(getattr(tag, name) for name in tag.__all__)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +58,9 @@ class Program:
         donated = [position for position, each in enumerate(self.inputs) if each in set(self.donated)]
         options = ascii([sorted((chosen or {}).items()), self.rewrites, donated])
         key = ["jit", self.name, fingerprint(self.outputs, self.args), options]
+        if not {op.tag for op in topological_order(each.op for each in self.outputs)} <= _BUILT_IN_TAGS:
+            # A user's template may schedule this tag, and only the schedule shows what it does.
+            key.append(self.schedule(chosen).trace.to_json())
         return cached_kernel(key, self.target, lambda: compile_function(self._lower(chosen), self.target))
 
     def _chosen(self, choices: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
