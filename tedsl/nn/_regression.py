@@ -25,10 +25,13 @@ def _of_error(
     return elementwise(lambda x, y, *rest: formula(x - y, *rest), *operands, name="losses")
 
 
-def _weighted_mean(losses: Tensor, weight: Tensor | None, reduction: str, name: str) -> Tensor:
+def _weight(weight: Any, input: Tensor, name: str) -> Any:
+    return None if weight is None else factor(weight, as_tensor(input, name), f"the weight of {name}")
+
+
+def _weighted_mean(losses: Tensor, weight: Any, reduction: str) -> Tensor:
     if weight is None:
         return reduced(losses, reduction)
-    weight = as_tensor(factor(weight, losses, f"the weight of {name}"), name)
     return reduced(losses * weight, reduction, lambda: ops.sum(ops.broadcast_to_like(weight, losses)))
 
 
@@ -42,7 +45,7 @@ def mse_loss(
 ) -> Tensor:
     """Return ``weight * (input - target) ** 2``, from **values**. The mean divides by ``sum(weight)``."""
     losses = _of_error(lambda error: error * error, input, target, "mse_loss")
-    return _weighted_mean(losses, weight, chosen(reduction, size_average, reduce), "mse_loss")
+    return _weighted_mean(losses, _weight(weight, input, "mse_loss"), chosen(reduction, size_average, reduce))
 
 
 def l1_loss(
@@ -55,7 +58,7 @@ def l1_loss(
 ) -> Tensor:
     """Return ``weight * |input - target|``, from **values**. The mean divides by ``sum(weight)``."""
     losses = _of_error(abs, input, target, "l1_loss")
-    return _weighted_mean(losses, weight, chosen(reduction, size_average, reduce), "l1_loss")
+    return _weighted_mean(losses, _weight(weight, input, "l1_loss"), chosen(reduction, size_average, reduce))
 
 
 def smooth_l1_loss(
@@ -90,9 +93,7 @@ def huber_loss(
         return fold.select(abs(error) <= delta, 0.5 * (error * error), delta * (abs(error) - 0.5 * delta))
 
     losses = _of_error(loss, input, target, "huber_loss", option(delta, "delta", 0, above=True))
-    if weight is not None:
-        losses = losses * factor(weight, losses, "the weight of huber_loss")
-    return reduced(losses, reduction)
+    return reduced(losses if weight is None else losses * _weight(weight, input, "huber_loss"), reduction)
 
 
 def poisson_nll_loss(

@@ -145,11 +145,11 @@ def _triangle(x: Tensor, keeps: Callable[[Expr], Expr], name: str) -> Tensor:
     return compute(x.shape, lambda *i: fold.select(keeps(i[-1] - i[-2]), x(*i), zero), name, tag.ELEMWISE)
 
 
-def tril(x: Tensor, k: int = 0) -> Tensor:
+def tril(x: Tensor, k: int | Expr = 0) -> Tensor:
     """Return ``x`` with zeros above the ``k``-th diagonal of its last two axes."""
     return _triangle(x, lambda diagonal: diagonal <= k, "tril")
 
 
-def triu(x: Tensor, k: int = 0) -> Tensor:
+def triu(x: Tensor, k: int | Expr = 0) -> Tensor:
     """Return ``x`` with zeros below the ``k``-th diagonal of its last two axes."""
     return _triangle(x, lambda diagonal: diagonal >= k, "triu")

@@ -45,8 +45,8 @@ def _steps(x: Tensor, key: slice, extent: Extent) -> tuple[Expr, int, Expr]:
         raise ShapeError(located(f"a slice of {x.name!r} needs a Python integer other than 0 as its step"))
     start, stop, step = (_within_reach(each) for each in (key.start, key.stop, step))
     if step < 0:
-        mirrored = slice(*(None if bound is None else -1 - bound for bound in (start, stop)), -step)
-        first, _, length = _steps(x, mirrored, extent)
+        start, stop = (None if bound is None else -1 - bound for bound in (start, stop))
+        first, _, length = _steps(x, slice(start, stop, -step), extent)
         return extent - 1 - first, step, length
     first = fold.index(0) if start is None else _from_front(start, start, fold.maximum(extent + start, 0))
     end = extent if stop is None else _from_front(stop, fold.minimum(stop, extent), extent + stop)

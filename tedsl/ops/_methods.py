@@ -18,18 +18,16 @@ def _loose_or_packed(function: Callable[[Tensor, Any], Tensor], nothing: Any) ->
     return method
 
 
+_UNCHANGED: tuple[Callable[..., Any], ...] = (
+    _cumulative.cumprod, _cumulative.cumsum, _elementwise.clip, _gathers.take, _reductions.all,
+    _reductions.any, _reductions.argmax, _reductions.argmin, _reductions.max, _reductions.mean,
+    _reductions.min, _reductions.prod, _reductions.std, _reductions.sum, _reductions.var, _shapes.ravel,
+    _shapes.squeeze, _shapes.swapaxes, _indexing.getitem, _contractions.matmul,
+)  # fmt: skip
+
 METHODS: dict[str, Callable[..., Any]] = {
-    "getitem": _indexing.getitem,
-    "matmul": _contractions.matmul,
+    **{function.__name__: function for function in _UNCHANGED},
     "reshape": _loose_or_packed(_shapes.reshape, ()),
     "transpose": _loose_or_packed(_shapes.transpose, None),
     "flatten": _shapes.ravel,
-} | {
-    function.__name__: function
-    for function in (
-        _cumulative.cumprod, _cumulative.cumsum, _elementwise.clip, _gathers.take, _reductions.all,
-        _reductions.any, _reductions.argmax, _reductions.argmin, _reductions.max, _reductions.mean,
-        _reductions.min, _reductions.prod, _reductions.std, _reductions.sum, _reductions.var, _shapes.ravel,
-        _shapes.squeeze, _shapes.swapaxes,
-    )
-}  # fmt: skip
+}

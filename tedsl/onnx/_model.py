@@ -1,0 +1,99 @@
+"""``from_onnx``: a model as tensors that can be scheduled and differentiated."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tedsl import ops
+from tedsl.errors import DTypeError, ShapeError, located
+from tedsl.ir.dtypes import numpy_dtype
+from tedsl.lang.declare import placeholder, var
+from tedsl.lang.tensor import Extent, Tensor
+from tedsl.onnx._graph import Graph
+from tedsl.ops._arguments import as_tensor
+from tedsl.ops._creation import MOST_CONSTANTS
+
+
+class Model:
+    """An imported graph. Each attribute is a dict by ONNX name, in the model's order."""
+
+    inputs: dict[str, Tensor]
+    """A placeholder for each input."""
+    parameters: dict[str, Tensor]
+    """A placeholder for each weight, and each other constant that was not folded into the graph."""
+    arrays: dict[str, Any]
+    """The value of each parameter."""
+    outputs: dict[str, Tensor]
+    sizes: dict[str, Extent]
+    """The variable of each named dimension."""
+
+    def __init__(
+        self, graph: Graph, shapes: Mapping[str, Sequence[Extent]], values: Mapping[str, Any]
+    ) -> None:
+        for name in (*shapes, *values):
+            if name not in graph.inputs:
+                raise ShapeError(
+                    located(f"the model has no input {name!r}; its inputs are {list(graph.inputs)}")
+                )
+        self._graph, self.arrays, self.sizes = graph, dict(graph.arrays), {}
+        self._fixed = {
+            name: ops.array(np.asarray(value, numpy_dtype(graph.inputs[name][0])))
+            for name, value in values.items()
+        }
+        self.inputs = {
+            name: placeholder(shapes[name] if name in shapes else self._shape(name, extents), dtype, name)
+            for name, (dtype, extents) in graph.inputs.items()
+            if name not in values
+        }
+        self.parameters = {name: placeholder(x.shape, x.dtype, name) for name, x in self.arrays.items()}
+        self.outputs = dict(
+            zip(graph.outputs, graph.translate(self.inputs | self.parameters | self._fixed), strict=True)
+        )
+
+    def _shape(self, name: str, extents: Sequence[int | str] | None) -> list[Extent]:
+        if extents is None:
+            raise ShapeError(
+                located(f"the model gives no rank for {name!r}; pass shapes={{{name!r}: (...)}}")
+            )
+        return [
+            n if isinstance(n, int) else self.sizes.setdefault(n, var(n)) if n else var(f"{name}_{axis}")
+            for axis, n in enumerate(extents)
+        ]
+
+    def __call__(self, *inputs: Tensor, parameters: Mapping[str, Tensor] | None = None) -> Any:
+        """Apply the graph to other tensors, as under ``te.jit`` and ``te.grad``. Several outputs are a tuple.
+
+        A parameter that is left out is a constant, and must be small.
+        """
+        if len(inputs) != len(self.inputs):
+            raise DTypeError(
+                located(f"the model takes the inputs {list(self.inputs)}, but was given {len(inputs)}")
+            )
+        given = dict(parameters or {})
+        for name in given.keys() - self.arrays.keys():
+            raise ShapeError(located(f"the model has no parameter {name!r}; it has {list(self.arrays)}"))
+        for name, array in self.arrays.items():
+            if name not in given and array.size > MOST_CONSTANTS:
+                message = f"the parameter {name!r} is too large to be a constant of the kernel"
+                raise ShapeError(located(f"{message}; pass parameters=model.arrays through te.jit"))
+            given[name] = given[name] if name in given else ops.array(array)
+        given |= dict(zip(self.inputs, inputs, strict=True))
+        tensors = {name: as_tensor(value, f"the model's {name!r}") for name, value in given.items()}
+        outputs = self._graph.translate(tensors | self._fixed)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def from_onnx(
+    model: Any,
+    shapes: Mapping[str, Sequence[Extent]] | None = None,
+    values: Mapping[str, Any] | None = None,
+) -> Model:
+    """Import an ``onnx.ModelProto``, or the file at a path.
+
+    ``shapes`` replaces the declared shapes of inputs. ``values`` turns inputs into constants, as axes and
+    shapes must be.
+    """
+    return Model(Graph(model), shapes or {}, values or {})

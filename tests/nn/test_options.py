@@ -1,0 +1,69 @@
+"""Options may be Python numbers, run-time scalars or tensors, and unused ones cost nothing."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import tedsl as te
+from tedsl import nn
+from tedsl.ir.walk import post_order
+from tedsl.lang.evaluate import evaluate
+from tests.nn.catalogue import CASES, OTHER_OPTIONS, T, X
+from tests.ops.harness import placeholders, run
+
+WITH_FLOATS = [case for case in CASES + OTHER_OPTIONS if any(type(v) is float for v in case.options.values())]
+
+
+@pytest.mark.parametrize("case", WITH_FLOATS, ids=lambda case: case.name)
+@pytest.mark.parametrize("kind", ["scalar", "tensor"])
+def test_a_float_option_may_wait_until_the_call(case, kind):
+    arrays = case.arrays("float32")
+    inputs = placeholders(arrays)
+    feed, late = dict(zip(inputs, arrays, strict=True)), {}
+    for name, value in case.options.items():
+        if type(value) is float:
+            late[name] = te.var(name, "float64") if kind == "scalar" else te.placeholder((), name=name)
+            feed[late[name]] = value
+    loss = case.ours(*inputs, **late)
+    results = evaluate([loss, *te.gradient(te.ops.sum(loss), inputs[:1])], feed)
+    for result, expected in zip(results, case.reference(arrays, np.ones(results[0].shape)), strict=False):
+        assert result.dtype == "float32"
+        np.testing.assert_allclose(result, expected, rtol=2e-5, atol=2e-6)
+
+
+def test_run_time_smoothing_of_zero_tolerates_masked_logits_and_one_out_of_range_gives_nan(target):
+    step = te.jit(nn.softmax_cross_entropy, target=target)
+    x, t = np.array([[0, -math.inf, 0]], "float32"), np.array([0])
+    assert step(x, t, label_smoothing=0.0) == pytest.approx(math.log(2))
+    assert math.isnan(step(np.zeros_like(x), t, label_smoothing=1.5))
+
+
+def test_the_plain_loss_touches_each_logit_in_one_exponential_and_one_gradient_stage():
+    x, t = placeholders([X.astype("float32"), T])
+    loss = nn.softmax_cross_entropy(x, t, weights=None, label_smoothing=0.0, z_loss=0.0)
+    stages = [op for op in te.dataflow_graph([loss, *te.gradient(loss, [x])]) if op.input_tensors]
+    assert sum(op.shape == X.shape for op in stages) == 2
+    assert sum(op.reduction is not None and len(op.shape) > 0 for op in stages) == 3
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_no_float32_value_stands_in_a_float64_loss_or_gradient(case):
+    inputs = placeholders(case.arrays("float64"))
+    loss = te.ops.sum(case.ours(*inputs))
+    stages = te.dataflow_graph([loss, *te.gradient(loss, [inputs[k] for k in case.varied])])
+    nodes = post_order(each for op in stages for each in op.expressions)
+    assert [node for node in nodes if node.dtype == "float32"] == []
+
+
+def test_the_log_probabilities_come_with_the_loss():
+    log_p = run(lambda x, t: nn.softmax_cross_entropy(x, t, return_log_prob=True)[1], X, T)
+    np.testing.assert_allclose(log_p, torch.tensor(X).log_softmax(1), rtol=1e-13)
+
+
+def test_narrow_labels_listed_weights_and_no_ignore_value_are_accepted():
+    x, t, weights = np.zeros((2, 200)), np.array([156, 199], "uint8"), [1.0] * 199 + [3.0]
+    for ignored in -100, None:
+        total = run(lambda x, t, i=ignored: nn.softmax_cross_entropy(x, t, weights, "sum", i), x, t)
+        assert total == pytest.approx(4 * math.log(200))

@@ -1,0 +1,53 @@
+"""Every operator and loss, compiled with its gradients for each target."""
+
+import numpy as np
+import pytest
+
+from tedsl.ir.dtypes import FLOATS
+from tedsl.testing import check_function
+from tests.nn import catalogue as losses
+from tests.ops import catalogue as operators
+from tests.ops.harness import compare
+
+GROUPS = operators.GROUPS | losses.GROUPS
+CASES = operators.CASES + losses.CASES + losses.OTHER_OPTIONS
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_group_in_one_kernel_matches_pytorch(group, target):
+    compare(GROUPS[group], "float32", target)
+
+
+def check(case, dtype, target):
+    """Compare the value with PyTorch's, and the gradients with finite differences."""
+    arrays = case.arrays(dtype)
+    differentiable = case.reference(arrays)[0].dtype.kind == "f"
+    check_function(
+        case.ours,
+        forward=lambda *inputs: case.reference([np.asarray(x) for x in inputs])[0],
+        values=arrays,
+        grad_input_vars=case.varied if differentiable else [],
+        only_targets=target,
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_each_passes_check_function(case, dtype, target):
+    check(case, dtype, target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", operators.GROUPS)
+def test_operators_compile_with_symbolic_shapes(group, target):
+    compare(GROUPS[group], "float64", target, symbolic=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("group", [*losses.GROUPS, *losses.OTHER_SHAPES])
+def test_losses_match_pytorch_in_every_type_and_shape(group, dtype, target):
+    compare((losses.GROUPS | losses.OTHER_SHAPES)[group], dtype, target)
