@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import operator
 import os
 import sys
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -77,12 +76,7 @@ class _Family:
 class Jitted:
     """What ``jit`` returns. Called with tensors, as in another trace, it is just the function."""
 
-    if TYPE_CHECKING:
-
-        def __call__(self, *args: Any, **keywords: Any) -> Any: ...
-
-    else:
-        __call__ = property(operator.attrgetter("_entry"))  # As in Kernel.
+    __slots__ = ("__call__", "__dict__", "__weakref__")  # As in Kernel.
 
     def __init__(
         self,
@@ -110,7 +104,7 @@ class Jitted:
         """Forget the kernels, so that the next call traces the function again."""
         self._families: dict[Hashable, _Family] = {}
         self._dispatcher: Dispatcher | None = None
-        self._entry: Callable[..., Any] = self._call
+        self.__call__: Callable[..., Any] = self._call
 
     def program(self, /, *args: Any, **keywords: Any) -> Program:
         """Trace the function for exactly these arguments, for which placeholders may stand in."""
@@ -166,7 +160,7 @@ class Jitted:
             for position, value in enumerate(args)
         ]
         results: list[Any] = []
-        structure = flatten(self._entry(*views, **keywords), results)
+        structure = flatten(self(*views, **keywords), results)
         for position in self._convention.donated:
             if position < len(args) and any(result is views[position] for result in results):
                 note_written(args[position])
@@ -177,7 +171,7 @@ class Jitted:
         if plan is not None:
             if self._dispatcher is None:
                 self._dispatcher = Dispatcher()
-                self._entry = self._dispatcher.entry(self._call)
+                self.__call__ = self._dispatcher.entry(self._call)
             self._dispatcher.add(plan)
 
     def _compile(self, call: Call, key: Hashable, extents: Extents) -> _Variant:

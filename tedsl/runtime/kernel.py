@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tedsl.errors import DTypeError, ShapeError, TargetError
 from tedsl.ir.signature import Parameter, Signature
@@ -54,17 +53,12 @@ class Kernel:
     _NATIVE_SUFFIX: ClassVar[str]
     """The ending of a path that makes ``export`` write files for programs without Python."""
 
-    if TYPE_CHECKING:
-
-        def __call__(self, *args: Any) -> Any: ...
-
-    else:
-        # Python calls what the property returns, so a native `_entry` is reached with no frame between.
-        __call__ = property(operator.attrgetter("_entry"))
+    # With `__call__` a slot, each kernel holds its own native entry, and no Python frame comes between.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
 
     def __init__(self, artifact: Artifact) -> None:
         self._artifact = artifact
-        self._entry: Callable[..., Any] = self._call_by_position
+        self.__call__: Callable[..., Any] = self._call_by_position
 
     @property
     def name(self) -> str:

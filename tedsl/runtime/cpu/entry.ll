@@ -5,10 +5,10 @@
 ; guards goes to a Python function. Records mirror the classes of plans.py, word for word. In a
 ; shape, a negative extent ~k stands for the value of slot k, which is -1 until an array gives it.
 
-%plan = type { i64, ptr, ptr, ptr, ptr, ptr, i64, ptr, ptr, i64, ptr, i64, ptr, ptr, ptr }
+%plan = type { i64, ptr, ptr, ptr, ptr, ptr, i64, ptr, ptr, i64, ptr, i64, ptr, ptr, ptr, i64 }
   ; 0 arguments, 1 keyword names, 2 guards, 3 kernel, 4 runtime, 5 slots, 6 their number, 7 raise_fault,
   ; 8 pairs of disjoint slots, 9 their number, 10 fresh outputs, 11 their number, 12 result, 13 finish,
-  ; 14 lease
+  ; 14 lease, 15 whether to keep the GIL
 %guard = type { i64, ptr, i64, i64, i64, i64, ptr, i64 }
   ; kind, object, slot, second slot, flags, rank, shape, element bytes
 %fresh = type { ptr, i64, i64, ptr, i64 }  ; dtype, slot, rank, shape, element bytes
@@ -97,9 +97,8 @@ run:
   %error = getelementptr i64, ptr %report, i64 1
   %kernel = extractvalue %plan %fields, 3
   %runtime = extractvalue %plan %fields, 4
-  %thread = call ptr @PyEval_SaveThread()
-  %status.narrow = call i32 %kernel(ptr %slots, ptr %runtime, ptr %error)
-  call void @PyEval_RestoreThread(ptr %thread)
+  %brief = extractvalue %plan %fields, 15
+  %status.narrow = call i32 @run_kernel(ptr %kernel, ptr %slots, ptr %runtime, ptr %error, i64 %brief)
   %status = zext i32 %status.narrow to i64
   %site = load i64, ptr %error
   %trouble = or i64 %status, %site
@@ -137,6 +136,19 @@ drop:
   br label %drop.test
 done:
   ret ptr %result
+}
+
+define internal i32 @run_kernel(ptr %kernel, ptr %slots, ptr %runtime, ptr %error, i64 %brief) nounwind {
+  %long = icmp eq i64 %brief, 0
+  br i1 %long, label %release, label %keep
+keep:
+  %status = call i32 %kernel(ptr %slots, ptr %runtime, ptr %error)
+  ret i32 %status
+release:
+  %thread = call ptr @PyEval_SaveThread()
+  %later = call i32 %kernel(ptr %slots, ptr %runtime, ptr %error)
+  call void @PyEval_RestoreThread(ptr %thread)
+  ret i32 %later
 }
 
 ; Call `function` on `value`, and give up the reference to `value`. Null passes through.

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import math
 import os
 import struct
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -28,6 +30,9 @@ from tedsl.target import Target
 from tedsl.target.host import why_not_runnable
 
 _KernelFunction = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+# A call this small keeps the GIL, unless its first, cold run showed that it loops over something else.
+_BRIEF_ELEMENTS = 2048
+_BRIEF_SECONDS = 1e-3
 
 
 class WorkspaceError(TargetError, MemoryError):
@@ -52,6 +57,7 @@ class CpuKernel(Kernel):
             raise TargetError(f"the file of kernel {self.name!r} holds no code for a CPU; export it again")
         self._dispatcher = Dispatcher()
         self._copies: list[LoadedCode] = []
+        self._seconds = math.inf
 
     def plan_for(self, args: Sequence[Any]) -> Plan | None:
         """Return a plan for calls like this valid one, unless its arguments need Python's care."""
@@ -90,6 +96,7 @@ class CpuKernel(Kernel):
             holder = position if position in passed else parameters[position].overwrites
             fresh = Fresh(position, numpy_dtype(parameters[position].dtype), shapes[position])
             results.append(fresh if holder is None else passed.index(holder))
+        elements = sum(map(math.prod, binding.shapes))
         return Plan(
             guards,
             self._code.addresses[ENTRY],
@@ -99,6 +106,7 @@ class CpuKernel(Kernel):
             [result for result in results if isinstance(result, Fresh)],
             results[0] if len(results) == 1 else tuple(results),
             self._raise_fault,
+            brief=slots == binding.slots and elements <= _BRIEF_ELEMENTS and self._seconds < _BRIEF_SECONDS,
         )
 
     @functools.cached_property
@@ -107,7 +115,7 @@ class CpuKernel(Kernel):
         if reason:
             raise TargetError(f'kernel {self.name!r} cannot run here: {reason}; build it for "llvm"')
         code = load_code(self._artifact.files["kernel.o"], self.target, [ENTRY])
-        self._entry = self._dispatcher.entry(self._call_by_position)
+        self.__call__ = self._dispatcher.entry(self._call_by_position)
         # Threads that race here each load a copy, and plans may point into any of them.
         self._copies.append(code)
         return code
@@ -115,7 +123,7 @@ class CpuKernel(Kernel):
     def _call(self, *args: Any) -> Any:
         if self._needs_views(args):
             notice_torch()
-            return through_views(self.signature, args, self._entry)
+            return through_views(self.signature, args, self.__call__)
         result = run_on_numpy(self.signature, args, self._run)
         plan = self.plan_for(args)
         if plan:
@@ -131,7 +139,10 @@ class CpuKernel(Kernel):
     def _run(self, arrays: list[Any], binding: Binding) -> None:
         function = _KernelFunction(self._code.addresses[ENTRY])
         error = (ctypes.c_int64 * ERROR_WORDS)()
-        status = function((ctypes.c_int64 * len(binding.slots))(*binding.slots), runtime_address(), error)
+        slots, runtime = (ctypes.c_int64 * len(binding.slots))(*binding.slots), runtime_address()
+        start = time.perf_counter()
+        status = function(slots, runtime, error)
+        self._seconds = time.perf_counter() - start
         if status or error[0]:
             self._raise_fault(struct.pack(f"{1 + ERROR_WORDS}q", status, *error))
 

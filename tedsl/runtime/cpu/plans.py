@@ -78,6 +78,8 @@ class Plan(NamedTuple):
     result: Result
     raise_fault: Callable[[bytes], object]
     """Gets the kernel's status and error slot. It must also keep the kernel's code loaded."""
+    brief: bool
+    """Whether the kernel ends so soon that releasing the GIL would cost more than it gives."""
     keywords: tuple[str, ...] = ()
     """The names of the last arguments."""
     finish: Callable[[Any], object] | None = None
@@ -130,7 +132,7 @@ def _encode(plan: Plan) -> tuple[bytes, object]:
         *(table(plan.slots), len(plan.slots), pointer(plan.raise_fault)),
         *(table([word for pair in plan.disjoint for word in pair]), len(plan.disjoint)),
         *(table(fresh), len(plan.fresh), table(_recipe(plan.result, plan.fresh)), pointer(plan.finish)),
-        pointer(allocate.lease),
+        *(pointer(allocate.lease), plan.brief),
     ]
     return struct.pack(f"{len(words)}q", *words), kept
 

@@ -1,11 +1,13 @@
 import gc
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
 
 from tedsl import BoundsError, ShapeError
-from tests.runtime.probes import flip_signs, scaled_gather
+from tests.runtime.probes import flip_signs, scaled_gather, visit
 from tests.runtime.processes import resident_bytes
 
 X, T = np.array([10, 20, 30], np.float32), np.array([2])
@@ -48,6 +50,18 @@ def test_one_plan_serves_all_sizes_and_still_checks_them():
     with pytest.raises(ShapeError, match="overlaps"):
         kernel(x[:5], x[4:9])
     np.testing.assert_array_equal(kernel(x[:5], x[5:10]), -x[:5])
+
+
+def test_other_python_threads_run_during_a_kernel():
+    kernel, (visits, worker) = visit(), np.zeros((2, 200), np.int32)
+    kernel(50_000, visits, worker)
+    caller = threading.Thread(target=lambda: [kernel(50_000, visits, worker) for _ in range(10)])
+    caller.start()
+    saw_a_call_half_done = False
+    while caller.is_alive():
+        saw_a_call_half_done |= len(set(visits.tolist())) > 1
+        time.sleep(0)
+    assert saw_a_call_half_done
 
 
 def test_a_million_calls_and_their_errors_leak_nothing():
