@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 from tedsl.autodiff.controls import Redirect
@@ -52,7 +51,7 @@ def batched(outputs: Sequence[Tensor], single: Tensor, many: Tensor) -> list[Ten
                 body = moved(op.body, ahead, dict(zip(op.axis, own, strict=True)))
                 stops = rule if isinstance(rule, Redirect) and rule.target is None else None
                 twin = define((*ahead, *own), body, op.name, location=op.location, gradient_rule=stops)
-                results = dataclasses.replace(twin, conditions=twin.conditions + op.conditions).outputs
+                results = twin.revised(conditions=twin.conditions + op.conditions).outputs
             case ScatterOp():
                 where, value, *indices = moved(op.expressions, ahead, {})
                 loop = (*ahead, *op.axis, *op.reduce_axis)

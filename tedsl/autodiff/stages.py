@@ -103,21 +103,22 @@ class Frame:
         value, dtype = term.value, term.value.dtype
         thin, full = self._split(value)
         if thin and full:
-            scale = self._held(multiply(thin, dtype), term.guards, "_scale")
+            scale = self.held(multiply(thin, dtype), term.guards, "_scale")
             # A longer product takes its scale in, or over many stages one part could overflow.
             if len(full) == 1 and not full[0].divides:
-                value = self._held(full[0].value, term.guards) * scale
+                value = self.held(full[0].value, term.guards) * scale
             else:
-                value = self._held(multiply([Factor(scale), *full], dtype), term.guards)
+                value = self.held(multiply([Factor(scale), *full], dtype), term.guards)
         else:
-            value = self._held(value, term.guards)
+            value = self.held(value, term.guards)
         guards = term.guards
         if len(guards) > _MOST_CARRIED_GUARDS or any(map(_is_large, guards)):
             guards = (self.stage(all_in_turn(guards), "_taken"),)
         support = self.stage(term.presence(), "_taken") if _is_large(term.support) else term.support
         return Term(value, guards, support)
 
-    def _held(self, value: Expr, guards: Sequence[Expr], suffix: str = "") -> Expr:
+    def held(self, value: Expr, guards: Sequence[Expr], suffix: str = "") -> Expr:
+        """Return a constant or a plain read that equals ``value`` wherever ``guards`` hold."""
         total = is_total(value)
         if isinstance(value, Const) or (total and isinstance(value, Read)):
             return value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -69,7 +68,7 @@ def _pull_back(output: Tensor, variables: Sequence[Variable], head: Tensor | Non
     gradients = []
     for variable in variables:
         op = sweep.frame(variable).tensor(sweep.dense(variable, found.get(variable, ()))).op
-        gradients.append(dataclasses.replace(op, conditions=op.conditions + conditions).output(0))
+        gradients.append(op.revised(conditions=op.conditions + conditions).output(0))
     return gradients
 
 
@@ -82,7 +81,7 @@ def _require_float(variable: Tensor | Var) -> None:
 def _not_symbolic(caller: str, value: Any) -> str:
     return (
         f"{caller} works on tensors that have no values yet, not on {type(value).__name__}. "
-        "To run on arrays, wrap it in te.jit, as in te.jit(te.grad(fn))(x); or stand in for them with te.placeholder"
+        "To run on arrays, wrap it in te.jit, as in te.jit(te.grad(fn))(x); or use te.placeholder"
     )
 
 

@@ -6,8 +6,8 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from tedsl.errors import DTypeError, Location, RunTimeValueError, ShapeError, located
 from tedsl.ir import fold
@@ -47,6 +47,10 @@ class Operation:
     @functools.cached_property
     def outputs(self) -> tuple[Tensor, ...]:
         return tuple(Tensor(self, index) for index in range(len(self.dtypes)))
+
+    def revised(self, **changes: Any) -> Self:
+        """Return a new operation like this one. It has the same axes, and so must take this one's place."""
+        return replace(self, serial=next(_serials), **changes)
 
     def output(self, index: int) -> Tensor:
         return self.outputs[index]

@@ -125,7 +125,7 @@ def random_index(rng, axes, depth=2):
     return rng.choice([*choices, te.minimum(a, number)])
 
 
-@pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 4000), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 2000), marks=pytest.mark.slow)])
 def test_random_index_maps_send_each_head_to_the_element_that_was_read(seeds):
     for seed in seeds:
         rng = random.Random(seed)

@@ -1,0 +1,26 @@
+"""Algebraic rewrites of a tensor graph, found from its expressions and never from names.
+
+A rewrite takes the outputs of a graph and returns one replacement for each: the very same tensors
+if it has nothing to do. Operations that it leaves alone, with all that they read, are reused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tedsl.algebra.log_sum_exp import log_sum_exp
+from tedsl.algebra.online import online
+from tedsl.algebra.share import share
+from tedsl.lang.tensor import Tensor
+
+__all__ = ["DEFAULT_REWRITES", "REWRITES"]
+
+REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
+    "share": share,
+    "log_sum_exp": log_sum_exp,
+    "online": online,
+}
+"""In the order in which they run."""
+
+DEFAULT_REWRITES = ("share", "log_sum_exp")
+"""Those that every template applies. The online form pays only for rows too long to hold."""
