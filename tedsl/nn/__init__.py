@@ -16,6 +16,7 @@ from tedsl.nn._cross_entropy import (
     softmax_cross_entropy,
 )
 from tedsl.nn._divergences import js_div, kl_div
+from tedsl.nn._linear import linear_cross_entropy
 from tedsl.nn._margins import (
     cosine_embedding_loss,
     hinge_embedding_loss,
@@ -37,6 +38,7 @@ from tedsl.nn._regression import (
 from tedsl.ops import log_softmax, softmax
 
 __all__ = [
+    "linear_cross_entropy",
     "softmax_cross_entropy", "nll_loss", "cross_entropy", "cross_entropy_with_logits", "focal_loss",
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss",
     "multilabel_soft_margin_loss", "sigmoid_focal_loss", "dice_loss",
