@@ -24,12 +24,15 @@ def object_code(
     source: str,
     target: Target,
     *,
-    optimise: bool = True,
+    inline: bool = False,
     linked_with: Sequence[str] = (),
     renames: Mapping[str, str] | None = None,
 ) -> bytes:
-    """Compile a module, and the modules ``linked_with``, to one position-independent object."""
-    with _module(source, target, optimise, linked_with) as module:
+    """Compile a module, and the modules ``linked_with``, to one position-independent object.
+
+    Only with ``inline`` are calls between its functions inlined; a kernel has none worth it.
+    """
+    with _module(source, target, inline, linked_with) as module:
         for old, new in (renames or {}).items():
             module.get_function(old).name = new
         return bytes(target_machine(target).emit_object(module))
@@ -70,7 +73,7 @@ def new_target_machine(target: Target) -> llvm.TargetMachine:
 
 @contextlib.contextmanager
 def _module(
-    source: str, target: Target, optimise: bool = True, linked_with: Sequence[str] = ()
+    source: str, target: Target, inline: bool = False, linked_with: Sequence[str] = ()
 ) -> Iterator[llvm.ModuleRef]:
     # A context never frees the constants and types made in it, so each module gets its own.
     with LLVM_LOCK, llvm.create_context() as context:
@@ -78,30 +81,28 @@ def _module(
         header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
         with llvm.parse_assembly(header + source, context) as module:
             module.verify()
-            if optimise:
-                _optimise(module, machine)
+            _optimise(module, machine, inline)
             for other in linked_with:
                 module.link_in(llvm.parse_assembly(header + other, context))
             yield module
 
 
-def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, inline: bool) -> None:
     """Clean up code that is already vectorised and unrolled.
 
-    llvmlite offers loop-invariant code motion only inside LLVM's own pipelines, of which O1 is
-    the shortest.
+    llvmlite offers loop-invariant code motion only inside LLVM's own pipelines. The shortest is
+    the one that simplifies a function at O1: SROA, early CSE, instcombine, loop rotation and LICM.
     """
+    units = [module] if inline else [each for each in module.functions if not each.is_declaration]
     with llvm.create_pipeline_tuning_options(speed_level=1) as options:
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
-        with llvm.create_pass_builder(machine, options) as builder:
-            pipeline = builder.getModulePassManager()
-            with _Passes(pipeline._ptr) as passes:
-                pipeline.detach()
-                passes.run(module, builder)
-
-
-class _Passes(llvm.ModulePassManager):
-    """llvmlite's class inherits an empty ``_dispose`` before the real one, and leaks 50 kB each time."""
-
-    _dispose = llvm.NewPassManager._dispose
+        for unit in units:
+            with llvm.create_pass_builder(machine, options) as builder:
+                passes = builder.getModulePassManager() if inline else builder.getFunctionPassManager()
+                try:
+                    passes.run(unit, builder)
+                finally:
+                    # llvmlite's `close` reaches an empty `_dispose` first, and would leak the passes.
+                    passes._owned = True
+                    llvm.NewPassManager._dispose(passes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -81,16 +82,23 @@ class Kernel:
         return sources[kind or next(iter(sources))]()
 
     def benchmark(self, *args: Any, seconds: float = 0.2) -> Timing:
-        """Time calls for about ``seconds``. Outputs that are left out are allocated only once."""
+        """Time calls for about ``seconds``. Outputs that are left out are allocated only once.
+
+        An input that the kernel overwrites is copied first.
+        """
         if not isinstance(seconds, (int, float)) or not 0 <= seconds < float("inf"):
             raise ShapeError(f"seconds must be a finite number that is not negative, not {seconds!r}")
-        result = self(*args)
+        parameters = self.signature.parameters
+        values = spread(self.signature, args)
+        for source in {parameter.overwrites for parameter in parameters} - {None}:
+            values[source] = copy.deepcopy(values[source])  # type: ignore[index]
+        result = self(*values)
         outputs = iter(result if isinstance(result, tuple) else (result,))
-        values = [
-            next(outputs) if parameter.role == "output" else value
-            for parameter, value in zip(self.signature.parameters, spread(self.signature, args), strict=True)
+        filled = [
+            next(outputs) if p.role == "output" else value
+            for p, value in zip(parameters, values, strict=True)
         ]
-        timer = self._timer(values if self._can_write_into(values) else args)
+        timer = self._timer(filled if self._can_write_into(filled) else values)
         calls = 1
         while (elapsed := timer(calls)) < seconds / _ROUNDS / 2:
             calls *= 2

@@ -51,6 +51,12 @@ def test_files_that_cannot_be_written_or_loaded_are_named(tmp_path):
         te.load(tmp_path / "notes.txt")
 
 
+def test_a_benchmark_leaves_its_inputs_alone():
+    x = np.ones(3, np.float32)
+    te.jit(lambda x: x + 1, donate_argnums=0).program(x).build().benchmark(x, seconds=0)
+    assert x.tolist() == [1, 1, 1]
+
+
 def test_a_benchmark_makes_the_calls_that_it_counts():
     visits = np.zeros(1, np.int32)
     timing = visit().benchmark(0, visits, visits.copy(), seconds=0.01)

@@ -65,10 +65,11 @@ def _load() -> dict[str, int]:
     key = cache.make_key(source, target.triple, llvmlite.__version__)
     code = cache.read(key)
     if code is None:
-        from tedsl.codegen.llvm.compile import object_code
+        from tedsl.codegen.llvm.compile import LLVM_LOCK, object_code
 
-        code = object_code(source, target, optimise=False)
-        cache.write(key, code)
+        with LLVM_LOCK:  # Another thread may have compiled it while this one waited.
+            code = cache.read(key) or object_code(source, target, inline=True)
+            cache.write(key, code)
     loaded = load_code(code, target, [f"tedsl_{name}" for name in _SYMBOLS])
     # The pool's threads run this code until the process is gone, which is after Python is.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded.owner))

@@ -39,5 +39,5 @@ def test_llvm_knows_every_cpu_and_feature_that_a_target_can_name(capfd):
     for machine, cpus in CPUS.items():
         for name in cpus:
             target = parse_target(f"llvm -mtriple={machine}-linux-gnu -mcpu={name}")
-            assert object_code("define void @f() { ret void }", target, optimise=False)[:4] == b"\x7fELF"
+            assert object_code("define void @f() { ret void }", target)[:4] == b"\x7fELF"
     assert capfd.readouterr().err == ""

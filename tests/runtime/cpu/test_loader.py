@@ -38,7 +38,7 @@ d: ret double 5.5
 
 @pytest.mark.parametrize("load", [load_code, load_with_llvm])
 def test_loaded_code_reaches_its_data_and_the_c_library(load):
-    code = load(object_code(SOURCE, TARGET, optimise=False), TARGET, ["apply"])
+    code = load(object_code(SOURCE, TARGET), TARGET, ["apply"])
     apply = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64, ctypes.c_double)(code.addresses["apply"])
     assert [apply(k, 7.5) for k in range(6)] == [3.75, 107, 2.5, 7.5, 400, 5.5]
 
