@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from tedsl.codegen.bounds import facts_of_reads, iteration_of
 from tedsl.codegen.placement import Conflict, Nest, common_depth
 from tedsl.errors import ScheduleError
+from tedsl.ir.dtypes import HALVES
 from tedsl.ir.expr import Has, Read
 from tedsl.ir.simplify import simplify
+from tedsl.ir.stmt import Buffer
 from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
 from tedsl.schedules.stage import Stage
@@ -38,7 +40,8 @@ def find_predecessors(nests: Mapping[Stage, Nest], overwrites: Mapping[Tensor, T
                 )
     for output, donor in overwrites.items():
         writer = next(nest for stage, nest in nests.items() if stage.origin_op is output.op)
-        _order_overwrite(writer, donor, before)
+        if not _order_overwrite(writer, donor, before):
+            raise overwrite_error(output, donor)
     return before
 
 
@@ -65,17 +68,41 @@ def _same_iteration(reader: Nest, read: Read, writer: Nest) -> bool:
     )
 
 
-def _order_overwrite(writer: Nest, donor: Tensor, before: Predecessors) -> None:
-    """Make every reader of ``donor`` go before the stage that writes over it."""
+def _order_overwrite(writer: Nest, old: Tensor, before: Predecessors) -> bool:
+    """Make every reader of ``old`` go before the stage that writes over it, and return whether that is enough."""
     op = writer.stage.op
-    safe = isinstance(op, ComputeOp) and op.reduction is None and not writer.outer
-    for reader in before:
-        for read in reader.reads:
-            if read.tensor is donor:
-                safe = safe and _same_iteration(reader, read, writer)
-                before[writer] |= {} if reader is writer else {reader: None}
-    if not safe:
-        raise overwrite_error(writer.stage.output(), donor)
+    uses = [(reader, read) for reader in before for read in reader.reads if read.tensor is old]
+    if not isinstance(op, ComputeOp) or op.reduction is not None or writer.outer:
+        return False
+    if not all(_same_iteration(reader, read, writer) for reader, read in uses):
+        return False
+    before[writer] = before[writer] | {reader: None for reader, _ in uses if reader is not writer}
+    return True
+
+
+def lodge(
+    nests: Mapping[Stage, Nest],
+    arguments: Sequence[tuple[Tensor, Buffer]],
+    outputs: Collection[Buffer],
+    before: Predecessors,
+) -> tuple[list[tuple[Tensor, Buffer]], Predecessors]:
+    """Return the tensors that can live where ``store_in`` asked, and the order that this needs."""
+    stricter, lodgers = dict(before), []
+    listed = {tensor for tensor, _ in arguments}
+    vacant = {
+        tensor: buffer for tensor, buffer in arguments if buffer in outputs and buffer.dtype not in HALVES
+    }
+    for stage, nest in nests.items():
+        host, tensor = stage._lodging, stage.output()
+        plain = isinstance(stage.op, ComputeOp) and stage.op.reduction is None and not stage._scan
+        if host in vacant and plain and tensor not in listed and nest.scope == "global":
+            writer = nests[stage._schedule[host]]
+            if _same_iteration(nest, Read(host, stage.op.axis), writer) and _order_overwrite(
+                writer, tensor, stricter
+            ):
+                stricter[writer] = stricter[writer] | {nest: None}
+                lodgers.append((tensor, vacant.pop(host)))
+    return lodgers, stricter
 
 
 def overwrite_error(output: Tensor, donor: Tensor) -> ScheduleError:

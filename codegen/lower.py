@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tedsl.codegen.arguments import bind_arguments, preconditions
+from tedsl.codegen.arguments import Arguments, bind_arguments, preconditions
 from tedsl.codegen.assemble import Cycle, assemble
 from tedsl.codegen.bounds import infer_bounds
-from tedsl.codegen.dependences import find_predecessors, overwrite_error
+from tedsl.codegen.dependences import find_predecessors, lodge, overwrite_error
 from tedsl.codegen.homes import Homes
 from tedsl.codegen.passes.check_first import check_first
 from tedsl.codegen.passes.hoist_guards import hoist_guards
 from tedsl.codegen.passes.partition import partition_loops
 from tedsl.codegen.passes.simplify import simplify_loops
+from tedsl.codegen.passes.skip_misses import skip_misses
 from tedsl.codegen.passes.strip_mine import strip_mine
 from tedsl.codegen.passes.unroll_limit import limit_unrolling
 from tedsl.codegen.passes.vectorize import vectorize
-from tedsl.codegen.placement import Conflict, place_stages, stored_stages
+from tedsl.codegen.placement import Conflict, Nest, place_stages, stored_stages
 from tedsl.errors import ScheduleError, located
-from tedsl.ir.stmt import Function
+from tedsl.ir.stmt import Body, Function
 from tedsl.lang.tensor import Tensor
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.schedule import Schedule
@@ -36,6 +38,7 @@ PASSES: tuple[Pass, ...] = (
     limit_unrolling,
     hoist_guards,
     partition_loops,
+    skip_misses,
     vectorize,
     simplify_loops,
 )
@@ -91,9 +94,7 @@ def build_loops(
         try:
             nests = place_stages(expressions, unplaced)
             infer_bounds(nests, whole, addresses)
-            body = assemble(
-                nests, Homes(nests, bound.tensors), find_predecessors(nests, bound.overwrites), target
-            )
+            body = _assemble(nests, bound, target)
             break
         except Cycle:
             raise overwrite_error(*next(iter(bound.overwrites.items()))) from None
@@ -103,6 +104,16 @@ def build_loops(
         name, bound.parameters, bound.outputs, body, preconditions(schedule), bound.shared_buffers
     )
     return simplify_loops(function, target)
+
+
+def _assemble(nests: Mapping[Stage, Nest], bound: Arguments, target: Target) -> Body:
+    """Honour ``store_in`` where that is safe and leaves the stages an order."""
+    before = find_predecessors(nests, bound.overwrites)
+    lodgers, stricter = lodge(nests, bound.tensors, bound.outputs, before)
+    if lodgers:
+        with contextlib.suppress(Cycle, Conflict):
+            return assemble(nests, Homes(nests, (*bound.tensors, *lodgers)), stricter, target)
+    return assemble(nests, Homes(nests, bound.tensors), before, target)
 
 
 def _undo_placement(conflict: Conflict, stages: Sequence[Stage], unplaced: set[Stage]) -> None:

@@ -17,7 +17,7 @@ from tedsl.ir.expr import TRUE, ZERO, Axis, Const, Expr, Has, Range, Role
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import LoopKind, Scope
-from tedsl.lang.tensor import ComputeOp, LoopOp, ScanOp, ScatterOp, Tensor
+from tedsl.lang.tensor import ComputeOp, LoopOp, ScanOp, ScatterOp, Tensor, same_shape
 from tedsl.schedules import legality
 from tedsl.schedules.relations import Align, Fuse, Relation, Split, split_extents
 from tedsl.schedules.threads import UNSIZED, VIRTUAL, cooperates
@@ -73,6 +73,7 @@ class Stage:
         self._predicate: Expr = TRUE
         self._prefetches: list[Lookahead] = []
         self._streams = False
+        self._lodging: Tensor | None = None
 
     @property
     def leaf_iter_vars(self) -> tuple[Axis, ...]:
@@ -276,6 +277,24 @@ class Stage:
         ):
             self._refuse("reorder_storage", f"give each of {_listed(self.op.axis)} once")
         self._storage_order = tuple(positions[axis] for axis in axes)
+
+    @recorded
+    def store_in(self, output: Tensor) -> None:
+        """Keep the tensor in the memory of an output of its shape and type, until that output is written.
+
+        This saves memory and cache. Where the loops would make it unsafe, the tensor keeps its own memory.
+        """
+        self._require_loops("store_in")
+        legality.check_own_storage(self, "store_in")
+        output = self._schedule._tensor(output)
+        own, host = self.output(), self._schedule[output]
+        if (
+            not self._schedule._is_output(host)
+            or own.dtype != output.dtype
+            or not same_shape(own.shape, output.shape)
+        ):
+            self._refuse("store_in", f"{output.name!r} is not an output of its shape and dtype")
+        self._lodging = output
 
     @recorded
     def set_store_predicate(self, predicate: Expr) -> None:

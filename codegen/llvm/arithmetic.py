@@ -9,7 +9,7 @@ from tedsl.ir.dtypes import BITS, BOOL, FLOATS, SIGNED, integer_range, working_d
 from tedsl.ir.expr import Binary, Bitcast, Call, Cast, Const, Expr, Select
 
 _ON_FLOATS = {
-    **{"+": "fadd contract", "-": "fsub contract", "*": "fmul contract", "/": "fdiv"},
+    **{"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"},
     **{"<": "fcmp olt", "<=": "fcmp ole", "==": "fcmp oeq", "!=": "fcmp une"},
 }
 _ON_BITS = {
@@ -155,8 +155,6 @@ def _call(builder: Builder, node: Call, operands: list[str]) -> str:
         return first
     if function == "negate":
         return builder.value(f"fneg {kind} {first}")
-    if function == "unfused_multiply":
-        return builder.value(f"fmul {kind} {first}, {operands[1]}")
     if function == "round_to_storage":
         return round_to_storage(builder, dtype, node.lanes, first)
     if function in _FLOAT_INTRINSICS:

@@ -14,7 +14,9 @@ from tedsl.codegen.llvm.builder import Builder, register_type
 from tedsl.codegen.llvm.statements import Statements
 from tedsl.codegen.llvm.values import Values
 from tedsl.codegen.llvm.workspace import ALIGNMENT, Frame, plan_frame
+from tedsl.codegen.lower import run_passes
 from tedsl.codegen.passes.expand_math import expand_math
+from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
 from tedsl.codegen.signature import Interface
 from tedsl.codegen.storage import buffers_used
 from tedsl.ir import fold
@@ -32,9 +34,7 @@ _PAGE = 4096
 def emit(
     function: Function, target: Target, observe: Callable[[str, Function], Any] | None = None
 ) -> abi.HostProgram:
-    function = expand_math(function, target)
-    if observe:
-        observe("expand_math", function)
+    function = run_passes(function, target, (fuse_multiply_adds, expand_math), observe)
     module = _Module(function, target)
     return abi.HostProgram(module.interface.signature, module.text())
 

@@ -88,10 +88,6 @@ def _template(function: str, machine: Machine, count: int) -> tuple[list[Var], l
 def _rebuilt(node: Expr, operands: list[Expr]) -> Expr:
     """Like ``with_operands``, but several times quicker, since nothing is checked or folded."""
     match node:
-        case Binary("*") if node.dtype in FLOATS:
-            # For some CPUs LLVM would fuse a product into one of its uses and not into another,
-            # which breaks the formulas that recover its rounding error.
-            return Call("unfused_multiply", tuple(operands))
         case Binary(operator):
             return Binary(operator, *operands)
         case Call(function):

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from tedsl.ir import fold
 from tedsl.ir.dtypes import byte_size
-from tedsl.ir.expr import Axis, Expr, Has, Read
-from tedsl.lang.tensor import same_shape
+from tedsl.ir.expr import Axis, Const, Expr, Has, Read
 from tedsl.schedules.legality import is_movable
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.costs import TRANSCENDENTAL, estimate, is_constant, tensor_bytes, volume
 from tedsl.schedules.templates.cpu.machine import LEAST_PARALLEL_WORK, TASK_WORK, fitted, register_lanes
-from tedsl.schedules.templates.flow import Node
+from tedsl.schedules.templates.cpu.storage import can_lodge, is_donated
+from tedsl.schedules.templates.flow import Node, private_readers
 from tedsl.schedules.templates.groups import Group
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
@@ -75,6 +75,8 @@ class _Rows:
         for node in exposed:
             if self._streams(node):
                 node.stage.stream()
+            elif not self.lanes and (lodger := self._lodger(node)) and self.flag("store_in_output", True):
+                lodger.stage.store_in(node.stage.output())
         if self.lanes:
             self._along_lanes(leader)
         else:
@@ -161,17 +163,26 @@ class _Rows:
     def _streams(self, node: Node) -> bool:
         """Whether a result is too large for the caches, and is not written over lines that were just read."""
         tensor = node.stage.output()
-        overwrites = any(same_shape(tensor.shape, each.shape) for each in self.request.donated)
-        if node.reduced or overwrites or any(reader in self.group.rows for reader in node.readers):
+        if node.reduced or is_donated(node, self.request) or node.stage._lodging is not None:
+            return False
+        if any(reader in self.group.rows for reader in node.readers) or any(
+            e.stage._lodging is tensor for e in node.reads
+        ):
             return False
         size, cache = tensor_bytes(tensor), self.request.target.l3_bytes
         return size > self.request.target.l2_bytes and self.flag(
             "stream", size >= cache // 2 and is_constant(node.spatial) or size >= cache
         )
 
+    def _lodger(self, node: Node) -> Node | None:
+        """Return a row that can wait in ``node``'s memory: fetching that then overlaps the row's arithmetic."""
+        internal = [each for each in node.reads if each in self.group.rows and self.group.is_internal(each)]
+        fitting = [each for each in internal if can_lodge(each, node, self.request)]
+        return max(fitting, key=lambda each: each.cost, default=None)
+
     def _large_inputs(self) -> dict[Node, None]:
         """Return what the group reads from outside that does not stay in the nearest caches."""
-        large = self.request.target.l2_bytes
+        large = self.request.target.l2_bytes // 2
         return {
             each: None
             for node in self.members
@@ -186,16 +197,41 @@ class _Rows:
         }
 
     def _along_lanes(self, leader: _Shared) -> None:
-        """With one row a lane, a short row's writes are unrolled, so that they merge into whole vectors."""
-        for node in self.members:
-            inner = self.group.inner(node)
-            if len(inner) == 1 and not node.reduced and not self.group.is_internal(node):
-                if is_constant(inner) and volume(inner) <= _SHORT_ROW and inner[0] is node.spatial[-1]:
-                    node.stage.unroll(inner[0])
-        if any(self.group.inner(node) for node in self.members) and (large := self._large_inputs()):
-            if distance := self.pick("prefetch", (0, 1, 2, 4, 8), 2):
-                for source in large:
-                    leader.stage.prefetch(source.stage.output(), leader.loops[-2], distance)
+        """With one row a lane, a row is strided in memory, so it is read once into vectors of its own.
+
+        A short row's writes are unrolled, so that they merge into whole vectors.
+        """
+        wide = [node for node in self.members if self.group.inner(node)]
+        for node in wide:
+            (axis, *others) = self.group.inner(node)
+            short = not others and is_constant([axis]) and volume([axis]) <= _SHORT_ROW
+            if short and not node.reduced and not self.group.is_internal(node) and axis is node.spatial[-1]:
+                node.stage.unroll(axis)
+        large = self._large_inputs()
+        if wide and large and (distance := self.pick("prefetch", (0, 1, 2, 4, 8), 2)):
+            for source in large:
+                leader.stage.prefetch(source.stage.output(), leader.loops[-2], distance)
+        for source in {each: None for node in wide for each in node.reads if each not in self.group.rows}:
+            users = [
+                node
+                for node in wide
+                if any(self._spans_row(node, read) for read in node.reads.get(source, ()))
+            ]
+            tensor = source.stage.output()
+            fits = (
+                volume(self.group.inner(self.group.anchor)) * self.lanes * _LINE_BYTES // 8
+                <= self.request.target.l2_bytes
+            )
+            if len(users) > 1 and fits and self.flag("copy_rows", True):
+                if readers := private_readers(tensor, [self.stages[node] for node in users]):
+                    copy = self.schedule[self.schedule.cache_read(tensor, "local", readers)]
+                    copy.compute_at(leader.stage, leader.loops[-1])
+
+    def _spans_row(self, node: Node, read: Read) -> bool:
+        return all(isinstance(index, Axis | Const) for index in read.indices) and read.free >= {
+            *self.group.rows[node],
+            *self.group.inner(node),
+        }
 
     def _along_rows(self, exposed: Sequence[Node]) -> None:
         """Vectorise each sweep along the row, and give the members of one sweep one loop."""
