@@ -179,7 +179,7 @@ def plot(shapes: Sequence[Any], results: Sequence[Times], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--shapes", nargs="+", type=lambda text: tuple(map(int, text.split("x"))), default=SHAPES
+        "--shapes", nargs="+", type=data.parse_shape, default=SHAPES
     )
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=5)

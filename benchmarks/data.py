@@ -36,3 +36,7 @@ def labels(shape: Sequence[int]) -> np.ndarray:
 
 def named(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split("x")))

@@ -33,7 +33,8 @@ def cross_entropy(
     x: np.ndarray, t: np.ndarray, gradient: np.ndarray | None, streams: bool
 ) -> Callable[[], Any]:
     """Return the call. Without ``gradient``, each call allocates one."""
-    fused, inputs = _library().fused, (x.ctypes.data, t.ctypes.data)
+    # Unlike a bare address, these pointers keep their arrays alive.
+    fused, inputs = _library().fused, [each.ctypes.data_as(ctypes.c_void_p) for each in (x, t)]
 
     def allocating() -> Any:
         fresh = np.empty_like(x)
