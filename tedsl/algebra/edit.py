@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tedsl.ir.expr import Checked, Expr, Has, Read
+from tedsl.ir.expr import Call, Checked, Expr, Has, Read
 from tedsl.ir.walk import post_order, rewrite_all, substitute
 from tedsl.lang import tag
 from tedsl.lang.graph import topological_order
@@ -27,6 +27,12 @@ class Edit:
         self._roots = {tensor.op for tensor in outputs}
         self._replaced: dict[Operation, Operation] = {}
         self._inlined: dict[Operation, Sequence[Expr]] = {}
+
+    def calls(self, *functions: str) -> bool:
+        """Whether the graph calls one of ``functions``."""
+        values = (each for op in self.order for each in op.expressions)
+        nodes = post_order(values, lambda node: node.has & Has.CALL)
+        return any(isinstance(node, Call) and node.function in functions for node in nodes)
 
     def stages(self) -> Iterator[tuple[ComputeOp, ComputeOp]]:
         """Yield each stage, producers first: as it was, and as it is now that its inputs are replaced."""

@@ -16,11 +16,11 @@ from tedsl.algebra.products import Powers, Product, Sum, divide, multiply, only_
 from tedsl.algebra.share import share
 from tedsl.algebra.tiny import keep_tiny_logarithms
 from tedsl.algebra.totals import Totals
-from tedsl.autodiff.stages import Frame
+from tedsl.autodiff.stages import Frame, is_total
 from tedsl.autodiff.terms import Term, all_in_turn
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS
-from tedsl.ir.expr import ONE, ZERO, Axis, Binary, Call, Checked, Expr, Has, Read, Reduce, Select
+from tedsl.ir.expr import ONE, TRUE, ZERO, Axis, Binary, Call, Checked, Expr, Read, Reduce, Select
 from tedsl.ir.walk import post_order, substitute_all, with_operands
 from tedsl.lang.tensor import ComputeOp, Tensor
 
@@ -31,11 +31,7 @@ _LARGEST_INLINE_COEFFICIENT = 12
 def log_sum_exp(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Stabilise ``log(sum(exp(x)))``, ``exp(x) / sum(exp(x))``, its logarithm, and their gradients."""
     edit = Edit(outputs)
-    calls = post_order(
-        (each for op in edit.order for each in op.expressions), lambda node: node.has & Has.CALL
-    )
-    has_exponential = any(isinstance(node, Call) and node.function == "exp" for node in calls)
-    if not has_exponential or all(reduction_by("+", op) is None for op in edit.order):
+    if not edit.calls("exp") or all(reduction_by("+", op) is None for op in edit.order):
         return outputs
     forms = _Forms()
     for old, op in edit.stages():
@@ -127,8 +123,8 @@ class _Forms:
             exact = all(not each.powers for each in form if each.vanishes)
             if isinstance(base, Call) and power == 1 and exact and not base.free.isdisjoint(axes):
                 weight, guards = product.coefficient.value, product.coefficient.guards
-                steady = weight.free.isdisjoint(axes) and not (guards and weight.has & Has.READ)
                 where = all_in_turn((reduction.where, *guards))
+                steady = weight.free.isdisjoint(axes) and (where is TRUE or is_total(weight))
                 total = self.totals.add(frame, None if steady else weight, base, axes, where)
                 return None if total is None else [Product(Term(weight if steady else one), {total: 1})]
         if self.totals.is_safe(form):
@@ -158,7 +154,7 @@ class _Forms:
         steady = [
             base
             for base in inside
-            if base.free.isdisjoint(axes) and not base.has & Has.CHECKED and isinstance(base, Read)
+            if base.free.isdisjoint(axes) and is_total(base) and isinstance(base, Read)
         ]
         while not self.totals.is_safe([rest := Product(product.coefficient, inside, product.vanishes)]):
             base = next((base for base in steady if base in inside), None)

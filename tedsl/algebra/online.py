@@ -43,6 +43,8 @@ class _Sum:
 def online(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Merge each maximum with the sums that depend on it through ``exp(x - maximum)``."""
     edit = Edit(outputs)
+    if not edit.calls("exp", "exp2"):
+        return outputs
     positions = {op: position for position, op in enumerate(edit.order)}
     plans: dict[Operation, list[_Sum]] = {}
     for op in edit.order:
@@ -64,11 +66,11 @@ def online(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
             )
         elif old in sums:
             maximum, each, tensor = sums[old]
-            peak, shift = edit.current((Read(maximum.output(0), maximum.axis), each.shift))
+            top, shift = edit.current((Read(maximum.output(0), maximum.axis), each.shift))
             total = Read(tensor, maximum.axis)
             # This factor is 1 unless the maximum is infinite, and then gives what two passes would.
-            edge = fold.call("exp", (peak - shift) * each.rate)
-            value = fold.select((total == 0) | (peak - shift == 0), total, total * edge)
+            edge = fold.call("exp", (top - shift) * each.rate)
+            value = fold.select((total == 0) | (top - shift == 0), total, total * edge)
             point = dict(zip(maximum.axis, corresponding(op.axis, maximum.axis), strict=True))
             edit.rewrite(old, [substitute(value, point)])
     return edit.finish()
@@ -105,7 +107,7 @@ def _match(op: ComputeOp, peak: Read, positions: dict[Operation, int]) -> _Sum |
     term = (
         reduction.values[0]
         if row[0] is reduction.where
-        else fold.select(reduction.where, *reduction.values, zero)
+        else fold.select(reduction.where, reduction.values[0], zero)
     )
     # The merged stage stands where the maximum did, so it can read only what comes before that.
     for _ in range(_DEEPEST):

@@ -31,12 +31,21 @@ def share(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
 def _merge_stages(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     edit, keys = Edit(outputs), Keys()
     seen: dict[object, ComputeOp] = {}
+    # A key is costly, so a stage gets one only once another reads the same tensors.
+    unkeyed: dict[tuple[int, ...], list[ComputeOp]] = {}
     for old, op in edit.stages():
         if op.gradient_rule is Recompute:
             continue
         if not op.conditions and all(map(_is_copy, op.body)):
             edit.inline(old, op.body)
             continue
+        inputs = tuple(map(id, op.input_tensors))
+        if inputs not in unkeyed:
+            unkeyed[inputs] = [op]
+            continue
+        while unkeyed[inputs]:
+            earlier = unkeyed[inputs].pop()
+            seen[keys.of(earlier.body, earlier.axis)] = earlier
         first = seen.setdefault(keys.of(op.body, op.axis), op)
         if first is not op and len(op.conditions) <= len(first.conditions):
             indices = corresponding(op.axis, first.axis)

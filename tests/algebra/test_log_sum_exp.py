@@ -166,3 +166,13 @@ def test_the_default_rewrites_do_not_import_sympy():
         "assert 'sympy' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=__file__.rsplit("tests", 1)[0])
+
+
+def test_a_weight_is_not_read_where_its_sum_is_skipped():
+    def loss(x, t, w):
+        k = te.reduce_axis((0, 2))
+        total = te.compute(t.shape, lambda i: te.sum(w[t[i]] * te.exp(x[i, k]), axis=k, where=t[i] >= 0))
+        return ops.log(total)
+
+    value, _ = results(loss, [np.zeros((2, 2)), np.array([-100, 0]), np.array([0.5])])
+    assert value.tolist() == [-INF, 0]
