@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tedsl.codegen.dependences import overwrite_error
 from tedsl.codegen.homes import whole_buffer
@@ -11,12 +11,13 @@ from tedsl.codegen.placement import origin_of
 from tedsl.errors import DTypeError, ScheduleError, ShapeError, located
 from tedsl.ir import fold
 from tedsl.ir.expr import TRUE, Expr, Role, Var
+from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Buffer, Origin, Precondition
 from tedsl.ir.walk import reads
 from tedsl.lang.accesses import size_conditions
 from tedsl.lang.graph import input_placeholders, topological_order
 from tedsl.lang.scan import step_axes
-from tedsl.lang.tensor import LoopOp, PlaceholderOp, ScanOp, Tensor, same_shape
+from tedsl.lang.tensor import Extent, LoopOp, PlaceholderOp, ScanOp, SizeCondition, Tensor, same_shape
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 
@@ -125,10 +126,19 @@ def preconditions(schedule: Schedule) -> tuple[Precondition, ...]:
             times = step_axes(op)
             conditions |= {each: size_conditions(each, times[each], op.scan_axis.dom.min) for each in op.cell}
     found: dict[tuple[Expr, str], Precondition] = {}
+    extents: set[Extent] = set()
     for op, own in conditions.items():
-        for condition, message, _ in own:
-            stage = schedule._stages.get(op)
-            origin = origin_of(stage) if stage else Origin(op.name, -1, op.location)
+        stage = schedule._stages.get(op)
+        origin = origin_of(stage) if stage else Origin(op.name, -1, op.location)
+        # The product of two negative extents would pass for a size.
+        signs = [
+            SizeCondition(simplify(extent >= 0), f"the extent {extent} of {op.name!r} must not be negative")
+            for extent in op.shape
+            if isinstance(extent, Expr) and extent not in extents
+        ]
+        extents.update(op.shape)
+        for condition, message, read in (*own, *signs):
             if condition is not TRUE:
-                found[condition, message] = Precondition(condition, message, origin)
+                error: Literal["bounds", "shape"] = "shape" if read is None else "bounds"
+                found[condition, message] = Precondition(condition, message, origin, error)
     return tuple(found.values())

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tedsl.codegen.placement import Conflict, Loop, Nest
 from tedsl.ir import fold
-from tedsl.ir.expr import ONE, TRUE, ZERO, Address, Axis, Const, Expr, Has, Read, Reduce
+from tedsl.ir.expr import ONE, TRUE, ZERO, Address, Axis, Const, Expr, Has, Read, Reduce, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.interval import Interval, constant_upper_bound, interval, union
 from tedsl.ir.simplify import simplify
@@ -106,29 +107,54 @@ def _regions(nest: Nest, uses: Sequence[Use]) -> Iterator[tuple[Expr, Expr] | No
     spread = [
         loop for loop in nest.outer if nest.scope == "shared" and (loop.thread or "").startswith("threadIdx")
     ]
+    readers = dict.fromkeys(reader for reader, _ in uses)
+    sweeps = {reader: _sweep(reader, (*spread, *reader.path[depth:])) for reader in readers}
     for dimension, axis in enumerate(stage.op.axis):
-        found: list[Interval | None] = []
-        for reader, index in dict.fromkeys(
-            (reader, _index(reader, read, dimension)) for reader, read in uses
-        ):
-            inside = facts_inside(reader.path)
-            running = [loop.variable for loop in (*spread, *reader.path[depth:])]
-            found.append(None if index is None else interval(simplify(index, inside), running, inside))
+        indices = dict.fromkeys((reader, _index(reader, read, dimension)) for reader, read in uses)
+        found = [None if index is None else sweeps[reader].covers(index) for reader, index in indices]
         known = [each for each in found if each is not None]
         if len(known) < len(found):
             yield None
         else:
-            yield _box(
-                functools.reduce(lambda a, b: union(a, b, facts), known), axis.extent, nest.outer, facts
-            )
+            covered = functools.reduce(lambda a, b: union(a, b, facts), known)
+            yield _box(covered, axis.extent, nest.outer, facts)
+
+
+class _Sweep(NamedTuple):
+    """Where a reader's axes go while some of its loops run."""
+
+    point: dict[Axis, Expr]
+    running: list[Var]
+    facts: Facts
+
+    def covers(self, index: Expr) -> Interval | None:
+        return interval(simplify(substitute(index, self.point), self.facts), self.running, self.facts)
+
+
+def _sweep(reader: Nest, loops: Sequence[Loop]) -> _Sweep:
+    """An axis whose loops all run covers just its region, however far past the end they count."""
+    stage, facts = reader.stage, facts_inside(reader.path)
+    point, running = dict(reader.point), [loop.variable for loop in loops]
+    fixed = {leaf for leaf, loop in zip(stage._leaves, reader.loops, strict=True) if loop not in loops}
+    for axis in reader.point:
+        start, extent, made = (
+            reader.starts[axis],
+            reader.extents[axis],
+            descendants(stage._relations, (axis,)),
+        )
+        if extent is ONE:
+            point[axis] = start
+        elif len(made) > 1 and fixed.isdisjoint(made):
+            running.append(offset := Var(axis.name))
+            point[axis], facts = start + offset, facts.within(offset, ZERO, extent)
+    return _Sweep(point, running, facts)
 
 
 def _index(reader: Nest, read: Read | None, dimension: int) -> Expr | None:
     if read is not None:
-        return substitute(read.indices[dimension], reader.point)
+        return read.indices[dimension]
     scan = reader.stage.op
-    axis = dict(zip((scan.dimension, *scan.batch), scan.axis, strict=True)).get(dimension)
-    return None if axis is None else reader.point[axis]
+    return dict(zip((scan.dimension, *scan.batch), scan.axis, strict=True)).get(dimension)
 
 
 def _box(covered: Interval, whole: Expr, outer: Sequence[Loop], facts: Facts) -> tuple[Expr, Expr] | None:
@@ -136,10 +162,12 @@ def _box(covered: Interval, whole: Expr, outer: Sequence[Loop], facts: Facts) ->
     length = simplify(covered.last - covered.first + 1, facts)
     if length.has & Has.AXIS:
         bound = constant_upper_bound(length, facts)
-        widest = interval(length, [loop.variable for loop in outer], facts)
-        if bound is None and widest is None:
+        if bound is not None:
+            length = fold.index(bound)
+        elif widest := interval(length, [loop.variable for loop in outer], facts):
+            length = widest.last
+        else:
             return None
-        length = fold.index(bound) if bound is not None or widest is None else widest.last  # type: ignore[arg-type]
     length = simplify(fold.maximum(length, 0))
     # A single step stays one even when it is all there is: a scan must not run ahead.
     if (length is not ONE or start is ZERO) and Facts().proves(length >= whole):
@@ -209,6 +237,7 @@ def _write_once(nest: Nest, uses: Sequence[Use], nests: Mapping[Stage, Nest]) ->
 def facts_of_reads(nest: Nest) -> Facts:
     """Return what holds wherever the stage's values are evaluated."""
     first = nest.expressions[0] if nest.expressions else None
+    facts = nest.facts.assuming(fold.conjunction(nest.extents[axis] > 0 for axis in nest.point))
     if not isinstance(first, Reduce) or isinstance(first.where, Const) or first.where.has & Has.READ:
-        return nest.facts
-    return nest.facts.assuming(simplify(substitute(first.where, nest.point), nest.facts))
+        return facts
+    return facts.assuming(simplify(substitute(first.where, nest.point), facts))

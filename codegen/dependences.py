@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from tedsl.codegen.bounds import facts_of_reads, iteration_of
-from tedsl.codegen.placement import Conflict, Nest, common_depth
+from tedsl.codegen.placement import Conflict, Loop, Nest, common_depth
 from tedsl.errors import ScheduleError
 from tedsl.ir.dtypes import HALVES
-from tedsl.ir.expr import Has, Read
+from tedsl.ir.expr import Axis, Expr, Has, Read
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Buffer
 from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
+from tedsl.schedules.relations import counterparts
 from tedsl.schedules.stage import Stage
 
 Predecessors = dict[Nest, dict[Nest, None]]
@@ -58,6 +59,8 @@ def _same_iteration(reader: Nest, read: Read, writer: Nest) -> bool:
     private = {loop.variable for loop in writer.loops[len(shared) :]}
     if not isinstance(writer.stage.op, ComputeOp) or not private.isdisjoint(writer.shift.free):
         return False
+    if _scheduled_alike(reader, read, writer, len(shared)):
+        return True
     facts = facts_of_reads(reader)
     written = iteration_of(writer, substitute_all(read.indices, reader.point))
     return all(
@@ -66,6 +69,21 @@ def _same_iteration(reader: Nest, read: Read, writer: Nest) -> bool:
         and facts.proves(simplify(written[loop] == loop.variable, facts))
         for loop in shared
     )
+
+
+def _scheduled_alike(reader: Nest, read: Read, writer: Nest, count: int) -> bool:
+    """Whether the writer's first ``count`` loops come from axes that the reader split and fused the same way."""
+    equal = {
+        axis: index
+        for axis, index in zip(writer.stage.op.axis, read.indices, strict=True)
+        if isinstance(index, Axis)
+        and reader.starts[index] is writer.starts[axis]
+        and reader.extents[index] is writer.extents[axis]
+    }
+    paired = counterparts(writer.stage._relations, reader.stage._relations, equal)
+    loops: dict[Expr | None, Loop] = dict(zip(reader.stage._leaves, reader.loops, strict=True))
+    own = zip(writer.stage._leaves[:count], writer.loops, strict=False)
+    return all(loops.get(paired.get(leaf)) is loop for leaf, loop in own)
 
 
 def _order_overwrite(writer: Nest, old: Tensor, before: Predecessors) -> bool:

@@ -29,10 +29,10 @@ class Interface:
             tuple(
                 Requirement(
                     self.size(condition),
-                    "bounds",
+                    error,
                     located(message, origin.location) if origin.location else message,
                 )
-                for condition, message, origin in function.preconditions
+                for condition, message, origin, error in function.preconditions
             ),
             tuple(
                 CheckSite(site.tensor, site.axis, site.holder, rank, str(site.location or ""))

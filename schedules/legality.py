@@ -18,7 +18,7 @@ from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import THREAD_INDICES, LoopKind, Scope
 from tedsl.ir.walk import substitute, substitute_all
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
-from tedsl.schedules.relations import Align, descendants, extents_down, values_down, values_up
+from tedsl.schedules.relations import Align, counterparts, descendants, extents_down, values_down, values_up
 
 if TYPE_CHECKING:
     from tedsl.schedules.stage import Place, Stage
@@ -102,7 +102,7 @@ def _check_movable(stage: Stage, place: Place, primitive: str) -> None:
     hosts = list(_hosts(place.stage))
     if any(host is stage for host in hosts):
         stage._refuse(primitive, f"{place.stage.name!r} is already computed in its loops")
-    if stage._scan and not (place.stage._scan is stage._scan):
+    if stage._scan and place.stage._scan is not stage._scan:
         stage._refuse(
             primitive, f"it reads the state of {stage._scan.name!r}, so it must stay in that scan's step"
         )
@@ -223,8 +223,18 @@ def check_compute_with(stage: Stage, place: Place) -> None:
 def _reads_own_iteration(reader: Stage, read: Read, producer: Stage, count: int) -> bool:
     if not isinstance(producer.op, ComputeOp):
         return False
+    equal = {
+        axis: index
+        for axis, index in zip(producer.op.axis, read.indices, strict=True)
+        if isinstance(index, Axis) and index.dom.min is ZERO and index.extent is axis.extent
+    }
+    paired = counterparts(producer._relations, reader._relations, equal)
+    if all(
+        paired.get(own) is other for own, other in zip(producer._leaves[:count], reader._leaves, strict=False)
+    ):
+        return True
     extents = extents_down(reader._relations, reader._roots())
-    facts = Facts()
+    facts = Facts().assuming(fold.conjunction(extent > 0 for extent in reader._roots().values()))
     for leaf in reader._leaves:
         facts = facts.within(leaf, ZERO, extents[leaf])
     values, guards = values_up(reader._relations, extents, {leaf: leaf for leaf in reader._leaves})

@@ -66,6 +66,21 @@ def descendants(relations: Sequence[Relation], axes: Iterable[Axis]) -> set[Axis
     return found
 
 
+def counterparts(
+    own: Sequence[Relation], others: Sequence[Relation], roots: Mapping[Axis, Expr]
+) -> dict[Axis, Expr]:
+    """Extend ``roots``, which pairs equal axes of two stages, to the axes that both made from them alike."""
+    paired = dict(roots)
+    made_from: dict[Expr | None, Relation] = {parents(relation)[0]: relation for relation in others}
+    for relation in own:
+        match relation, made_from.get(paired.get(parents(relation)[0])):
+            case Split() as a, Split() as b if a.size is b.size and a.sizes_inner == b.sizes_inner:
+                paired |= {a.outer: b.outer, a.inner: b.inner}
+            case Fuse() as a, Fuse() as b if paired.get(a.inner) is b.inner:
+                paired[a.fused] = b.fused
+    return paired
+
+
 def split_extents(extent: Expr, size: Expr, sizes_inner: bool) -> tuple[Expr, Expr]:
     other = simplify(fold.ceil_divide(extent, size))
     return (other, size) if sizes_inner else (size, other)

@@ -42,7 +42,7 @@ class Statements:
                 if not self.interleaved_store(statement, end - begin):
                     for position in range(begin, end):
                         with values.scope():
-                            values.known[variable] = str(position)
+                            values.bind(variable, str(position))
                             self.body(body)
             case For(variable, begin, end, body):
                 self.loop(variable, values.of(begin), values.of(end), body)
@@ -51,7 +51,7 @@ class Statements:
             case Store():
                 self.store(statement)
             case Let(variable, value):
-                self.bind(variable, values.of(value, variable.lanes))
+                self.values.bind(variable, values.of(value, variable.lanes))
             case Combine():
                 self.combine(statement)
             case Report():
@@ -65,9 +65,6 @@ class Statements:
             case Allocate():
                 pass
 
-    def bind(self, variable: Var, register: str) -> None:
-        self.values.known[variable] = register
-
     def loop(self, variable: Var, begin: str, end: str, body: Body) -> None:
         builder, name = self.builder, Names().fresh(variable.name)
         head, done, counter = builder.fresh(f"for_{name}"), builder.fresh("done"), "%" + builder.fresh(name)
@@ -78,7 +75,7 @@ class Statements:
         phi = len(builder.lines)
         builder.effect("")
         with self.values.scope():
-            self.bind(variable, counter)
+            self.values.bind(variable, counter)
             self.body(body)
         following = builder.value(f"add nsw i64 {counter}, 1")
         again = builder.value(f"icmp slt i64 {following}, {end}")
@@ -161,7 +158,7 @@ class Statements:
         columns = []
         for position in range(count):
             with values.scope():
-                self.bind(loop.variable, str(position))
+                self.values.bind(loop.variable, str(position))
                 columns.append(to_memory(self.builder, dtype, lanes, values.of(store.value, lanes)))
         for position, piece in enumerate(memory.interleave(self.builder, dtype, lanes, columns)):
             start = linear[1] + position * lanes
@@ -188,20 +185,16 @@ class Statements:
                 for variable, register in zip(side, registers, strict=True):
                     element = register_type(variable.dtype)
                     if half == 1:
-                        self.bind(
-                            variable, builder.value(f"extractelement <2 x {element}> {register}, i32 {start}")
-                        )
+                        part = builder.value(f"extractelement <2 x {element}> {register}, i32 {start}")
                     else:
-                        self.bind(
-                            variable,
-                            builder.shuffle(
-                                element, lanes, register, "poison", [*range(start, start + half)]
-                            ),
+                        part = builder.shuffle(
+                            element, lanes, register, "poison", [*range(start, start + half)]
                         )
+                    values.bind(variable, part)
             registers = [values.of(result, half) for result in combine(statement.reducer, *sides)]
             lanes = half
         for result, register in zip(statement.results, registers, strict=True):
-            self.bind(result, register)
+            self.values.bind(result, register)
 
     def report(self, report: Report) -> None:
         builder, values, lanes = self.builder, self.values, report.failed.lanes

@@ -11,7 +11,7 @@ from tedsl.codegen.llvm.builder import Builder, literal, register_type
 from tedsl.codegen.llvm.halves import from_memory
 from tedsl.ir import fold
 from tedsl.ir.dtypes import INDEX, byte_size
-from tedsl.ir.expr import COMPARISONS, ONE, TRUE, Address, Binary, Const, Expr, Has, Lanes, Load, Select
+from tedsl.ir.expr import COMPARISONS, ONE, TRUE, Address, Binary, Const, Expr, Has, Lanes, Load, Select, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.polynomial import linear_in
 from tedsl.ir.simplify import simplify
@@ -35,18 +35,32 @@ class Values:
         self.splats: dict[tuple[str, int], str] = {}
         self.volatile: set[Expr] = set()
         """Known values that depend on a buffer that the function writes."""
+        self._learnt: list[Expr] = []
+        """What has become known in the innermost scope."""
+        self._facts: dict[Buffer, Facts] = {}
         self._offsets: dict[tuple[Buffer, tuple[Expr, ...]], tuple[Expr, Expr] | Expr] = {}
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Forget, at the end, what was emitted in a block that may not run."""
         self.forget_memory()
-        counts = len(self.known), len(self.splats)
+        outer, splats, self._learnt = self._learnt, len(self.splats), []
         yield
         self.forget_memory()
-        for table, count in zip((self.known, self.splats), counts, strict=True):
-            while len(table) > count:
-                table.popitem()
+        for node in self._learnt:
+            self.known.pop(node, None)
+        while len(self.splats) > splats:
+            self.splats.popitem()
+        self._learnt = outer
+
+    def bind(self, variable: Var, register: str) -> None:
+        """Give ``variable`` a value. A peeled iteration binds the names of its loop's body once more."""
+        if variable in self.known:
+            for node in [node for node in self.known if variable in node.free]:
+                del self.known[node]
+                self.volatile.discard(node)
+        self.known[variable] = register
+        self._learnt.append(variable)
 
     def forget_memory(self) -> None:
         for node in self.volatile:
@@ -69,6 +83,7 @@ class Values:
                 pending += waiting
                 continue
             known[node] = self._emit(node, parts)
+            self._learnt.append(node)
             if node.has & Has.READ and (
                 not self.volatile.isdisjoint(parts) or (type(node) is Load and node.buffer in self.written)
             ):
@@ -111,8 +126,9 @@ class Values:
         """Return the stride between lanes and the first lane's offset; failing that, every lane's."""
         if (buffer, indices) not in self._offsets:
             # Nothing accesses an empty buffer, and knowing so lets a fused index become flat again.
-            facts = Facts().assuming(fold.conjunction(extent > 0 for extent in buffer.shape))
-            flat = simplify(buffer.offset(indices), facts)
+            if buffer not in self._facts:
+                self._facts[buffer] = Facts().assuming(fold.conjunction(e > 0 for e in buffer.shape))
+            flat = simplify(buffer.offset(indices), self._facts[buffer])
             linear = linear_in(flat, Lanes(flat.lanes)) if flat.lanes > 1 else (fold.index(0), flat)
             self._offsets[buffer, indices] = flat if linear is None else linear
         return self._offsets[buffer, indices]

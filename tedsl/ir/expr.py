@@ -12,7 +12,9 @@ from __future__ import annotations
 
 import enum
 import itertools
+import os
 import struct
+import threading
 import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
@@ -48,6 +50,11 @@ class Source(Protocol):
 
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+# A weak dictionary's setdefault is not atomic, and twin nodes would break every test by identity.
+_interning = threading.RLock()
+os.register_at_fork(
+    before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+)
 _serials = itertools.count()
 _NO_VARS: frozenset[Var] = frozenset()
 
@@ -59,7 +66,8 @@ class _Interning(type):
         if node is None:
             node = super().__call__(*fields, **options)
             if key is not None:
-                node = _interned.setdefault(key, node)
+                with _interning:
+                    node = _interned.setdefault(key, node)
         return node
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tedsl.ir import polynomial as poly
 from tedsl.ir.dtypes import FLOATS, INDEX, integer_range
+from tedsl.ir.examples import Example, Unknown
 from tedsl.ir.expr import (
     FALSE,
     TRUE,
@@ -33,6 +36,7 @@ _EVERYTHING: Span = (-math.inf, math.inf)
 _STEPS = 120
 """How many eliminations one proof may try. Giving up is always safe."""
 _DEEPEST = 40
+_EXAMPLES = 6
 
 
 class Facts:
@@ -143,6 +147,8 @@ class Facts:
         low, high = self._polynomial_span(value)
         if low >= 0 or high < 0 or self._steps <= 0:
             return low >= 0
+        if self._is_refuted(value):
+            return False
         self._steps -= 1
         if any(poly.as_constant(rest := poly.add(value, fact, -1)) is not None and rest.get((), 0) >= 0
                for fact in self._nonnegative):  # fmt: skip
@@ -173,6 +179,23 @@ class Facts:
                         return False
                 return True
         return False
+
+    @functools.cached_property
+    def _examples(self) -> list[Example]:
+        """Points at which all the facts hold."""
+        found = []
+        for number in range(_EXAMPLES):
+            example = Example(self.ranges, number)
+            with contextlib.suppress(Unknown):
+                if all(example.value(fact) >= 0 for fact in self._nonnegative):
+                    found.append(example)
+        return found
+
+    def _is_refuted(self, value: Polynomial) -> bool:
+        try:
+            return any(example.value(value) < 0 for example in self._examples)
+        except Unknown:
+            return False
 
     def _bounds(self, atom: Expr, lower: bool) -> Iterator[tuple[Polynomial, Polynomial]]:
         """Yield ``(bound, scale)``, where ``scale > 0`` and ``bound`` bounds ``scale * atom``."""

@@ -19,6 +19,8 @@ Polynomial: TypeAlias = dict[Monomial, int]
 """Never mutated once built. No coefficient is 0, and the constant stands under ``()``."""
 
 _MOST_TERMS = 64
+_LARGEST_COEFFICIENT = 2**52
+"""Past this the arithmetic is a hash and not an index: it may wrap, so it stays an atom."""
 
 
 def constant(value: int) -> Polynomial:
@@ -104,7 +106,10 @@ def to_polynomial(root: Expr) -> Polynomial:
                 result = add(form(left), form(right), 1 if operator == "+" else -1)
             case _:
                 result = add({}, form(node.operands[0]), -1)
-        if len(result) <= _MOST_TERMS and all(len(m) <= _MOST_TERMS for m in result):
+        if len(result) <= _MOST_TERMS and all(
+            len(monomial) <= _MOST_TERMS and abs(coefficient) <= _LARGEST_COEFFICIENT
+            for monomial, coefficient in result.items()
+        ):
             forms[node] = result
     return form(root)
 

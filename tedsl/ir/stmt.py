@@ -157,11 +157,12 @@ Body: TypeAlias = tuple[Stmt, ...]
 
 
 class Precondition(NamedTuple):
-    """A condition on sizes, without which a stage would read outside a tensor."""
+    """A condition on sizes, without which a stage would read outside a tensor or have no shape."""
 
     condition: Expr
     message: str
     origin: Origin
+    error: Literal["bounds", "shape"] = "bounds"
 
 
 @dataclass(frozen=True, eq=False)

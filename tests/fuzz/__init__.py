@@ -1,0 +1,1 @@
+"""A differential fuzzer: random programs under random schedules, against the NumPy evaluator."""

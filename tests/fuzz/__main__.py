@@ -1,0 +1,44 @@
+"""``python -m tests.fuzz``: run the fuzzer, print each failure as a small script, and then a report."""
+
+import argparse
+import collections
+import os
+import pathlib
+import sys
+import tempfile
+
+from tedsl import lower
+from tests.fuzz.campaign import Report, describe, outcomes
+from tests.fuzz.check import arguments, check
+from tests.fuzz.script import Script
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--cases", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0, help="the first case's seed; the others follow it")
+    parser.add_argument("--emulated", type=float, default=0.03, help="the share that runs on cuda -emulate")
+    parser.add_argument("--shrink", type=int, default=2, help="how many failures of each kind to shrink")
+    parser.add_argument("--script", type=pathlib.Path, help="run one saved case, and print its loops")
+    options = parser.parse_args()
+    if options.script:
+        script = Script(options.script.read_text().splitlines())
+        print(lower(script["s"], arguments(script), target=script["target"]), flush=True)
+        verdict = check(script)
+        print(verdict.kind, verdict.detail, sep="\n")
+        return verdict.failed
+    report, seen = Report(), collections.Counter()
+    for case, verdict in outcomes(range(options.seed, options.seed + options.cases), options.emulated):
+        report.add(case, verdict)
+        if verdict.failed:
+            seen[verdict.kind] += 1
+            shown = seen[verdict.kind] <= options.shrink
+            print(describe(case, verdict) if shown else f"# seed {case.seed}: {verdict.kind}\n", flush=True)
+    print(report)
+    return bool(report.failures)
+
+
+with tempfile.TemporaryDirectory(prefix="tedsl-fuzz-") as cache:
+    os.environ.setdefault("TEDSL_CACHE_DIR", cache)
+    os.environ.setdefault("TEDSL_NUM_THREADS", "2")
+    sys.exit(main())

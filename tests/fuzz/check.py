@@ -1,0 +1,148 @@
+"""Build a script's schedule, run it between guard pages, and compare it with the evaluator."""
+
+import traceback
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+import tedsl as te
+from tedsl.codegen.lower import lower
+from tedsl.driver.build import compile_function
+from tedsl.ir.dtypes import FLOATS, numpy_dtype
+from tedsl.lang.evaluate import evaluate
+from tedsl.runtime.kernel import kernel_from
+from tedsl.target import parse_target
+from tests.guard_pages import Guarded
+
+_TOLERANCE = {"float64": 2e-5, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
+"""Relative to the largest element. A float64 result may have passed through float32."""
+
+
+class Verdict(NamedTuple):
+    """``kind`` is one of ``FINE``, or else names a failure."""
+
+    kind: str
+    detail: str = ""
+    undone: bool = False
+    """Whether lowering undid a placement."""
+
+    @property
+    def failed(self):
+        return self.kind not in FINE
+
+
+FINE = ("agreed", "reported the bad index", "refused by lowering", "refused by the verifier")
+
+
+class Disagreement(Exception):
+    pass
+
+
+def internal_error(error):
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    kind = f"{type(error).__name__} in {last.name}"
+    return Verdict(kind, "".join(traceback.format_exception(error, limit=-6)))
+
+
+def check(script):
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", te.PlacementWarning)
+            kernel = build(script)
+    except (te.ScheduleError, te.VerificationError) as error:
+        if script.from_template:
+            return Verdict("a template's schedule was refused", str(error))
+        return Verdict(FINE[2] if isinstance(error, te.ScheduleError) else FINE[3], str(error))
+    except Disagreement as error:
+        return Verdict(*error.args)
+    undone = [str(each.message) for each in caught if each.category is te.PlacementWarning]
+    if undone and script.from_template:
+        return Verdict("a template's placement was undone", undone[0])
+    try:
+        return Verdict(_run(script, kernel), undone=bool(undone))
+    except Disagreement as error:
+        return Verdict(*error.args)
+
+
+def arguments(script):
+    return [*script.sizes, *script.arrays, *script["outputs"]]
+
+
+def build(script):
+    schedule, target = _replayed(script), parse_target(script["target"])
+    if donations := script.donations():
+        try:
+            function = lower(schedule, arguments(script), target, overwrites=donations)
+            return kernel_from(compile_function(function, target))
+        except te.ScheduleError:
+            script.names["donate"] = False
+    return kernel_from(compile_function(lower(schedule, arguments(script), target), target))
+
+
+def _replayed(script):
+    schedule = script["s"]
+    if script["replay"] is None:
+        return schedule
+    try:
+        if script["replay"] == "json":
+            again = te.Trace.from_json(schedule.trace.to_json()).replay(script["outputs"])
+        else:
+            names = {"te": te, "outputs": script["outputs"]}
+            exec(str(schedule.trace), names)
+            again = names["s"]
+    except te.ScheduleError as error:
+        raise Disagreement("the trace did not replay", str(error)) from None
+    if repr(again) != repr(schedule) or again.trace != schedule.trace:
+        raise Disagreement("the trace gave another schedule", f"{schedule}\n{again}")
+    return again
+
+
+def _run(script, kernel):
+    outputs, given = script["outputs"], script.sizes | script.arrays
+    held = {tensor: Guarded(values, script["at_end"]) for tensor, values in script.arrays.items()}
+    donations = script.donations()
+    for tensor in outputs:
+        stale = np.full(script.shape(tensor.shape), 77, numpy_dtype(tensor.dtype))
+        held[tensor] = held[donations[tensor]] if tensor in donations else Guarded(stale, script["at_end"])
+    try:
+        expected = evaluate(outputs, given)
+    except te.BoundsError:
+        expected = None
+    try:
+        kernel(*script.sizes.values(), *(held[tensor].array for tensor in (*script.arrays, *outputs)))
+    except te.BoundsError as error:
+        if expected is not None:
+            raise Disagreement("a good index was reported", str(error)) from None
+    else:
+        if expected is None:
+            raise Disagreement("a bad index was not reported")
+    for tensor, guarded in held.items():
+        kept = tensor in script.arrays and tensor not in set(donations.values())
+        if not guarded.is_intact() or (kept and guarded.array.tobytes() != script.arrays[tensor].tobytes()):
+            raise Disagreement("stray write", f"in or around {tensor.name}")
+    if expected is None:
+        return FINE[1]
+    for tensor, wanted in zip(outputs, expected, strict=True):
+        if not _agrees(script, tensor, held[tensor].array, wanted):
+            raise Disagreement("wrong result", f"{tensor.name} is\n{held[tensor].array}\nand not\n{wanted}")
+    return FINE[0]
+
+
+def _agrees(script, tensor, found, wanted):
+    if tensor.dtype not in FLOATS:
+        return np.array_equal(found, wanted)
+    found, wanted = found.astype(np.float64), wanted.astype(np.float64)
+    if np.array_equal(found, wanted, equal_nan=True) or script["exact"]:
+        return np.array_equal(found, wanted, equal_nan=True)
+    tolerance = _TOLERANCE[tensor.dtype] * max(_largest(wanted), 1)
+    if np.allclose(found, wanted, rtol=0, atol=tolerance, equal_nan=True):
+        return True
+    # Where terms cancel, the reference's own rounding error shows how much to allow.
+    with np.errstate(invalid="ignore"):
+        own_error = _largest(evaluate(tensor, script.sizes | script.arrays, float64=True) - wanted)
+    return np.allclose(found, wanted, rtol=0, atol=tolerance + 32 * own_error, equal_nan=True)
+
+
+def _largest(values):
+    return np.max(np.abs(values), initial=0, where=np.isfinite(values))

@@ -1,0 +1,53 @@
+"""Run work in a forked child, so that a crash or a hang is a result like any other."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import traceback
+from typing import NamedTuple
+
+_MOST_CPU_SECONDS = 20
+
+
+class Death(NamedTuple):
+    cause: str
+
+
+def in_child(generate):
+    """Yield what ``generate()`` yields in a child, and then a ``Death`` if it did not end well."""
+    reading, writing = os.pipe()
+    child = os.fork()
+    if not child:
+        os.close(reading)
+        _serve(generate, writing)
+    os.close(writing)
+    try:
+        with open(reading, "rb") as pipe:
+            while pipe.peek(1):
+                yield pickle.load(pipe)
+    except GeneratorExit:
+        os.kill(child, signal.SIGKILL)
+        raise
+    finally:
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status:
+        cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        yield Death("hang" if status == -signal.SIGPROF else f"crash by {cause}")
+
+
+def _serve(generate, writing):
+    status = 1
+    try:
+        faulthandler.disable()
+        with open(writing, "wb") as pipe:
+            signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)
+            for item in generate():
+                pickle.dump(item, pipe)
+                pipe.flush()
+                signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)
+        status = 0
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(status)

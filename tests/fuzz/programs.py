@@ -1,0 +1,398 @@
+"""Write random programs.
+
+Inputs are small whole numbers, and each value carries a bound on its size and whether it is exact.
+Only exact values meet a comparison, so a correct kernel never takes another branch than the reference.
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from tedsl.ir.dtypes import BITS, FLOATS, HALVES, INTEGERS, SIGNED
+from tests.fuzz.script import LARGEST_INPUT
+
+_EXTENTS = (1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8, 8, 9, 12, 13, 16, 17, 19, 33, 70, 131)
+_DTYPES = (*["float32"] * 14, "float64", "float64", "int32", "int32", "int64", *BITS)
+_MOST_ELEMENTS = 6000
+_LARGEST_EXACT = 2**22
+_SMOOTH = ("te.tanh({} * 0.25)", "te.sigmoid({})", "te.exp(te.tanh({}))", "te.sqrt({0} * {0} + 1)")
+
+
+class Value(NamedTuple):
+    """A tensor, or with no shape a scalar expression."""
+
+    text: str
+    dtype: str
+    bound: float
+    exact: bool = True
+    shape: tuple = ()
+
+
+class ProgramWriter:
+    def __init__(self, script, random):
+        self.script, self.random = script, random
+        self.features, self.values, self.lengths = set(), [], {}
+        self.serial = itertools.count()
+        self.symbolic = random.choice((0, 0, 0, 0.5, 1))
+        self.dtype = random.choice(_DTYPES)
+        self.differentiable = self.dtype in FLOATS and self.chance(0.3)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def write(self):
+        if self.dtype in FLOATS and not self.differentiable and self.chance(0.05):
+            self.script.run("special = True")
+            self.features.add("nan or infinity")
+        rank = self.random.choice((1, 1, 2, 2, 2, 2, 3))
+        self.input(self.small([self.extent() for _ in range(rank)]), self.dtype)
+        kinds = {self.formula: 12, self.reduction: 8, self.scan: 1.2, self.scatter: 0.6, self.softmax: 0.8}
+        for _ in range(self.random.choice((1, 2, 2, 2, 3, 3, 4)) - self.differentiable or 1):
+            source = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
+            self.random.choices(list(kinds), list(kinds.values()))[0](source)
+        if self.chance(0.04):
+            self.bad_gather(self.values[-1])
+        computed = [value for value in self.values if not value.text.startswith("x")]
+        outputs = [value.text for value in computed[:-1] if self.chance(0.2)] + [computed[-1].text]
+        exact = all(value.exact for value in computed)
+        if self.differentiable and computed[-1].dtype in FLOATS and "scatter" not in self.features:
+            head = self.input(computed[-1].shape, computed[-1].dtype)
+            self.script.run(f"(g,) = te.gradient({computed[-1].text}, [{self.values[0].text}], {head.text})")
+            outputs, exact = [*(outputs if self.chance(0.6) else ()), "g"], False
+            self.features.add("gradient")
+        self.script.run(f"outputs = [{', '.join(outputs)}]")
+        if exact:
+            self.script.run("exact = True")
+        self.features |= {value.dtype for value in self.values}
+
+    def name(self, prefix):
+        return f"{prefix}{next(self.serial)}"
+
+    def extent(self, formula=None):
+        name = self.name("n")
+        if formula is None:
+            formula = 0 if self.chance(0.02) else self.random.choice(_EXTENTS)
+            if self.chance(self.symbolic):
+                formula = f'size("{name}", {formula})'
+                self.features.add("symbolic")
+        self.script.run(f"{name} = {formula}")
+        self.lengths[name] = self.script.number(self.script[name])
+        if not self.lengths[name]:
+            self.features.add("empty")
+        return name
+
+    def volume(self, shape):
+        return math.prod(max(self.lengths[extent], 1) for extent in shape)
+
+    def small(self, shape):
+        while len(shape) > 1 and self.volume(shape) > _MOST_ELEMENTS:
+            shape = shape[:-1]
+        return shape
+
+    def input(self, shape, dtype):
+        name = self.name("x")
+        self.script.run(f'{name} = array("{name}", {_tuple(shape)}, "{dtype}")')
+        self.values.append(Value(name, dtype, LARGEST_INPUT, True, tuple(shape)))
+        return self.values[-1]
+
+    def define(self, axes, *results, body=None):
+        """Add a compute. ``axes`` maps the names of its indices to their extents."""
+        name, shape = self.name("t"), tuple(axes.values())
+        names = [name] if len(results) == 1 else [f"{name}_{k}" for k in range(len(results))]
+        body = body or (results[0].text if len(results) == 1 else _tuple(each.text for each in results))
+        function = f"lambda {', '.join(axes)}: {body}"
+        self.script.run(f'{", ".join(names)} = te.compute({_tuple(shape)}, {function}, name="{name}")')
+        for own, result in zip(names, results, strict=True):
+            self.keep(own, result, shape)
+
+    def keep(self, name, like, shape):
+        dtype = self.script[name].dtype
+        exact = dtype not in FLOATS or (like.exact and like.bound < _LARGEST_EXACT)
+        bound = like.bound if dtype in FLOATS or like.bound < 100 else 2.0 ** BITS[dtype]
+        self.values.append(
+            Value(name, dtype, bound if "uint" not in dtype else 2.0 ** BITS[dtype], exact, shape)
+        )
+
+    def axes_over(self, shape):
+        return dict(zip("ijlpqr", shape, strict=False))
+
+    def formula(self, source):
+        """A stage with no reduction: a map, a broadcast, a transpose, a stencil, a gather or a reshape."""
+        shape, roll = list(source.shape), self.random.random()
+        if roll < 0.2 and shape:
+            return self.resample(source)
+        if roll < 0.35:
+            self.random.shuffle(shape)
+        elif roll < 0.55 and len(shape) < 3:
+            shape.insert(self.random.randint(0, len(shape)), self.random.choice(list(self.lengths)))
+            shape = self.small(shape)
+        axes = self.axes_over(shape)
+        results = [self.expression(source, axes) for _ in range(1 + self.chance(0.06))]
+        self.define(axes, *results)
+
+    def resample(self, source):
+        """A stage of another shape, whose reads are proved to be inside."""
+        shape, k = list(source.shape), self.random.randrange(len(source.shape))
+        indices, old = list(self.axes_over(shape)), shape[k]
+        i = indices[k]
+        options = [
+            (f"te.maximum({old} - 2, 0)", (i, f"{i} + 1", f"{i} + 2")),
+            (f"{old} // 2", (f"2 * {i}", f"2 * {i} + 1")),
+            (f"({old} + 2) // 3", (f"3 * {i}",)),
+            (f"2 * {old}", (f"{i} // 2",)),
+        ]
+        if k + 1 < len(shape):
+            inner = shape.pop(k + 1) if self.chance(0.5) else None
+            if inner:
+                options = [(f"{old} * {inner}", (f"{i} // {inner}, {i} % {inner}",))]
+                indices.pop()
+        formula, taps = self.random.choice(options)
+        shape[k] = self.extent(formula)
+        reads = [f"{source.text}[{', '.join([*indices[:k], tap, *indices[k + 1 :]])}]" for tap in taps]
+        self.features.add("stencil or reshape")
+        self.define(self.axes_over(shape), source._replace(text=" + ".join(reads), bound=source.bound * 3))
+
+    def reduction(self, source):
+        kept, reduced = [], {}
+        for extent in source.shape:
+            if self.chance(0.45) or (not reduced and len(kept) == len(source.shape) - 1):
+                reduced[self.name("k")] = extent
+            else:
+                kept.append(extent)
+        if not reduced or self.chance(0.08):
+            reduced[self.name("k")] = self.extent(self.random.choice((2, 3, 4)))
+        if self.chance(0.25):
+            other = self.random.choice(list(self.lengths)) if self.chance(0.5) else self.extent()
+            if len(kept) < 3 and self.volume([*kept, other, *reduced.values()]) < 8 * _MOST_ELEMENTS:
+                kept.append(other)
+        axes = self.axes_over(kept)
+        for name, extent in reduced.items():
+            self.script.run(f'{name} = te.reduce_axis(({int(self.chance(0.08))}, {extent}), "{name}")')
+        scope, count = axes | reduced, self.volume(reduced.values())
+        over = f"axis=[{', '.join(reduced)}]"
+        if self.chance(0.2):
+            over += f", where={self.condition(scope)}"
+            self.features.add("where")
+        if self.chance(0.25) and axes:
+            other = self.input([*reduced.values(), kept[-1]], source.dtype)
+            value = self.combine(self.read(source, scope), self.read(other, scope), "*")
+        else:
+            value = self.expression(source, scope)
+        self.reduce(axes, value, over, next(iter(reduced)), count)
+
+    def reduce(self, axes, value, over, first, count):
+        roll, ordered = self.random.random(), value.exact and value.bound < _LARGEST_EXACT
+        total = value._replace(bound=value.bound * count)
+        plain = not self.differentiable and not self.script["special"]
+        self.features.add("reduction")
+        if roll < 0.12 and ordered and plain:
+            self.features.add("tuple reduction")
+            if self.chance(0.5):
+                place = Value("", "int64", 2.0**63)
+                return self.define(axes, place, value, body=f"argmax(({first}, {value.text}), {over})")
+            if value.dtype != "bool":
+                return self.define(axes, total, value, body=f"sum_and_min(({value.text},) * 2, {over})")
+        if roll < 0.3 and ordered:
+            body = f"te.{self.random.choice(('max', 'min'))}({value.text}, {over})"
+            # An empty reduction gives an infinity, which would hide what follows it.
+            clamped = f"te.minimum(te.maximum({body}, -9), 9)" if value.dtype in FLOATS else body
+            return self.define(axes, value, body=clamped if self.differentiable or self.chance(0.3) else body)
+        if roll < 0.4 and value.dtype in INTEGERS:
+            reducer = self.random.choice(("parity", "te.prod"))
+            return self.define(axes, value._replace(bound=math.inf), body=f"{reducer}({value.text}, {over})")
+        self.define(axes, total, body=f"te.sum({value.text}, {over})" + " + 1" * self.chance(0.1))
+
+    def expression(self, source, scope):
+        value = self.read(source, scope)
+        for _ in range(self.random.choice((0, 1, 1, 1, 2))):
+            roll = self.random.random()
+            if roll < 0.6:
+                value = self.combine(value, self.read(self.partner(source, scope), scope))
+            elif roll < 0.72 and scope:
+                value = self.combine(value, self.read(self.partner(source, scope), scope), "choice", scope)
+            else:
+                value = self.unary(value, scope)
+        return value
+
+    def partner(self, source, scope):
+        roll = self.random.random()
+        if roll < 0.45:
+            shape = self.small([extent for extent in scope.values() if self.chance(0.7)][:3])
+            return self.input(shape, source.dtype if self.chance(0.8) else self.random.choice(SIGNED))
+        return source if roll < 0.65 else self.random.choice(self.values)
+
+    def combine(self, a, b, operator=None, scope=None):
+        if a.dtype != b.dtype:
+            a, b = (b, a) if b.dtype in FLOATS and a.dtype not in FLOATS else (a, b)
+            b = self.converted(b, a.dtype)
+        exact = a.exact and b.exact and max(a.bound, b.bound) < _LARGEST_EXACT
+        options = ["+", "+", "*"] + ["-"] * (a.dtype != "bool") + ["maximum", "minimum"] * exact
+        options += ["//", "%", "^", "&"] * (a.dtype in INTEGERS)
+        operator = operator or self.random.choice(options)
+        if operator == "choice":
+            text = f"te.if_then_else({self.condition(scope)}, {a.text}, {b.text})"
+        elif operator in ("maximum", "minimum"):
+            text = f"te.{operator}({a.text}, {b.text})"
+        else:
+            text = f"({a.text} {operator} {b.text})"
+        bound = a.bound * b.bound if operator == "*" else 2 * (a.bound + b.bound)
+        return Value(text, a.dtype, bound, a.exact and b.exact)
+
+    def converted(self, value, dtype):
+        if value.dtype in FLOATS and not (value.exact and value.bound < _LARGEST_EXACT):
+            # Rounding is a step function, so an inexact value may only be renamed.
+            return value._replace(text=f'te.const({value.text}, "{dtype}")', dtype=dtype, exact=False)
+        if dtype in FLOATS and value.bound > 256:
+            return Value(f'te.const({value.text} % 7, "{dtype}")', dtype, 7)
+        bound = value.bound if dtype in (*FLOATS, *SIGNED) else 2.0 ** BITS[dtype]
+        rounds = not (self.differentiable and dtype in HALVES)
+        text = f'{value.text}.astype("{dtype}")' if rounds else f'te.const({value.text}, "{dtype}")'
+        return Value(text, dtype, bound)
+
+    def unary(self, value, scope):
+        roll = self.random.random()
+        if roll < 0.35 and value.dtype in FLOATS and value.bound < 1000:
+            form = self.random.choice(_SMOOTH)
+            return Value(form.format(value.text), value.dtype, value.bound + 3, False)
+        if roll < 0.5 and value.exact and value.bound < _LARGEST_EXACT and not self.differentiable:
+            return self.converted(value, self.random.choice(_DTYPES))
+        if roll < 0.7 and scope:
+            return self.combine(value, Value(self.random.choice(list(scope)), "int64", 256), "+")
+        if roll < 0.8 and value.dtype in FLOATS:
+            return value._replace(text=f"({value.text} / 3)", exact=False)
+        return self.combine(value, Value(f'te.const(2, "{value.dtype}")', value.dtype, 2))
+
+    def condition(self, scope):
+        a, b = self.random.choice(list(scope)), self.random.choice(list(scope))
+        exact = [value for value in self.values if value.exact and value.bound < _LARGEST_EXACT]
+        if self.chance(0.4):
+            return f"{self.read(self.random.choice(exact), scope).text} > 0"
+        return self.random.choice((f"{a} <= {b}", f"({a} + {b}) % 3 != 0", f"{a} > 1", f"{a} * 2 < {b} + 3"))
+
+    def read(self, tensor, scope):
+        """An element of ``tensor``: padded with a constant where the index could leave it."""
+        indices, tests, unused = [], [], list(scope)
+        for extent in tensor.shape:
+            fitting = [axis for axis in unused if scope[axis] == extent]
+            if fitting and self.chance(0.88):
+                unused.remove(fitting[0])
+                indices.append(fitting[0] if self.chance(0.94) else f"{extent} - 1 - {fitting[0]}")
+                continue
+            index, test = self.irregular_index(
+                extent, scope, self.random.choice(fitting or list(scope) or ["0"])
+            )
+            indices.append(index)
+            tests += [test] if test else []
+        text = f"{tensor.text}[{', '.join(indices) or '()'}]"
+        if tests:
+            text = f'te.if_then_else(te.all({", ".join(tests)}), {text}, te.const(1, "{tensor.dtype}"))'
+        return tensor._replace(text=text, shape=())
+
+    def irregular_index(self, extent, scope, axis):
+        roll, offset = self.random.random(), self.random.choice((-2, -1, 1, 3))
+        if scope and self.lengths[extent] and roll < 0.55:
+            if roll < 0.25:
+                name, dtype = self.name("y"), self.random.choice(("int64", "int32", "int16"))
+                self.script.run(f'{name} = labels("{name}", ({scope[axis]},), {extent}, "{dtype}")')
+                self.features.add("gather")
+                return f"{name}[{axis}]", None
+            if roll < 0.4:
+                return f"({axis} + {offset}) % {extent}", None
+            return f"te.minimum(te.maximum({axis} + {offset}, 0), {extent} - 1)", None
+        other = self.random.choice(list(scope) or ["0"])
+        index = self.random.choice(
+            (
+                f"{axis} + {offset}",
+                f"{axis} + {other} - 1",
+                f"2 * {axis} - 1",
+                f"{axis} // 2",
+                f"{axis} - {other}",
+            )
+        )
+        self.features.add("padding")
+        return index, f"{index} >= 0, {index} < {extent}"
+
+    def bad_gather(self, source):
+        """Ends a program, since a bad index in an element that nothing needs may go unreported."""
+        if source.shape and self.lengths[source.shape[-1]]:
+            name, axes = self.name("y"), self.axes_over([*source.shape[:-1], self.extent()])
+            *_, (last, count) = axes.items()
+            bad = self.random.choice((-1, 0, 10**12))
+            self.script.run(f'{name} = labels("{name}", ({count},), {source.shape[-1]}, bad={bad})')
+            indices = ", ".join([*list(axes)[:-1], f"{name}[{last}]"])
+            self.define(axes, source._replace(text=f"{source.text}[{indices}]"))
+            if self.chance(0.5):
+                self.define(axes, source._replace(text=f"{self.values[-1].text}[{', '.join(axes)}] + 1"))
+            self.features.add("bad index")
+
+    def scan(self, source):
+        shape = source.shape
+        along = self.random.randrange(len(shape)) if shape else None
+        if along is None or not self.lengths[shape[along]] or source.dtype == "bool":
+            return self.formula(source)
+        name, axes = self.name("t"), self.axes_over(shape)
+        indices, time = ", ".join(axes), list(axes)[along]
+        earlier = [f"{axis} - 1" if axis == time else axis for axis in axes]
+        if len(shape) > 1 and self.chance(0.25):
+            earlier[along - 1] = f"{shape[along - 1]} - 1 - {earlier[along - 1]}"
+        first = _tuple("1" if k == along else extent for k, extent in enumerate(shape))
+        step = f"{name}_state[{', '.join(earlier)}]"
+
+        def stage(role, extents, body):
+            function = f"lambda {indices}: {body}"
+            self.script.run(f'{name}_{role} = te.compute({extents}, {function}, name="{name}_{role}")')
+
+        self.script.run(f'{name}_state = te.placeholder({_tuple(shape)}, "{source.dtype}", "{name}_state")')
+        stage("init", first, f"{source.text}[{indices}]")
+        if self.chance(0.4):
+            stage("carry", _tuple(shape), f"1 - {step}")
+            step = f"{name}_carry[{indices}]"
+        if self.chance(0.2):
+            self.script.run(f'{name}_k = te.reduce_axis((0, 2), "k")')
+            stage(
+                "update", _tuple(shape), f"te.sum({step} + {source.text}[{indices}], {name}_k, {name}_k > 0)"
+            )
+        else:
+            stage("update", _tuple(shape), f"{step} + {source.text}[{indices}]")
+        self.script.run(
+            f'{name} = te.scan({name}_init, {name}_update, {name}_state, name="{name}", axis={along})'
+        )
+        self.keep(name, source._replace(bound=(source.bound + 1) * self.lengths[shape[along]]), shape)
+        self.features.add("scan")
+
+    def scatter(self, source):
+        if not source.shape or source.dtype == "bool" or self.differentiable:
+            return self.formula(source)
+        name, labels, axes = self.name("t"), self.name("y"), self.axes_over(source.shape)
+        k = self.random.randrange(len(axes))
+        shape, places = list(source.shape), list(axes)
+        shape[k], places[k] = self.extent(self.random.randint(1, 6)), f"{labels}[{places[k]}]"
+        self.script.run(f'{labels} = labels("{labels}", ({source.shape[k]},), {shape[k]})')
+        head = f"lambda {', '.join(axes)}:"
+        where = f", {head} {self.condition(axes)}" if self.chance(0.3) else ""
+        self.script.run(
+            f'{name} = scatter("{name}", {_tuple(shape)}, {source.text}, {head} {_tuple(places)}{where})'
+        )
+        self.keep(name, source._replace(bound=source.bound * self.volume(source.shape)), tuple(shape))
+        self.features.add("scatter")
+
+    def softmax(self, source):
+        """The forms that the algebraic rewrites look for."""
+        if not source.shape or source.dtype not in FLOATS or not source.exact or source.bound > 60:
+            return self.formula(source)
+        if self.script["special"] or not all(self.lengths[extent] for extent in source.shape):
+            return self.formula(source)
+        name, x, axis = self.name("t"), source.text, self.random.randrange(len(source.shape))
+        forms = (
+            f"ops.softmax({x}, {axis})",
+            f"ops.log_softmax({x}, {axis})",
+            f"{x} - ops.log(ops.sum(ops.exp({x}), {axis}, keepdims=True))",
+        )
+        self.script.run(f"{name} = {self.random.choice(forms)}")
+        self.keep(name, source._replace(exact=False, bound=2 * source.bound + 9), source.shape)
+        self.features.add("softmax")
+
+
+def _tuple(items):
+    items = list(items)
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
