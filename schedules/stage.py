@@ -206,6 +206,16 @@ class Stage:
         self._mark(var, LoopKind.UNROLLED, "unroll")
 
     @recorded
+    def serial(self, var: Axis) -> None:
+        """Take back ``parallel``, ``vectorize``, ``unroll`` or ``bind``: the iterations run in turn again."""
+        position = self._position(var, "serial")
+        if self._with and position < legality.depth(self._with):
+            self._refuse("serial", f"{var.name} is a loop of {self._with.stage.name!r}; change it there")
+        for member in legality.sharing(self, position):
+            member._kinds.pop(member._leaves[position], None)
+            member._threads.pop(member._leaves[position], None)
+
+    @recorded
     def bind(self, ivar: Axis, thread_ivar: Axis) -> None:
         """Give each GPU block or thread one iteration of a loop. Threads combine a reduction's results."""
         self._position(ivar, "bind")

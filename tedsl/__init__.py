@@ -36,6 +36,8 @@ _LAZY = {
     "auto_schedule": "tedsl.driver.scheduling",
     "build": "tedsl.driver.build",
     "lower": "tedsl.driver.build",
+    "verify": "tedsl.driver.build",
+    "Finding": "tedsl.codegen.verify",
     "jit": "tedsl.driver.jit",
     "Kernel": "tedsl.runtime.kernel",
     "load": "tedsl.runtime.kernel",

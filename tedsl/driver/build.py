@@ -21,6 +21,7 @@ from tedsl.runtime.kernel import Kernel, kernel_from
 from tedsl.target import Target
 
 if TYPE_CHECKING:
+    from tedsl.codegen.verify import Finding
     from tedsl.ir.stmt import Function
     from tedsl.schedules.schedule import Schedule
 
@@ -39,15 +40,26 @@ def lower(
     return lower_schedule(schedule, _checked(schedule, args), resolve_target(target), name=check_name(name))
 
 
+def verify(schedule: Schedule, args: Sequence[Tensor | Var], target: str | Target = "llvm") -> list[Finding]:
+    """Return the reasons for which ``build`` would refuse ``schedule``: none, if it is right."""
+    from tedsl.driver.verification import findings_of
+
+    return findings_of(schedule, _checked(schedule, args), resolve_target(target))
+
+
 def build(
     schedule: Schedule, args: Sequence[Tensor | Var], target: str | Target = "llvm", name: str = "main"
 ) -> Kernel:
     """Verify and compile ``schedule``, as a kernel that takes ``args`` in that order."""
     args, resolved = _checked(schedule, args), resolve_target(target)
     key = ["build", check_name(name), fingerprint(schedule.outputs, args), schedule.trace.to_json()]
-    return cached_kernel(
-        key, resolved, lambda: compile_function(lower(schedule, args, name=name, target=resolved), resolved)
-    )
+
+    def make() -> Artifact:
+        from tedsl.driver.verification import lower_verified
+
+        return compile_function(lower_verified(schedule, args, resolved, name), resolved)
+
+    return cached_kernel(key, resolved, make)
 
 
 def compile_function(function: Function, target: Target) -> Artifact:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tedsl.driver.build import cached_kernel, compile_function
 from tedsl.driver.scheduling import recorded_choices
@@ -14,13 +15,16 @@ from tedsl.lang import tag
 from tedsl.lang.fingerprint import fingerprint
 from tedsl.lang.graph import topological_order
 from tedsl.lang.tensor import Tensor, same_shape
+from tedsl.runtime.artifact import Artifact
 from tedsl.runtime.kernel import Kernel
 from tedsl.target import Target
 
 if TYPE_CHECKING:
+    from tedsl.codegen.verify import Finding
     from tedsl.ir.stmt import Function
     from tedsl.schedules.schedule import Schedule
 
+_Result = TypeVar("_Result")
 _BUILT_IN_TAGS = {"", *(getattr(tag, name) for name in tag.__all__)}
 
 
@@ -50,7 +54,15 @@ class Program:
         self, choices: Mapping[str, Any] | None = None, observe: Callable[[str, Function], None] | None = None
     ) -> Function:
         """Return the loop IR. ``observe`` is called with the name and the result of each pass."""
-        return self._lower(self._chosen(choices), observe)
+        from tedsl.codegen.lower import lower
+
+        return self._lower(self._chosen(choices), functools.partial(lower, observe=observe))
+
+    def verify(self, choices: Mapping[str, Any] | None = None) -> list[Finding]:
+        """Return the reasons for which ``build`` would refuse."""
+        from tedsl.driver.verification import findings_of
+
+        return self._lower(self._chosen(choices), findings_of)
 
     def build(self, choices: Mapping[str, Any] | None = None) -> Kernel:
         """Return the kernel, from the disk cache if it is there: the compiler is then not even imported."""
@@ -61,7 +73,13 @@ class Program:
         if not {op.tag for op in topological_order(each.op for each in self.outputs)} <= _BUILT_IN_TAGS:
             # A user's template may schedule this tag, and only the schedule shows what it does.
             key.append(self.schedule(chosen).trace.to_json())
-        return cached_kernel(key, self.target, lambda: compile_function(self._lower(chosen), self.target))
+
+        def make() -> Artifact:
+            from tedsl.driver.verification import lower_verified
+
+            return compile_function(self._lower(chosen, lower_verified), self.target)
+
+        return cached_kernel(key, self.target, make)
 
     def _chosen(self, choices: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
         return recorded_choices(self.outputs, self.target) if choices is None else choices
@@ -88,16 +106,10 @@ class Program:
             list(self.outputs), self.target, choices=choices, rewrites=self.rewrites, donated=donated
         )
 
-    def _lower(
-        self, choices: Mapping[str, Any] | None, observe: Callable[[str, Function], None] | None = None
-    ) -> Function:
-        from tedsl.codegen.lower import lower
-
-        def attempt(overwrites: dict[Tensor, Tensor]) -> Function:
+    def _lower(self, choices: Mapping[str, Any] | None, lower: Callable[..., _Result]) -> _Result:
+        def attempt(overwrites: dict[Tensor, Tensor]) -> _Result:
             schedule = self._schedule(choices, overwrites)
-            return lower(
-                schedule, self.args, self.target, name=self.name, overwrites=overwrites, observe=observe
-            )
+            return lower(schedule, self.args, self.target, name=self.name, overwrites=overwrites)
 
         overwrites = self._overwrites()
         try:

@@ -1,0 +1,93 @@
+"""Shared and local memory, used by a launch, a block or a thread that cannot see what was put there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tedsl.codegen.verify.defect import Defect, element_text, named
+from tedsl.codegen.verify.owners import has_one_owner
+from tedsl.codegen.verify.search import Search, Undecided
+from tedsl.codegen.verify.survey import Access, Launch, Survey
+from tedsl.ir.expr import Expr
+from tedsl.ir.stmt import THREAD_INDICES, Buffer, For
+
+
+def check_lifetimes(survey: Survey) -> Iterator[Defect]:
+    """Such memory lasts for one launch."""
+    first: dict[Buffer, Access] = {}
+    for access in survey.accesses:
+        buffer = access.buffer
+        if buffer.scope == "global":
+            continue
+        writer = first.setdefault(buffer, access)
+        home = survey.home(buffer)
+        # On the host, a stage's own scratch and a buffer inside a loop are put right by binding the loop.
+        left_host = (
+            not home.loops and writer.spot.origin != access.spot.origin and not writer.spot.place.launch
+        )
+        if left_host or writer.spot.place.launch is not access.spot.place.launch:
+            message = (
+                f"{buffer.name!r} is in {buffer.scope} memory, which lasts for one launch, "
+                f"but {named(access.spot.origin)} reads it in another"
+            )
+            marks = [(writer.spot, f"written to {buffer.scope} memory"), (access.spot, "gone by now")]
+            yield Defect("scope", writer.spot.origin, message, marks)
+
+
+def check_visibility(survey: Survey, launch: Launch, searches: Sequence[Search]) -> Iterator[Defect]:
+    """Each thread has its own copy of a local buffer, and each block of a shared one."""
+    for buffer, accesses in launch.accesses.items():
+        if buffer.scope == "global" or not accesses[0].writes:
+            continue
+        outside = (*survey.home(buffer).loops, *launch.spot.place.loops)
+        fixed: set[Expr] = {survey.indices.get(loop.variable, loop.variable) for loop in outside}
+        apart = [tag for tag in launch.bound if buffer.scope == "local" or not tag.startswith("threadIdx")]
+        for loop in accesses[0].spot.place.loops[len(survey.home(buffer).loops) :]:
+            if loop.thread not in apart or not _depends(accesses[0], loop):
+                continue
+            index = survey.indices[loop.variable]
+            for search in searches:
+                if not has_one_owner(accesses, index, fixed - {index}, search):
+                    yield from _unseen(accesses, loop, fixed, [THREAD_INDICES[tag] for tag in apart], search)
+            fixed.add(index)
+
+
+def _depends(access: Access, loop: For) -> bool:
+    """Whether the iterations of ``loop`` write different parts."""
+    conditions = (getattr(header, "condition", access.mask) for header in access.spot.place.headers())
+    return any(loop.variable in value.free for value in (*access.indices, access.mask, *conditions))
+
+
+def _unseen(
+    accesses: Sequence[Access], loop: For, fixed: set[Expr], identity: Sequence[Expr], search: Search
+) -> Iterator[Defect]:
+    """Find a read of an element that others write, and the reader's own thread or block does not."""
+    writes = {access: search.region_of(access) for access in accesses if access.writes}
+    index, buffer = search.key(loop.variable), accesses[0].buffer
+    for read in (access for access in accesses if not access.writes):
+        if has_one_owner((accesses[0], read), index, fixed - {index}, search):
+            continue
+        for point in search.examples(search.region_of(read, lazily=True)):
+            if (element := search.element(read, point)) is None:
+                continue
+            regions = [
+                region.pinned(point, fixed - {index}).at(each, element) for each, region in writes.items()
+            ]
+            try:
+                if any(search.solve(region.pinned(point, identity)) is not None for region in regions):
+                    continue
+            except Undecided:
+                continue
+            if (owner := search.witness(regions[0])) is not None and owner[index] != point[index]:
+                unit = "thread" if buffer.scope == "local" else "block"
+                message = (
+                    f"{buffer.name!r} is in {buffer.scope} memory, of which each {unit} has its own, but "
+                    f"{named(read.spot.origin)} at {loop.thread} = {point[index]} reads "
+                    f"{element_text(buffer, element)}, which {loop.thread} = {owner[index]} wrote"
+                )
+                marks = [
+                    (accesses[0].spot, f"each {unit} writes a part"),
+                    (read.spot, "reads another's part"),
+                ]
+                yield Defect("scope", accesses[0].spot.origin, message, marks, [loop])
+                return
