@@ -13,6 +13,8 @@ from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.costs import arithmetic_cost, moving, volume
 
+_MOST_FACTORS = 6
+
 
 @dataclass(eq=False)
 class Node:
@@ -87,23 +89,25 @@ def private_readers(tensor: Tensor, stored: Sequence[Stage]) -> list[Stage]:
 def contraction_operands(stage: Stage) -> tuple[Read, Read] | None:
     """For a sum of products in which each factor is reused along an axis that it lacks, return the two.
 
-    The second is the one that varies along the result's last axis, if only one does.
+    The second is the one that varies along the result's last axis, if only one does. There may be
+    more factors, such as a weight for each term, if each lacks all the spatial or all the summed axes.
     """
     reduction = stage.op.reduction if isinstance(stage.op, ComputeOp) else None
     if reduction is None or reduction.reducer.operator != "+" or not moving(reduction.axes):
         return None
-    match _uncast(reduction.values[0]):
-        case Binary("*", left, right):
-            a, b = _uncast(left), _uncast(right)
-        case _:
-            return None
     spatial = moving(stage.op.axis)
-    if (
-        not isinstance(a, Read)
-        or not isinstance(b, Read)
-        or a.free.isdisjoint(reduction.axes)
-        or b.free.isdisjoint(reduction.axes)
-    ):
+    factors, pending = [], [reduction.values[0]]
+    while pending and len(factors) + len(pending) <= _MOST_FACTORS:
+        match _uncast(pending.pop()):
+            case Binary("*", left, right):
+                pending += right, left
+            case factor:
+                factors.append(factor)
+    both = [each for each in factors if each.free & set(spatial) and each.free & set(reduction.axes)]
+    if pending or len(both) != 2:
+        return None
+    a, b = both
+    if not isinstance(a, Read) or not isinstance(b, Read):
         return None
     if not (a.free - b.free) & set(spatial) or not (b.free - a.free) & set(spatial):
         return None

@@ -68,16 +68,22 @@ class Group:
 
 
 def find_groups(
-    nodes: Sequence[Node], eligible: Callable[[Node], bool], by_rows: Callable[[Node], bool]
+    nodes: Sequence[Node],
+    eligible: Callable[[Node], bool],
+    by_rows: Callable[[Node], bool],
+    together: Sequence[Sequence[Node]] = (),
 ) -> list[Group]:
     """Put each ``eligible`` node in one group, so that the groups can run one after another.
 
     The heaviest reductions go first. One that ``by_rows`` accepts makes its spatial axes the rows. Any
     other node makes all its axes the rows, and gathers the stages that go element by element with it.
+    The nodes of each of ``together`` already share a loop.
     """
     free = {node: None for node in nodes if not node.is_input and eligible(node)}
     reductions = [node for node in free if moving(node.reduced) and moving(node.spatial) and by_rows(node)]
-    order = _Order(nodes)
+    order = Order(nodes)
+    for members in together:
+        order.merge(members)
     groups = []
     for anchor in (*sorted(reductions, key=_weight), *sorted(free, key=_weight)):
         if anchor in free:
@@ -104,7 +110,7 @@ def _crosses(rows: Rows) -> bool:
     return any(axis.kind == "reduce" for axis in rows)
 
 
-class _Order:
+class Order:
     """Which nodes lie before and after which, as bit sets, with finished groups counted as one node."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
@@ -140,7 +146,7 @@ class _Order:
         return [self.nodes[number] for number, bit in enumerate(reversed(f"{bits:b}")) if bit == "1"]
 
 
-def _grow(group: Group, free: dict[Node, None], order: _Order, narrow: bool) -> Group:
+def _grow(group: Group, free: dict[Node, None], order: Order, narrow: bool) -> Group:
     """Add the largest candidates first, each with everything that must run between it and the members."""
     candidates = _candidates(group, free, narrow) if group.rows[group.anchor] else group.rows
     for node in sorted(candidates, key=lambda node: -volume(node.axes)):

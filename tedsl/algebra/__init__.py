@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tedsl.algebra.copies import drop_copies
 from tedsl.algebra.log_sum_exp import log_sum_exp
 from tedsl.algebra.online import online
 from tedsl.algebra.share import share
@@ -18,9 +19,10 @@ __all__ = ["DEFAULT_REWRITES", "REWRITES"]
 REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "share": share,
     "log_sum_exp": log_sum_exp,
+    "drop_copies": drop_copies,
     "online": online,
 }
 """In the order in which they run."""
 
-DEFAULT_REWRITES = ("share", "log_sum_exp")
+DEFAULT_REWRITES = ("share", "log_sum_exp", "drop_copies")
 """Those that every template applies. The online form pays only for rows too long to hold."""

@@ -32,7 +32,7 @@ def schedule_for_cpu(request: Request) -> None:
     if shrink_whole_tensors([group for group in groups if group.anchor.stage not in chunks.parts], request):
         nodes, groups = _grouped(request, chunks)
     for group in groups:
-        schedule_group(group, request)
+        schedule_group(group, request, chunks.parts.get(group.anchor.stage))
     grouped = {node for group in groups for node in group.rows}
     for node in nodes:
         if node in grouped or request.is_custom(node.stage):

@@ -6,6 +6,7 @@ each row, one row a lane. Members that only the group needs are computed inside 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Axis, Const, Expr, Has, Read
 from tedsl.schedules.legality import is_movable
 from tedsl.schedules.stage import Stage
+from tedsl.schedules.templates.chunks import Part
 from tedsl.schedules.templates.costs import TRANSCENDENTAL, estimate, is_constant, tensor_bytes, volume
 from tedsl.schedules.templates.cpu.machine import LEAST_PARALLEL_WORK, TASK_WORK, fitted, register_lanes
 from tedsl.schedules.templates.cpu.storage import can_lodge, is_donated
@@ -33,21 +35,24 @@ class _Shared(NamedTuple):
     loops: tuple[Axis, ...]
 
 
-def schedule_group(group: Group, request: Request) -> None:
+def schedule_group(group: Group, request: Request, part: Part | None = None) -> None:
+    """Schedule a group, or the ``part`` of it that one chunk covers."""
     if group.rows[group.anchor]:
-        _Rows(group, request).apply()
+        _Rows(group, request, part).apply()
 
 
 class _Rows:
-    def __init__(self, group: Group, request: Request) -> None:
-        self.group, self.request, self.schedule = group, request, request.schedule
+    def __init__(self, group: Group, request: Request, part: Part | None) -> None:
+        self.group, self.request, self.schedule, self.part = group, request, request.schedule, part
         self.name = f"stage{group.anchor.number}"
         self.members = list(group.rows)
         self.rows = group.rows[group.anchor]
         self.native = register_lanes(self.members, request.target)
         self.row_work = max(sum(volume(group.inner(node)) * node.cost for node in self.members), 1)
-        self.flat = all(self._is_flat(node) for node in self.members)
+        self.flat = not part and all(self._is_flat(node) for node in self.members)
         self.lanes = self._lanes_across_rows()
+        if part and self.lanes and self.rows[-1] is part.axis:
+            self.lanes = math.gcd(self.lanes, part.size)
         self.stages = {node: node.stage for node in self.members}
 
     def pick(self, knob: str, options: Sequence[int], default: int) -> int:
@@ -128,6 +133,10 @@ class _Rows:
         steps = -(-volume(self.rows[self.group.kept :]) // max(self.lanes, 1))
         grain = max(work // (self.row_work * max(self.lanes, 1)), 1)
         inner = self.group.inner(self.group.anchor)
+        if self.part:
+            # A task that ran past the chunk would have rows of the next one computed for it.
+            vectors = self.part.size // (self.lanes if self.lanes and self.rows[-1] is self.part.axis else 1)
+            return math.gcd(1 << (grain.bit_length() - 1), vectors)
         if not is_constant(inner):
             return grain * volume(inner) // fold.maximum(fold.product(axis.extent for axis in inner), 1)
         grain = 1 << (grain.bit_length() - 1)
@@ -163,7 +172,7 @@ class _Rows:
     def _streams(self, node: Node) -> bool:
         """Whether a result is too large for the caches, and is not written over lines that were just read."""
         tensor = node.stage.output()
-        if node.reduced or is_donated(node, self.request) or node.stage._lodging is not None:
+        if self.part or node.reduced or is_donated(node, self.request) or node.stage._lodging is not None:
             return False
         if any(reader in self.group.rows for reader in node.readers) or any(
             e.stage._lodging is tensor for e in node.reads

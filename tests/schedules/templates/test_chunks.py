@@ -1,0 +1,154 @@
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tedsl as te
+from tedsl import nn, ops
+from tedsl.codegen.storage import size_in_bytes
+from tedsl.ir.stmt import Allocate, statements
+from tedsl.schedules.templates import apply_template
+from tedsl.schedules.templates.choices import Choices
+
+TARGETS = ["llvm"]
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def layer(rows=77, width=20, classes=83):
+    random = np.random.default_rng(0)
+    labels = random.integers(0, classes, rows)
+    labels[::5] = -100
+    hidden, weight, bias = (
+        random.standard_normal(each) for each in ((rows, width), (classes, width), classes)
+    )
+    return hidden.astype("float32"), (weight / 3).astype("float32"), labels, bias.astype("float32")
+
+
+def smallest_chunks(program):
+    """Return the choices that make every loop over chunks take its shortest."""
+    choices = Choices()
+    apply_template(list(program.outputs), program.target, choices=choices)
+    return {name: sorted(knob.options)[1] for name, knob in choices.knobs.items() if name.endswith(".chunk")}
+
+
+def in_chunks(function, target, *args):
+    program = te.jit(function, target=target).program(*args)
+    choices = smallest_chunks(program)
+    assert choices
+    return program.build(choices)
+
+
+def scratch_bytes(function):
+    return [size_in_bytes(s.buffer).value for s in statements(function.body) if isinstance(s, Allocate)]
+
+
+def reference(function, arrays, wanted):
+    tensors = [torch.tensor(a, dtype=torch.float64 if a.dtype.kind != "i" else None) for a in arrays]
+    variables = [tensors[k].requires_grad_() for k in wanted]
+    value = function(*tensors)
+    return [value.detach(), *torch.autograd.grad(value, variables)]
+
+
+def assert_all_close(results, expected, tolerance=2e-5):
+    for result, value in zip(results, expected, strict=True):
+        np.testing.assert_allclose(np.asarray(result, "float64"), value, rtol=tolerance, atol=tolerance)
+
+
+def distillation(module, log_softmax, hidden, weight, labels, bias):
+    student, teacher = (
+        log_softmax(hidden @ weight.T, 1),
+        log_softmax(module.tanh(hidden) @ weight.T + bias, 1),
+    )
+    return module.sum(module.exp(teacher) * (teacher - student))
+
+
+LOSSES = {
+    "library": (
+        lambda h, w, t, b: nn.linear_cross_entropy(h, w, t, b, label_smoothing=0.1),
+        lambda h, w, t, b: F.cross_entropy(h @ w.T + b, t, label_smoothing=0.1),
+    ),
+    "a user's own": (
+        lambda h, w, t, b: ops.mean(ops.logsumexp(h @ w.T + b, 1) ** 2),
+        lambda h, w, t, b: torch.mean(torch.logsumexp(h @ w.T + b, 1) ** 2),
+    ),
+    "elementwise": (
+        lambda h, w, t, b: ops.mean(ops.tanh(h @ w.T - b) ** 2),
+        lambda h, w, t, b: torch.mean(torch.tanh(h @ w.T - b) ** 2),
+    ),
+    "two products": (
+        lambda *args: distillation(ops, ops.log_softmax, *args),
+        lambda *args: distillation(torch, torch.log_softmax, *args),
+    ),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_of_a_product_and_its_gradients_are_the_same_in_chunks(name, target):
+    ours, theirs = LOSSES[name]
+    arrays = layer(rows=77 if target == "llvm" else 141)
+    kernel = in_chunks(te.value_and_grad(ours, (0, 1, 3)), target, *arrays)
+    assert_all_close(kernel(*arrays), reference(theirs, arrays, (0, 1, 3)), 1e-4)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_results_for_each_row_leave_the_loop(target):
+    def statistics(h, w, t):
+        logits = h @ w.T
+        return nn.softmax_cross_entropy(logits, t, reduction="none"), ops.max(logits, 1)
+
+    hidden, weight, labels, _ = layer(rows=141)
+    logits = torch.tensor(hidden).double() @ torch.tensor(weight).double().T
+    expected = F.cross_entropy(logits, torch.tensor(labels), reduction="none"), logits.amax(1)
+    assert_all_close(in_chunks(statistics, target, hidden, weight, labels)(hidden, weight, labels), expected)
+
+
+def test_one_chunked_kernel_serves_any_number_of_rows_and_refuses_a_bad_label():
+    rows = te.var("rows")
+    symbolic = te.placeholder((rows, 20)), te.placeholder((83, 20)), te.placeholder((rows,), "int64")
+    summed = te.value_and_grad(lambda h, w, t: nn.linear_cross_entropy(h, w, t, reduction="sum"), (0, 1))
+    kernel = in_chunks(summed, "llvm", *symbolic)
+    for count in 0, 1, 24, 50:
+        arrays = layer(count)[:3]
+        expected = reference(lambda h, w, t: F.cross_entropy(h @ w.T, t, reduction="sum"), arrays, (0, 1))
+        assert_all_close(kernel(*arrays), expected)
+    arrays[2][49] = 83
+    with pytest.raises(te.BoundsError, match="83"):
+        kernel(*arrays)
+
+
+def test_half_gradients_are_summed_across_chunks_in_float32():
+    arrays = [each.astype("float16") if each.dtype.kind == "f" else each for each in layer(rows=500)]
+    kernel = in_chunks(te.value_and_grad(nn.linear_cross_entropy, (0, 1, 3)), "llvm", *arrays)
+    expected = reference(lambda h, w, t, b: F.cross_entropy(h @ w.T + b, t), arrays, (0, 1, 3))
+    for result, value in zip(kernel(*arrays), expected, strict=True):
+        np.testing.assert_allclose(result.astype("float64"), value, rtol=2**-10, atol=2e-7)
+
+
+@pytest.mark.parametrize(
+    "loss", [nn.linear_cross_entropy, lambda h, w, t: nn.focal_loss(h @ w.T, t)], ids=["library", "own"]
+)
+def test_a_language_model_head_needs_under_64_megabytes_and_three_products(loss):
+    shapes = te.placeholder((4096, 768)), te.placeholder((50257, 768)), te.placeholder((4096,), "int64")
+    program = te.jit(te.value_and_grad(loss, (0, 1))).program(*shapes)
+    assert sum(scratch_bytes(program.lower())) < 64e6
+    axes = [
+        [*stage.op.axis, *stage.op.reduce_axis] for stage in program.schedule().stages if stage.leaf_iter_vars
+    ]
+    assert [math.prod(axis.extent.value for axis in each) for each in axes].count(4096 * 768 * 50257) == 3
+
+
+def test_logits_that_are_needed_after_a_total_are_kept_whole():
+    def standardised(h, w):
+        logits = h @ w.T
+        return ops.max(logits / ops.sum(logits * logits), 1)
+
+    hidden, weight, _, _ = layer()
+    logits = hidden @ weight.T
+    with warnings.catch_warnings(action="error"):
+        program = te.jit(standardised).program(hidden, weight)
+        result = program.build(smallest_chunks(program))(hidden, weight)
+    np.testing.assert_allclose(result, (logits / (logits * logits).sum()).max(1), rtol=1e-4)
