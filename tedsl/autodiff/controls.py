@@ -34,17 +34,27 @@ class Recompute:
 class CustomOp(Operation):
     """One call of a function with a custom gradient. Only the autodiff ever reaches it.
 
-    ``captured`` holds the tensors that the function used without taking them as arguments.
+    ``captured`` holds the tensors that the function used without taking them as arguments, and
+    ``formulas`` the expressions of its stages, which may have captured a run-time scalar.
     """
 
     arguments: tuple[Any, ...]
     captured: tuple[Tensor, ...]
+    formulas: tuple[Expr, ...]
     result: Any
     backward: Callable[[Any], Any]
 
     @functools.cached_property
     def input_tensors(self) -> tuple[Tensor, ...]:
         return (*(leaf for leaf in leaves(self.arguments) if isinstance(leaf, Tensor)), *self.captured)
+
+    @property
+    def scalars(self) -> list[Expr]:
+        return [leaf for leaf in leaves(self.arguments) if isinstance(leaf, Expr)]
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (*self.scalars, *self.formulas)
 
     @property
     def results(self) -> list[Tensor]:
@@ -126,6 +136,7 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
             location=user_location(),
             arguments=args,
             captured=tuple(each for each in used if each.op.serial < start and each not in given),
+            formulas=tuple(each for op in inner if op.serial > start for each in op.expressions),
             result=result,
             backward=backward,
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tedsl.autodiff.controls import CustomOp
+from tedsl.autodiff.controls import CustomOp, is_stopped
 from tedsl.autodiff.terms import Term
 from tedsl.autodiff.trees import leaves, map_leaves
 from tedsl.errors import DTypeError, ShapeError, located
@@ -23,11 +23,13 @@ if TYPE_CHECKING:
 
 
 def custom_adjoints(sweep: Sweep, op: CustomOp, heads: Mapping[Tensor, Term]) -> Flow:
-    for tensor in op.captured:
-        if tensor in sweep.active:
+    given = set(op.scalars)
+    nodes = post_order(op.formulas, lambda node: node not in given and not is_stopped(node))
+    for captured in *op.captured, *nodes:
+        if captured in sweep.active:
             message = (
-                f"{op.name} has a custom gradient and uses {tensor.name!r}, whose gradient would be lost; "
-                "pass it as a positional argument, or through te.stop_gradient"
+                f"{op.name} has a custom gradient and uses {getattr(captured, 'name', captured)!r}, whose "
+                "gradient would be lost; pass it as a positional argument, or through te.stop_gradient"
             )
             raise DTypeError(located(message, op.location))
     adjoints, presence = [], {}

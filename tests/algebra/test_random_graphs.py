@@ -43,7 +43,7 @@ def random_loss(seed):
     return loss
 
 
-@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 150), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 150), marks=pytest.mark.slow)])
 def test_rewrites_keep_the_values_and_gradients_of_random_graphs(seeds):
     w = normal(3, 3, seed=1)
     np.fill_diagonal(w, 0.3)

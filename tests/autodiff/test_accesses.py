@@ -188,7 +188,7 @@ def test_a_gradient_alone_still_refuses_an_input_that_is_too_short():
     x = te.placeholder((te.var("n"),), "float64")
     (gradient,) = te.gradient(ops.sum(te.compute((6,), lambda i: x[i])), [x])
     assert evaluate(gradient, {x: np.zeros(7)}).tolist() == [1] * 6 + [0]
-    with pytest.raises(te.BoundsError):
+    with pytest.raises(te.ShapeError, match="from 0 to 5"):
         evaluate(gradient, {x: np.zeros(4)})
 
 

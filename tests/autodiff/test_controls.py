@@ -3,6 +3,7 @@ import pytest
 
 import tedsl as te
 from tedsl import ops
+from tedsl.lang.evaluate import evaluate
 from tests.autodiff.reference import assert_matches_differences, normal, operations, run
 
 X = np.array([1.25, -2.5, 3.0])
@@ -92,3 +93,12 @@ def test_the_gradient_of_a_checkpoint_reads_nothing_from_inside_it():
     y = te.checkpoint(lambda x: ops.sin(ops.exp(x)))(x)
     shared = set(operations([y])) & set(operations(te.gradient(ops.sum(y), [x])))
     assert shared == {x.op}
+
+
+def test_a_custom_gradient_reaches_a_run_time_scalar_only_as_an_argument():
+    x, scale = te.placeholder((3,), "float64"), te.var("scale", "float64")
+    scaled = te.custom_gradient(lambda x, s: (x * s, lambda g: (None, ops.sum(g * x) * 10)))
+    gradient = te.grad(lambda s: ops.sum(scaled(x, s * 2)))(scale)
+    assert evaluate(gradient, {x: X, scale: 3.0}) == 20 * X.sum()
+    with pytest.raises(te.DTypeError, match="would be lost"):
+        te.grad(lambda s: ops.sum(te.custom_gradient(lambda x: (x * s, lambda g: g))(x)))(scale)
