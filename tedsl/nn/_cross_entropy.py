@@ -110,9 +110,9 @@ def label_losses(x: Tensor, by: Normaliser, labels: Labels, smoothing: Any, z_lo
 
     def loss(*i: Expr) -> Expr:
         peak, log_total = (each(*inserted(i, axis, ZERO)) for each in by)
-        value = labels.weight(*i) * ((peak - labels.picked(x, *i)) + log_total)
+        value = labels.weight(*i) * (log_total - (labels.picked(x, *i) - peak))
         if smooths:
-            uniform = (gaps(*i) + all_weights * log_total) / classes
+            uniform = (all_weights * log_total - gaps(*i)) / classes
             value = times(1 - smoothing, value) + times(smoothing, uniform)
         if not is_zero(z_loss):
             value = value + labels.weight(*i) * z_loss * (peak + log_total) ** 2
@@ -122,10 +122,10 @@ def label_losses(x: Tensor, by: Normaliser, labels: Labels, smoothing: Any, z_lo
 
 
 def _weighted_gaps(x: Tensor, by: Normaliser, axis: int, share: Any) -> Tensor:
-    """Return ``sum(share * (peak - x))``, to which a masked class with no share adds nothing."""
+    """Return ``sum(share * (x - peak))``, to which a masked class with no share adds nothing."""
 
     def gap(*i: Expr) -> Expr:
-        return times(share(*i), broadcast_read(by.peak, i) - x(*i))
+        return times(share(*i), x(*i) - broadcast_read(by.peak, i))
 
     return reduce_over(reducers.sum, gap, x.shape, [axis], False, "gaps")
 
@@ -146,7 +146,7 @@ def _probability_losses(
 
     def loss(*i: Expr) -> Expr:
         peak, log_total = (each(*inserted(i, axis, ZERO)) for each in by)
-        value = gaps(*i) + shares(*i) * log_total
+        value = shares(*i) * log_total - gaps(*i)
         return value if is_zero(z_loss) else value + as_scalar(z_loss) * (peak + log_total) ** 2
 
     return compute(replaced(x.shape, axis), loss, "row_loss")

@@ -62,9 +62,9 @@ def by_reference(model, inputs):
         return ReferenceEvaluator(model).run(None, inputs)
 
 
-def by_evaluator(model, inputs):
-    imported = from_onnx(model)
-    feed = {imported.inputs[name]: x for name, x in inputs.items()}
+def by_evaluator(model, inputs, values=None):
+    imported = from_onnx(model, values=values)
+    feed = {tensor: inputs[name] for name, tensor in imported.inputs.items()}
     feed |= {imported.parameters[name]: x for name, x in imported.arrays.items()}
     return evaluate(list(imported.outputs.values()), feed)
 
@@ -86,16 +86,16 @@ def test_a_sample_of_the_loss_and_softmax_cases_passes_as_kernels(target):
 
 def test_every_converter_passes_one_of_its_cases():
     firsts = {}
-    for case in reversed(all_cases()):
-        node, *others = case.model.graph.node
-        if node.op_type in CONVERTERS and not others and Backend.is_compatible(case.model):
-            firsts[node.op_type] = case
+    for case in sorted(all_cases(), key=lambda case: len(case.model.graph.node)):
+        new = {node.op_type for node in case.model.graph.node} & set(CONVERTERS) - set(firsts)
+        if new and Backend.is_compatible(case.model):
+            firsts |= dict.fromkeys(new, case)
 
-    def with_constant_inputs(model, inputs):
-        return evaluate(list(from_onnx(model, values=inputs).outputs.values()))
+    def with_small_inputs_fixed(model, inputs):
+        return by_evaluator(model, inputs, {name: x for name, x in inputs.items() if x.size <= 16})
 
     assert set(firsts) == set(CONVERTERS)
-    assert failures(list(firsts.values()), with_constant_inputs) == []
+    assert failures(list(firsts.values()), with_small_inputs_fixed) == []
 
 
 @pytest.mark.slow

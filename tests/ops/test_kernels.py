@@ -21,13 +21,20 @@ def test_a_group_in_one_kernel_matches_pytorch(group, target):
 
 
 def check(case, dtype, target):
-    """Compare the value with PyTorch's, and the gradients with finite differences."""
+    """Compare the value and the gradients with PyTorch's, and the gradients with finite differences too."""
     arrays = case.arrays(dtype)
     differentiable = case.reference(arrays)[0].dtype.kind == "f"
+
+    def backward(head_grads, *inputs):
+        return case.reference([np.asarray(x) for x in inputs], head_grads)[1:]
+
     check_function(
         case.ours,
         forward=lambda *inputs: case.reference([np.asarray(x) for x in inputs])[0],
+        backward=backward if differentiable else None,
         values=arrays,
+        # By definition, a variance that is raised to eps keeps a gradient that its value does not have.
+        numerical_grads=False if case.name.startswith("gaussian_nll_loss full") else "if_possible",
         grad_input_vars=case.varied if differentiable else [],
         only_targets=target,
     )
