@@ -8,6 +8,7 @@ import pytest
 import tedsl as te
 from tedsl import nn, ops
 from tedsl.algebra import REWRITES
+from tedsl.lang.evaluate import evaluate
 from tests.algebra.rewriting import (
     assert_close,
     calls,
@@ -81,9 +82,12 @@ def test_a_naive_formula_and_its_gradient_no_longer_overflow(name):
 @pytest.mark.parametrize("names", [["log_sum_exp"], list(REWRITES)])
 def test_rows_of_infinities_and_nans_keep_their_answers(name, names):
     x = np.array([[-INF, -INF, -INF, -INF], [1, INF, 2, -INF], [1, 2, NAN, 3], [-INF, -INF, 1, 2]])
+    tensors = placeholders([x, LABELS, np.float64(WEIGHTS)])
+    before = with_gradient(NAIVE[name], tensors)
+    after = rewritten(before, names)
     for rows in [0, 1, 2, 3], [3, 3, 3, 3], [0, 3, 3, 3], [3, 1, 3, 3]:
-        arrays = [x[rows], LABELS, np.float64(WEIGHTS)]
-        (value, gradient), (old_value, old_gradient) = (results(NAIVE[name], arrays, n) for n in (names, ()))
+        feed = dict(zip(tensors, (x[rows], LABELS, WEIGHTS), strict=True))
+        (value, gradient), (old_value, old_gradient) = evaluate(after, feed), evaluate(before, feed)
         np.testing.assert_allclose(value, old_value, rtol=1e-12)
         finite = np.isfinite(old_gradient)
         np.testing.assert_allclose(gradient[finite], old_gradient[finite], rtol=1e-12, atol=1e-14)
@@ -122,8 +126,6 @@ def test_a_weight_of_zero_on_the_greatest_term_does_not_lose_the_others():
 
 
 def test_an_empty_row_has_a_logarithm_of_minus_infinity():
-    from tedsl.lang.evaluate import evaluate
-
     x = te.placeholder((2, te.var("c")))
     (output,) = rewritten([naive_logsumexp(x)], REWRITES)
     assert evaluate(output, {x: np.zeros((2, 0))}).tolist() == [-INF, -INF]

@@ -4,6 +4,7 @@ import torch
 
 import tedsl as te
 from tedsl import ops
+from tedsl.lang.evaluate import evaluate
 from tests.autodiff.reference import assert_matches_differences, assert_matches_torch, normal, run
 
 TIED = np.array([[5.0, 2, 5, 5], [1, 1, 7, 3], [2, 9, 0, 5]])
@@ -34,8 +35,6 @@ def test_a_product_has_first_and_second_derivatives_even_at_zeros(x):
 
 @pytest.mark.parametrize("length", [0, 1, 3])
 def test_a_product_may_have_any_symbolic_length(length):
-    from tedsl.lang.evaluate import evaluate
-
     x = te.placeholder((te.var("n"),), "float64")
     gradient = evaluate(te.grad(ops.prod)(x), {x: np.full(length, 2.0)})
     assert gradient.tolist() == [2.0 ** (length - 1)] * length
