@@ -22,6 +22,7 @@ from tedsl.ir.stmt import (
     Stmt,
     expressions,
     map_expressions,
+    map_statements,
     statements,
 )
 from tedsl.ir.walk import post_order, rewrite_all
@@ -81,6 +82,7 @@ def _cut(loop: For, outside: Facts, inside: Facts) -> Body:
     steady = map_expressions(
         loop.body, lambda roots: rewrite_all(roots, None, lambda node: loop.variable in node.free, known)
     )
+    steady = map_statements(steady, _without_true_guard)
     if loop.kind is LoopKind.PARALLEL:
         test = fold.conjunction(found[condition] for condition in limits)
         return (replace(loop, body=(If(test, steady, loop.body),)),)
@@ -94,6 +96,10 @@ def _cut(loop: For, outside: Facts, inside: Facts) -> Body:
     return tuple(
         replace(loop, begin=first, end=last, body=body) for first, last, body in parts if first is not last
     )
+
+
+def _without_true_guard(statement: Stmt) -> Body | None:
+    return statement.body if isinstance(statement, If) and statement.condition is TRUE else None
 
 
 def _collect(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from tedsl.ir.expr import Expr, Has
-from tedsl.ir.paths import ALWAYS, paths_to
+from tedsl.ir.expr import Axis, Checked, Expr, Has
+from tedsl.ir.paths import ALWAYS, Path, paths_to
 from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import ComputeOp, LoopOp
 from tedsl.schedules.legality import is_inlinable
@@ -31,7 +31,10 @@ class _Trail(NamedTuple):
 
     repeated: int = 0
     length: int = 0
-    conditional: bool = False
+
+
+_Uses = dict[_Use, Path]
+"""Each use, with conditions under which it certainly happens."""
 
 
 def inline_cheap_stages(
@@ -41,62 +44,62 @@ def inline_cheap_stages(
 
     ``budget`` is how many instructions an element may be repeated. ``keep`` marks stages to store.
     """
-    uses: dict[Stage, dict[_Use, None]] = {stage: {} for stage in stages}
+    uses: dict[Stage, _Uses] = {stage: {} for stage in stages}
     trails = dict.fromkeys(stages, _Trail())
     for stage in reversed(stages):
         op = stage.op
         if not isinstance(op, LoopOp):
             continue
-        trail = (
-            _inlined_trail(stage, list(uses[stage]), trails[stage], budget)
-            if is_inlinable(stage) and not keep(stage)
-            else None
-        )
+        trail = None
+        if is_inlinable(stage) and not keep(stage):
+            trail = _inlined_trail(op, uses[stage], trails[stage], budget)
         if trail:
             stage.compute_inline()
-        points = (
-            [(use.reader, dict(zip(op.axis, use.indices, strict=True))) for use in uses[stage]]
-            if trail
-            else [(stage, {})]
-        )
         lazy = any(root.has & Has.SELECT for root in op.expressions)
         paths = paths_to(op.expressions, lambda node: node.has & Has.READ) if lazy else {}
         for read in op.reads:
             producer = stage._schedule[read.tensor]
-            for reader, point in points:
-                uses[producer][_Use(reader, substitute_all(read.indices, point))] = None
-            here = trail or _Trail()
-            here = here._replace(conditional=here.conditional or paths.get(read, [ALWAYS]) != [ALWAYS])
-            trails[producer] = _Trail(*map(max, trails[producer], here))  # type: ignore[arg-type]
+            path = tuple(min(paths.get(read, [ALWAYS]), key=len))
+            for use, outer in uses[stage].items() if trail else [(_Use(stage, op.axis), ALWAYS)]:
+                moved = substitute_all((*read.indices, *path), _point(op, use))
+                key, inner = _Use(use.reader, moved[: len(read.indices)]), moved[len(read.indices) :]
+                conditions = outer.union(inner)
+                uses[producer][key] = min(uses[producer].get(key, conditions), conditions, key=len)
+            trails[producer] = _Trail(*map(max, trails[producer], trail or _Trail()))
 
 
-def _inlined_trail(stage: Stage, uses: list[_Use], trail: _Trail, budget: int) -> _Trail | None:
-    """Return the trail that inlining ``stage`` leaves, or None if it is better stored."""
-    op = stage.op
+def _point(op: LoopOp, use: _Use) -> Mapping[Axis, Expr]:
+    return {axis: index for axis, index in zip(op.axis, use.indices, strict=True) if axis is not index}
+
+
+def _inlined_trail(op: LoopOp, uses: _Uses, trail: _Trail, budget: int) -> _Trail | None:
+    """Return the trail that inlining ``op`` leaves, or None if it is better stored."""
     assert isinstance(op, ComputeOp)
     cost = arithmetic_cost(op.body)
-    # Whether a bad index is reported must not depend on a condition in another stage.
-    if trail.conditional and any(value.has & Has.CHECKED for value in op.body):
-        return None
     if not op.reads and not cost:
         return trail
-    if len(uses) > _MOST_COPIES and (cost or len(uses) > 8 * _MOST_COPIES):
+    if (len(uses) > _MOST_COPIES and cost) or len(uses) > 8 * _MOST_COPIES or _hides_a_check(op, uses):
         return None
     size = max(volume(op.axis), 1)
-    evaluations = [_evaluations(use) for use in uses]
-    if cost and max(evaluations, default=0) > 2 * size and _reads_vary(op):
+    evaluations = [volume((*use.reader.op.axis, *use.reader.op.reduce_axis)) for use in uses]
+    # A value that depends on neither memory nor an axis is hoisted out of every loop anyway.
+    varies = any(value.has & (Has.READ | Has.AXIS) for value in op.body)
+    if cost and varies and max(evaluations, default=0) > 2 * size:
         return None
     dense = sum(count * _SPARSE >= size for count in evaluations)
     repeated = trail.repeated + cost if dense > 1 else 0
     if repeated > budget or trail.length >= _LONGEST_FORMULA:
         return None
-    return _Trail(repeated, trail.length + 1, trail.conditional)
+    return _Trail(repeated, trail.length + 1)
 
 
-def _evaluations(use: _Use) -> int:
-    return volume((*use.reader.op.axis, *use.reader.op.reduce_axis))
-
-
-def _reads_vary(op: ComputeOp) -> bool:
-    """Whether the value comes from memory or from an axis. Otherwise it is hoisted out of every loop anyway."""
-    return any(value.has & (Has.READ | Has.AXIS) for value in op.body)
+def _hides_a_check(op: ComputeOp, uses: _Uses) -> bool:
+    """Whether, once inlined, a condition in another stage could keep a bad index from being reported."""
+    if not any(value.has & Has.CHECKED for value in op.body) or not all(uses.values()):
+        return False
+    paths = paths_to(op.body, lambda node: node.has & Has.CHECKED)
+    needed = [tuple(path) for node, each in paths.items() if isinstance(node, Checked) for path in each]
+    return not any(
+        all(conditions <= set(substitute_all(path, _point(op, use))) for path in needed)
+        for use, conditions in uses.items()
+    )
