@@ -18,7 +18,7 @@ def power(machine: Machine, x: Expr, y: Expr) -> Expr:
     head, lost = machine.exact_product(y, high)
     tail = fold.select(abs(head) < 1000, machine.multiply_add(y, low, lost), 0.0)
     result = exp(machine, head, tail)
-    result = fold.select((size == 1) & (abs(y) == math.inf), 1.0, result)
+    result = fold.select(size == 1, 1.0, result)
     whole = nearest(machine, y) == y
     odd = whole & (nearest(machine, 0.5 * y) != 0.5 * y)
     result = fold.select(odd, machine.with_sign(result, x), result)

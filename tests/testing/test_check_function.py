@@ -72,9 +72,12 @@ def awkward(x, y):
     return ops.max(abs(x) / y, axis=1) + ops.log(ops.sum(ops.exp(x), axis=1))
 
 
-@pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.slow)])
-def test_right_gradients_pass_for_200_seeds_in_a_row(dtype):
-    for seed in range(200):
+@pytest.mark.parametrize(
+    ("dtype", "seeds"),
+    [("float64", 20), *(pytest.param(each, 200, marks=pytest.mark.slow) for each in ("float32", "float64"))],
+)
+def test_right_gradients_pass_for_many_seeds_in_a_row(dtype, seeds):
+    for seed in range(seeds):
         check_function(awkward, shape=[(1, 2), (2,)], dtype=dtype, numerical_grads=True, seed=seed, **CPU)
 
 

@@ -22,7 +22,9 @@ NOT_IN_NUMPY = {
     # NumPy's power takes a short cut for the exponent 0.5, which gets -0.0 and -inf wrong.
     "power": np.float_power,
 }
-each_kind_of_code = pytest.mark.parametrize(("cpu", "dtype"), itertools.product(TARGETS, accuracy.DTYPES))
+each_kind_of_code = pytest.mark.parametrize(
+    ("cpu", "dtype"), list(itertools.product(TARGETS, accuracy.DTYPES))
+)
 
 
 def arity(name):
@@ -130,6 +132,7 @@ def test_the_number_of_lanes_changes_no_bit(name, dtype):
         )
 
 
+@pytest.mark.slow
 def test_no_function_becomes_a_library_call_on_aarch64():
     # On x86-64, the tests above load each kernel, which fails if it names any outside symbol.
     x, y = (te.placeholder((4,), dtype) for dtype in accuracy.DTYPES)
