@@ -16,7 +16,7 @@ from tedsl.ir.walk import post_order, substitute_all, with_operands
 from tedsl.lang import tag as tags
 from tedsl.lang.accesses import guard_accesses
 from tedsl.lang.declare import as_shape, check_name
-from tedsl.lang.tensor import ComputeOp, Extent, Shape, as_scalar
+from tedsl.lang.tensor import IN_FORMULA, ComputeOp, Extent, Shape, as_scalar
 
 _AXIS_NAMES = "ijlmpqrsuvwabcde"
 _VARIADIC = 0x04
@@ -30,7 +30,11 @@ def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute", tag
     shape = as_shape(shape, check_name(name))
     names = _axis_names(fcompute, shape, name)
     axes = spatial_axes(shape, names)
-    returned = fcompute(*axes)
+    outside = IN_FORMULA.set(True)
+    try:
+        returned = fcompute(*axes)
+    finally:
+        IN_FORMULA.reset(outside)
     if not isinstance(returned, tuple | list):
         return define(axes, (returned,), name, tag).output(0)
     if not returned:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import itertools
 import operator
@@ -19,6 +20,9 @@ Extent: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Extent, ...]
 
 _serials = itertools.count()
+
+IN_FORMULA = contextvars.ContextVar("IN_FORMULA", default=False)
+"""Whether a compute's function is running. There ``x[-1]`` is out of bounds; elsewhere it is NumPy's."""
 
 
 class SizeCondition(NamedTuple):
@@ -215,7 +219,8 @@ class Tensor:
         if inside:
             keys = tuple(each[()] if isinstance(each, Tensor) and not each.ndim else each for each in keys)
         scalars = all(isinstance(each, fold.SCALAR_TYPES) for each in keys)
-        if scalars and len(keys) >= self.ndim:
+        from_the_end = not inside and not IN_FORMULA.get() and any(type(k) is int and k < 0 for k in keys)
+        if scalars and len(keys) >= self.ndim and not from_the_end:
             return self(*keys)
         if scalars and inside:
             return _PartlyIndexed(self, keys)
@@ -285,6 +290,9 @@ class Tensor:
 
     def __matmul__(self, other: Any) -> Tensor:
         return ARRAY_METHODS["matmul"](self, other)
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return ARRAY_METHODS["matmul"](other, self)
 
     @property
     def T(self) -> Tensor:

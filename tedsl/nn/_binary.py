@@ -46,7 +46,7 @@ def binary_cross_entropy(
             y * ops.clip(ops.log(moving), _LEAST_LOG) + (1 - y) * ops.clip(ops.log1p(-moving), _LEAST_LOG)
         )
         # This term is 0. It gives a saturated input the bounded slope.
-        return weight * (value + fold.select(saturated, (p - fixed) * ((fixed - y) / _LEAST_VARIANCE), 0))
+        return weight * (value + fold.select(saturated, (p - fixed) * (fixed - y) * (1 / _LEAST_VARIANCE), 0))
 
     weight = factor(weight, input, "the weight of binary_cross_entropy")
     losses = elementwise(loss, input, stop_gradient(input), target, weight, name="losses")

@@ -55,11 +55,16 @@ class Labels:
         if not wanted and same_shape(targets.shape, (1,)):
             targets = ops.reshape(targets, ())
         if not same_shape(targets.shape, wanted):
+            one_hot = same_shape(targets.shape, scores.shape)
+            fix = (
+                "If they are one-hot, use ops.argmax"
+                if one_hot
+                else "If the classes are last, reshape to (N, C)"
+            )
             raise ShapeError(
                 located(
                     f"{shown(scores)} and {shown(targets)}, but with the classes on axis {axis}, {loss} "
-                    f"needs labels of shape {format_shape(wanted)}. If the classes are last, reshape to "
-                    "(N, C) and (N,)"
+                    f"needs labels of shape {format_shape(wanted)}. {fix}"
                 )
             )
         is_size = isinstance(ignore_index, Expr) and ignore_index.dtype in INTEGERS

@@ -75,7 +75,7 @@ def smooth_l1_loss(
     """
 
     def loss(error: Expr, beta: Any) -> Expr:
-        return fold.select(abs(error) < beta, error * error / (2 * beta), abs(error) - 0.5 * beta)
+        return fold.select(abs(error) >= beta, abs(error) - 0.5 * beta, error * error / (2 * beta))
 
     losses = _of_error(loss, input, target, "smooth_l1_loss", option(beta, "beta", 0))
     return reduced(losses, chosen(reduction, size_average, reduce))
@@ -90,7 +90,8 @@ def huber_loss(
     """
 
     def loss(error: Expr, delta: Any) -> Expr:
-        return fold.select(abs(error) <= delta, 0.5 * (error * error), delta * (abs(error) - 0.5 * delta))
+        limited = ops.clip(error, -delta, delta)
+        return limited * (error - 0.5 * limited)
 
     losses = _of_error(loss, input, target, "huber_loss", option(delta, "delta", 0, above=True))
     return reduced(losses if weight is None else losses * _weight(weight, input, "huber_loss"), reduction)

@@ -48,9 +48,11 @@ def _choose(position: Expr, starts: Sequence[Extent], values: Sequence[Expr]) ->
     return fold.select(position < starts[half], earlier, _choose(position, starts[half:], values[half:]))
 
 
-def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """Return ``tensors`` joined along an axis that they have."""
+def concatenate(tensors: Sequence[Tensor], axis: int | None = 0) -> Tensor:
+    """Return ``tensors`` joined along an axis that they have, or for None all their elements in a row."""
     parts = _parts(tensors, "concatenate")
+    if axis is None:
+        return concatenate([ravel(part) for part in parts])
     first, axis = parts[0], one_axis(axis, parts[0])
     for part in parts:
         if part.ndim != first.ndim or not same_shape(replaced(part.shape, axis), replaced(first.shape, axis)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tedsl.errors import ShapeError, located
+from tedsl.errors import DTypeError, ShapeError, located
 from tedsl.ir import fold
 from tedsl.ir.dtypes import BOOL, FLOATS, INDEX
 from tedsl.ir.expr import Expr
@@ -71,12 +71,14 @@ def count(x: Tensor, axis: Axes = None) -> Extent:
 
 def sum(x: Tensor, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None) -> Tensor:
     """Return the sum over ``axis``. Integers and booleans are added as int64."""
-    return _reduce(reducers.sum, accumulated(x, dtype, "sum"), axis, keepdims)
+    x = accumulated(x, dtype, "sum")
+    return _reduce(reducers.sum, x, axis, keepdims).astype(x.dtype)
 
 
 def prod(x: Tensor, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None) -> Tensor:
     """Return the product over ``axis``. Integers and booleans are multiplied as int64."""
-    return _reduce(reducers.prod, accumulated(x, dtype, "prod"), axis, keepdims)
+    x = accumulated(x, dtype, "prod")
+    return _reduce(reducers.prod, x, axis, keepdims).astype(x.dtype)
 
 
 def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -102,7 +104,8 @@ def all(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def mean(x: Tensor, axis: Axes = None, keepdims: bool = False, *, dtype: Any = None) -> Tensor:
     """Return ``sum(x) / n`` over ``axis``, which is NaN for no elements."""
     x = as_floating(x if dtype is None else accumulated(x, dtype, "mean"), "the input of mean")
-    return elementwise(lambda total: total / count(x, axis), sum(x, axis, keepdims), name="mean")
+    result = elementwise(lambda total: total / count(x, axis), sum(x, axis, keepdims), name="mean")
+    return result if dtype is None else result.astype(dtype)
 
 
 def var(x: Tensor, axis: Axes = None, keepdims: bool = False, *, ddof: Any = 0) -> Tensor:
@@ -129,7 +132,10 @@ def _root(x: Tensor, root: Callable[..., Expr], name: str, *options: Any) -> Ten
 def norm(x: Tensor, ord: Any = 2, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return the vector norm ``sum(|x| ** ord) ** (1 / ord)``. Where that is 0, so is the gradient."""
     x = as_floating(x, "the input of norm")
-    special: dict[float, Callable[[], Tensor]] = {
+    ord = 2 if ord is None else ord
+    if not isinstance(ord, (Tensor, *fold.SCALAR_TYPES)):
+        raise DTypeError(located(f"norm is a vector norm, so its order must be a number, not {ord!r}"))
+    special: dict[Any, Callable[[], Tensor]] = {
         0: lambda: sum(x != 0, axis, keepdims, dtype=x.dtype),
         1: lambda: sum(abs(x), axis, keepdims),
         2: lambda: _root(sum(x * x, axis, keepdims), sqrt, "norm"),

@@ -51,6 +51,7 @@ def test_slice_bounds_past_either_end_are_clamped_for_every_length(step):
     "index",
     [
         lambda x, t: x[t],
+        lambda x, t: x[-1, 0, 2, -2],
         lambda x, t: x[:, t, t],
         lambda x, t: x[t, :, t],
         lambda x, t: x[:, 1, None, t],
@@ -121,6 +122,18 @@ def test_the_first_extreme_or_nan_wins(name):
 def test_take_can_wrap_or_clip_any_index(mode):
     indices = np.array([-9, -1, 0, 5, 6, 100], "int8")
     agree(lambda x, t: x.take(t, mode=mode), lambda x, t: x.take(t, mode=mode), counting(2, 3), indices)
+
+
+def test_a_negative_index_is_out_of_bounds_inside_a_compute():
+    with pytest.raises(te.BoundsError):
+        run(lambda x: te.compute((2,), lambda i: x[i] + x[-1]), counting(3))
+
+
+@pytest.mark.parametrize(
+    "name, dtype", [("sum", "bool"), ("sum", "int8"), ("prod", "int16"), ("mean", "int32")]
+)
+def test_a_reduction_has_the_dtype_asked_for(name, dtype):
+    agree(lambda x: getattr(x, name)(dtype=dtype), lambda x: getattr(x, name)(dtype=dtype), counting(2, 3))
 
 
 def test_gather_nd_shares_batch_axes():
