@@ -11,6 +11,7 @@ from tedsl.codegen.arguments import Arguments, bind_arguments, preconditions
 from tedsl.codegen.assemble import Cycle, assemble
 from tedsl.codegen.bounds import infer_bounds
 from tedsl.codegen.dependences import find_predecessors, lodge, overwrite_error
+from tedsl.codegen.distribute import distribute
 from tedsl.codegen.homes import Homes
 from tedsl.codegen.passes.check_first import check_first
 from tedsl.codegen.passes.hoist_guards import hoist_guards
@@ -60,6 +61,10 @@ def lower(
     function = build_loops(schedule, args, target, name, overwrites)
     if observe:
         observe("build_loops", function)
+    if target.kind == "cuda":
+        from tedsl.codegen.cuda.passes import EARLY_PASSES
+
+        function = run_passes(function, target, EARLY_PASSES, observe)
     return run_passes(function, target, PASSES, observe)
 
 
@@ -103,7 +108,8 @@ def build_loops(
     function = Function(
         name, bound.parameters, bound.outputs, body, preconditions(schedule), bound.shared_buffers
     )
-    return simplify_loops(function, target)
+    function = simplify_loops(function, target)
+    return distribute(function) if target.kind == "cuda" else function
 
 
 def _assemble(nests: Mapping[Stage, Nest], bound: Arguments, target: Target) -> Body:

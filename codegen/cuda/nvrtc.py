@@ -42,6 +42,8 @@ def compile_cuda(source: str, arch: int) -> Binary:
             f"it knows {', '.join(f'sm_{each}' for each in known)}"
         )
     options = [f"--gpu-architecture=sm_{arch}".encode(), b"--std=c++17", b"--ptxas-options=--verbose"]
+    # The source says which products fuse, so that one formula rounds alike wherever it stands.
+    options.append(b"--fmad=false")
     # A result from the driver's own cache would come without the assembler's report.
     if tuple(_call(nvrtc.nvrtcVersion)) >= (12, 9):
         options.append(b"--no-cache")

@@ -63,6 +63,11 @@ def build(
 
 
 def compile_function(function: Function, target: Target) -> Artifact:
+    if target.kind == "cuda":
+        from tedsl.codegen.cuda.emit import emit as emit_cuda
+        from tedsl.runtime.cuda.store import package as package_cuda
+
+        return package_cuda(emit_cuda(function, target), target)
     from tedsl.codegen.llvm.emit import emit
     from tedsl.runtime.cpu.kernel import package
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tedsl.errors import Location, user_location
 from tedsl.ir import fold
-from tedsl.ir.dtypes import HALVES
+from tedsl.ir.dtypes import BITS, HALVES
 from tedsl.ir.expr import TRUE, Axis, Expr, Range, Read, Reduce
 from tedsl.ir.walk import substitute_all
 from tedsl.lang import reducers, tag
@@ -30,9 +30,10 @@ def scatter_add(
     """
     location = location or user_location()
     check_scope((where, value, *indices), axes, name, location)
-    if value.dtype in HALVES:
-        # The sums build up in place, and so need a float32 tensor of their own.
-        total = scatter_add(shape, axes, indices, fold.cast(value, "float32"), where, name, location)
+    if BITS[value.dtype] < 32:
+        # The sums build up in place, and so need 32 bits: for precision, and for a GPU's atomics.
+        wide = "float32" if value.dtype in HALVES else "int32"
+        total = scatter_add(shape, axes, indices, fold.cast(value, wide), where, name, location)
         point = spatial_axes(shape)
         return define(
             point, (fold.cast(Read(total, point), value.dtype),), name, tag.ELEMWISE, location

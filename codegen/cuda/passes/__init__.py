@@ -1,0 +1,26 @@
+"""The passes that only a GPU needs, in their order."""
+
+from __future__ import annotations
+
+from tedsl.codegen.cuda.passes.allocations import sink_allocations
+from tedsl.codegen.cuda.passes.barriers import insert_barriers
+from tedsl.codegen.cuda.passes.combine import expand_combines
+from tedsl.codegen.cuda.passes.gather_threads import gather_threads
+from tedsl.codegen.cuda.passes.lanes import expand_lanes
+from tedsl.codegen.cuda.passes.pad_banks import pad_banks
+from tedsl.codegen.cuda.passes.poison import poison_results
+from tedsl.codegen.cuda.passes.single_writer import choose_writers
+from tedsl.codegen.cuda.passes.slices import slice_scratch
+from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
+from tedsl.ir.stmt import Function
+from tedsl.target import Target
+
+EARLY_PASSES = (sink_allocations, choose_writers, insert_barriers, slice_scratch)
+"""These come before the common passes, while guards are innermost and all threads run the same loops."""
+LATE_PASSES = (gather_threads, pad_banks, poison_results, expand_lanes, expand_combines, fuse_multiply_adds)
+"""These come after the common passes, and leave what the emitter can write down line by line."""
+
+
+def synchronize(function: Function, target: Target) -> Function:
+    """Return the loops as scheduled, with their writers and barriers: the form that the verifier reads."""
+    return insert_barriers(choose_writers(sink_allocations(function, target), target), target)

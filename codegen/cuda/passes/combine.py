@@ -1,0 +1,158 @@
+"""Reduce across threads: by shuffles within a warp, then through shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tedsl.codegen.cuda.launches import THREAD_TAGS, WARP, map_kernels, nested, thread_nest
+from tedsl.codegen.cuda.shared_memory import Peers
+from tedsl.codegen.cuda.teams import team_of
+from tedsl.codegen.stage_code import named
+from tedsl.ir import fold
+from tedsl.ir.dtypes import working_dtype
+from tedsl.ir.expr import ONE, TRUE, ZERO, Binary, Call, Const, Expr, Load, Var
+from tedsl.ir.simplify import simplify
+from tedsl.ir.stmt import (
+    Allocate,
+    Barrier,
+    Body,
+    Buffer,
+    Combine,
+    For,
+    Function,
+    If,
+    Let,
+    LoopKind,
+    Stmt,
+    Store,
+    guarded,
+)
+from tedsl.ir.walk import combine
+from tedsl.target import Target
+
+SHUFFLE = "shuffle_xor"
+"""``Call(SHUFFLE, (value, bits, mask))`` is the value of the lane whose number differs in ``bits``."""
+
+
+def expand_combines(function: Function, target: Target) -> Function:
+    """Replace each ``Combine`` by code that leaves the same bits in every thread of its team.
+
+    Any reducer, any number of threads and any of their indices will do. Needs ``gather_threads`` and
+    ``expand_lanes``.
+    """
+    return map_kernels(function, _expand)
+
+
+def _expand(kernel: For) -> Body:
+    loops, body = thread_nest(kernel)
+    last: list[Stmt] = []
+
+    def visit(body: Body, repeats: bool) -> Body:
+        result: list[Stmt] = []
+        for statement in body:
+            match statement:
+                case For(body=inner):
+                    result.append(replace(statement, body=visit(inner, True)))
+                case If(condition, inner, otherwise):
+                    result.append(If(condition, visit(inner, repeats), visit(otherwise, repeats)))
+                case Combine():
+                    meeting = _Meeting(statement, loops)
+                    result += meeting.code(repeats)
+                    # A block must outlive its peers' reads of its shared memory.
+                    last[:] = last if meeting.team.blocks is ONE else [Barrier("cluster")]
+                case _:
+                    result.append(statement)
+        return tuple(result)
+
+    return nested(loops, (*visit(body, False), *last))
+
+
+class _Meeting:
+    def __init__(self, statement: Combine, loops: dict[str, For]) -> None:
+        self.statement, self.loops = statement, loops
+        self.extents = {tag: loop.end for tag, loop in loops.items()}
+        self.team = team_of(statement, self.extents)
+        self.totals = [
+            Buffer(f"{v.name}.partial", working_dtype(v.dtype), (), "local") for v in statement.results
+        ]
+        self.current = self._loaded(self.totals, ())
+        self.member = self._number(self.team.tags)
+
+    def code(self, repeats: bool) -> list[Stmt]:
+        statement = self.statement
+        values: Sequence[Expr] = statement.values
+        body: list[Stmt] = []
+        scratch = self.team.scratch(statement, self.extents)
+        if scratch or self.team.width > 1:
+            body += [*map(Allocate, self.totals), *self._assign(values), *self._butterfly(self.team.width)]
+            body += self._through_memory(scratch, repeats) if scratch else []
+            values = self.current
+            if self.team.width > 1 and statement.reducer.operator is None:
+                # Swapping a reducer's operands may change its rounding, or which of two ties wins.
+                values = self._shuffled(self.member % self.team.width)
+        return body + [Let(result, value) for result, value in zip(statement.results, values, strict=True)]
+
+    def _through_memory(self, scratch: Sequence[Buffer], repeats: bool) -> list[Stmt]:
+        """Each run posts its total. Then each run reads all the team's, a few in each lane."""
+        team = self.team
+        barrier = Barrier("block" if team.blocks is ONE else "cluster")
+        place = tuple(self.loops[tag].variable for tag in team.others)
+        posts = [
+            Store(buffer, (*place, self.member // team.width), value)
+            for buffer, value in zip(scratch, self.current, strict=True)
+        ]
+        count = team.parts * team.blocks
+        known = count.value if isinstance(count, Const) else None
+        readers = min(team.width, 1 << (known - 1).bit_length()) if known else team.width
+        step = Var("part")
+        part = step * readers + self.member % readers
+        if team.blocks is ONE:
+            theirs = self._loaded(scratch, (*place, part))
+        else:
+            peers = [Peers(b.name, b.dtype, (team.blocks, *b.shape), "shared", own=b) for b in scratch]
+            theirs = self._loaded(peers, (part // team.parts, *place, part % team.parts))
+        exists = TRUE if readers == 1 or (known and known % readers == 0) else part < count
+        steps = simplify(fold.ceil_divide(count, readers))
+        return [
+            *map(Allocate, scratch),
+            *([barrier] if repeats else []),
+            *guarded(self.member % team.width == 0, posts),
+            barrier,
+            *self._assign(self.statement.reducer.identities),
+            For(step, ZERO, steps, guarded(exists, self._merge(theirs))),
+            *self._butterfly(readers),
+        ]
+
+    def _butterfly(self, width: int) -> list[Stmt]:
+        level = Var("level")
+        others = [Var("other", value.dtype) for value in self.current]
+        lets = [Let(*pair) for pair in zip(others, self._shuffled(Binary("<<", ONE, level)), strict=True)]
+        levels = fold.index(width.bit_length() - 1)
+        return (
+            [For(level, ZERO, levels, (*lets, *self._merge(others)), LoopKind.UNROLLED)] if width > 1 else []
+        )
+
+    def _shuffled(self, bits: Expr) -> list[Expr]:
+        """Name the whole warp if there is one, and else only the run, whose lanes all exist."""
+        tags = [tag for tag in reversed(THREAD_TAGS) if tag in self.loops]
+        threads, width = fold.product(self.extents[tag] for tag in tags), self.team.width
+        mask = fold.index(2**WARP - 1)
+        if width < WARP and simplify(threads % WARP) is not ZERO:
+            mask = Binary("<<", fold.index(2**width - 1), self._number(tags) % WARP // width * width)
+        return [Call(SHUFFLE, (value, bits, mask)) for value in self.current]
+
+    def _number(self, tags: Sequence[str]) -> Expr:
+        grid = Buffer("", "int64", tuple(self.extents[tag] for tag in tags))
+        return grid.offset([self.loops[tag].variable for tag in tags])
+
+    def _loaded(self, buffers: Sequence[Buffer], indices: tuple[Expr, ...]) -> list[Expr]:
+        pairs = zip(buffers, self.statement.results, strict=True)
+        return [fold.cast(Load(buffer, indices, TRUE), result.dtype) for buffer, result in pairs]
+
+    def _merge(self, others: Sequence[Expr]) -> list[Stmt]:
+        lets, merged = named(combine(self.statement.reducer, self.current, others), "next")
+        return lets + self._assign(merged)
+
+    def _assign(self, values: Sequence[Expr]) -> list[Stmt]:
+        return [Store(total, (), value) for total, value in zip(self.totals, values, strict=True)]

@@ -1,0 +1,54 @@
+"""Let one thread make a store that several would repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tedsl.codegen.cuda.launches import THREAD_TAGS, launch_extents, map_kernels
+from tedsl.ir import fold
+from tedsl.ir.expr import ONE, Expr
+from tedsl.ir.stmt import THREAD_INDICES, Allocate, Body, Buffer, For, Function, If, Stmt, Store, guarded
+from tedsl.target import Target
+
+
+def choose_writers(function: Function, target: Target) -> Function:
+    """Guard each store with ``index == 0``, for each index that does not tell its writers apart.
+
+    Every thread runs what lies outside a bound loop. Two stores of one value to one place are still
+    a race, and two additions are a wrong result.
+    """
+
+    def change(kernel: For) -> Body:
+        tags = [tag for tag, extent in launch_extents(kernel).items() if extent is not ONE]
+        return _visit(kernel.body, tags, (), {})
+
+    return map_kernels(function, change)
+
+
+def tested_tags(condition: Expr) -> tuple[str, ...]:
+    """Return the indices that a guard fixes. Only guards that choose a writer mention them directly."""
+    return tuple(tag for tag, index in THREAD_INDICES.items() if index in condition.free)
+
+
+def _visit(body: Body, tags: list[str], bound: tuple[str, ...], born: Mapping[Buffer, int]) -> Body:
+    """``bound`` lists the indices fixed so far, and ``born`` how many there were at each allocation."""
+    result: list[Stmt] = []
+    for statement in body:
+        match statement:
+            case Allocate(buffer):
+                born = {**born, buffer: len(bound)}
+            case For(body=inner, thread=thread):
+                inside = (*bound, thread) if thread else bound
+                statement = replace(statement, body=_visit(inner, tags, inside, born))
+            case If(condition, inner, otherwise):
+                inner = _visit(inner, tags, bound + tested_tags(condition), born)
+                statement = If(condition, inner, _visit(otherwise, tags, bound, born))
+            case Store(buffer) if buffer.scope != "local":
+                # What a kernel allocates, each block has for itself.
+                sharers = [tag for tag in tags if tag in THREAD_TAGS or buffer not in born]
+                fixed = bound[born.get(buffer, 0) :] if buffer.scope == "shared" else bound
+                first = fold.conjunction(THREAD_INDICES[tag] == 0 for tag in sharers if tag not in fixed)
+                (statement,) = guarded(first, (statement,))
+        result.append(statement)
+    return tuple(result)
