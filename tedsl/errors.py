@@ -71,10 +71,10 @@ class Location(NamedTuple):
 
 
 def user_location() -> Location | None:
-    """Return the innermost line on the call stack that is not tedsl's own."""
+    """Return the innermost line on the call stack that is neither tedsl's nor PyTorch's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] != "tedsl":
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("tedsl", "torch"):
             return Location(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
