@@ -17,7 +17,7 @@ from tedsl.ir.walk import reads
 from tedsl.lang.accesses import size_conditions
 from tedsl.lang.graph import input_placeholders, topological_order
 from tedsl.lang.scan import step_axes
-from tedsl.lang.tensor import Extent, LoopOp, PlaceholderOp, ScanOp, SizeCondition, Tensor, same_shape
+from tedsl.lang.tensor import Extent, PlaceholderOp, ScanOp, SizeCondition, Tensor, same_shape
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 
@@ -74,17 +74,11 @@ def _is_argument(value: Any) -> bool:
 
 def _check_output(schedule: Schedule, tensor: Tensor) -> None:
     stage = schedule[tensor]
-    reason = (
-        "it is inlined"
-        if stage._inlined
-        else "it exists only within a step of a scan"
-        if stage._scan
-        else None
-    )
-    if reason or not isinstance(stage.op, LoopOp):
+    if stage._inlined or stage._scan:
+        reason = "it is inlined" if stage._inlined else "it exists only within a step of a scan"
         raise ScheduleError(
             located(
-                f"{tensor.name!r} cannot be an output of the kernel, because {reason or 'nothing computes it'}; "
+                f"{tensor.name!r} cannot be an output of the kernel, because {reason}; "
                 "list it among the outputs when you make the schedule"
             )
         )
@@ -112,7 +106,8 @@ def _check_complete(
         if variable.role is not Role.LOCAL and variable not in given:
             raise ShapeError(
                 located(
-                    f"{variable.name!r} is no extent of any argument; add it to the list of arguments, and pass its value"
+                    f"{variable.name!r} is no extent of any argument; "
+                    "add it to the list of arguments, and pass its value"
                 )
             )
 

@@ -71,7 +71,7 @@ def _is_kernel(unit: Sequence[Nest], depth: int) -> bool:
 def _ordered_units(
     members: Sequence[Nest], depth: int, before: Predecessors
 ) -> list[tuple[Loop | Nest, list[Nest]]]:
-    """Group ``members`` by their loop at ``depth``, and sort the groups. A nest with no more loops is its own."""
+    """Group ``members`` by their loop at ``depth``, and sort the groups. One with no such loop is alone."""
     units: dict[Loop | Nest, list[Nest]] = {}
     for nest in members:
         units.setdefault(nest.path[depth] if len(nest.path) > depth else nest, []).append(nest)

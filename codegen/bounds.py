@@ -36,7 +36,7 @@ def infer_bounds(
     that buffer's address into account.
     """
     uses: dict[Stage, list[Use]] = {stage: [] for stage in nests}
-    for stage, nest in reversed(nests.items()):
+    for stage, nest in reversed(list(nests.items())):
         _bound(nest, uses[stage], addresses)
         if stage in whole and nest.outer:
             _write_once(nest, uses[stage], nests)
@@ -234,10 +234,13 @@ def _write_once(nest: Nest, uses: Sequence[Use], nests: Mapping[Stage, Nest]) ->
             nest.guards[guard] = "spatial"
 
 
-def facts_of_reads(nest: Nest) -> Facts:
-    """Return what holds wherever the stage's values are evaluated."""
+def facts_of_reads(nest: Nest) -> Iterator[Facts]:
+    """Yield ever more of what holds wherever the stage's values are evaluated.
+
+    More facts do not always prove more: they may simplify an extent past recognition.
+    """
+    yield (facts := nest.facts)
     first = nest.expressions[0] if nest.expressions else None
-    facts = nest.facts.assuming(fold.conjunction(nest.extents[axis] > 0 for axis in nest.point))
-    if not isinstance(first, Reduce) or isinstance(first.where, Const) or first.where.has & Has.READ:
-        return facts
-    return facts.assuming(simplify(substitute(first.where, nest.point), facts))
+    if isinstance(first, Reduce) and not isinstance(first.where, Const) and not first.where.has & Has.READ:
+        yield (facts := facts.assuming(simplify(substitute(first.where, nest.point), facts)))
+    yield facts.assuming(fold.conjunction(nest.extents[axis] > 0 for axis in nest.point))

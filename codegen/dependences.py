@@ -61,18 +61,19 @@ def _same_iteration(reader: Nest, read: Read, writer: Nest) -> bool:
         return False
     if _scheduled_alike(reader, read, writer, len(shared)):
         return True
-    facts = facts_of_reads(reader)
     written = iteration_of(writer, substitute_all(read.indices, reader.point))
     return all(
         loop in written
         and not written[loop].has & (Has.READ | Has.CHECKED)
-        and facts.proves(simplify(written[loop] == loop.variable, facts))
+        and any(
+            known.proves(simplify(written[loop] == loop.variable, known)) for known in facts_of_reads(reader)
+        )
         for loop in shared
     )
 
 
 def _scheduled_alike(reader: Nest, read: Read, writer: Nest, count: int) -> bool:
-    """Whether the writer's first ``count`` loops come from axes that the reader split and fused the same way."""
+    """Whether the two made the writer's first ``count`` loops from equal axes, by the same steps."""
     equal = {
         axis: index
         for axis, index in zip(writer.stage.op.axis, read.indices, strict=True)
@@ -87,7 +88,7 @@ def _scheduled_alike(reader: Nest, read: Read, writer: Nest, count: int) -> bool
 
 
 def _order_overwrite(writer: Nest, old: Tensor, before: Predecessors) -> bool:
-    """Make every reader of ``old`` go before the stage that writes over it, and return whether that is enough."""
+    """Put every reader of ``old`` before the stage that writes over it, and say if that is enough."""
     op = writer.stage.op
     uses = [(reader, read) for reader in before for read in reader.reads if read.tensor is old]
     if not isinstance(op, ComputeOp) or op.reduction is not None or writer.outer:
@@ -125,5 +126,5 @@ def lodge(
 
 def overwrite_error(output: Tensor, donor: Tensor) -> ScheduleError:
     return ScheduleError(
-        f"{output.name!r} cannot be written over {donor.name!r}, which this schedule still needs at that point"
+        f"{output.name!r} cannot be written over {donor.name!r}, which this schedule still needs then"
     )

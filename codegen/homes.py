@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tedsl.codegen.placement import Nest
 from tedsl.ir import fold
-from tedsl.ir.dtypes import working_dtype
+from tedsl.ir.dtypes import HALVES, working_dtype
 from tedsl.ir.expr import ONE, ZERO, Expr
 from tedsl.ir.stmt import Buffer
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
@@ -32,6 +32,16 @@ def whole_buffer(tensor: Tensor, dtype: str) -> Buffer:
     return Buffer(tensor.name, dtype, tuple(map(fold.index, tensor.shape)))
 
 
+def _parts(tensor: Tensor) -> list[Tensor]:
+    """Return the tensors that share the memory of one that is built up in place, the first written first."""
+    match tensor.op:
+        case ScanOp(init=init, update=update, state=state):
+            return [each[tensor.value_index] for each in (init, update, state)]
+        case ScatterOp(base=base):
+            return [base]
+    return []
+
+
 class Homes:
     """``of[tensor]`` lists the places that a tensor is written to. Readers use the first."""
 
@@ -41,29 +51,16 @@ class Homes:
         for tensor, buffer in arguments:
             self.of.setdefault(tensor, []).append(_whole(buffer))
         read = {each.tensor for nest in nests.values() for each in nest.reads}
-        for stage, nest in reversed(nests.items()):
-            op = stage.op
+        for stage, nest in reversed(list(nests.items())):
             for tensor in stage.origin_op.outputs:
-                homes = self.of.setdefault(tensor, [])
-                in_place = not isinstance(op, ComputeOp)
+                homes, parts = self.of.setdefault(tensor, []), _parts(tensor)
                 # An output of a half type is rounded, and its readers must not see that.
-                exact = [home for home in homes if home.buffer.dtype == working_dtype(tensor.dtype)]
-                if not homes or (not exact and (in_place or tensor in read)):
-                    exact = [self._allocate(nest, tensor)]
-                    homes.append(exact[0])
-                    first = (
-                        op.init[tensor.value_index]
-                        if isinstance(op, ScanOp)
-                        else op.base
-                        if in_place
-                        else tensor
-                    )
-                    self.allocations[nests[stage._schedule._stages[first.op]]].append(exact[0].buffer)
-                homes.sort(key=lambda home, exact=exact: not any(home is each for each in exact))  # type: ignore[misc]
-                parts = ()
-                if isinstance(op, ScanOp):
-                    parts = (each[tensor.value_index] for each in (op.init, op.update, op.state))  # type: ignore[assignment]
-                for part in (op.base,) if isinstance(op, ScatterOp) else parts:
+                homes.sort(key=lambda home: home.buffer.dtype in HALVES)
+                if not homes or (homes[0].buffer.dtype in HALVES and (parts or tensor in read)):
+                    homes.insert(0, self._allocate(nest, tensor))
+                    first_writer = stage._schedule._stages[parts[0].op] if parts else stage
+                    self.allocations[nests[first_writer]].append(homes[0].buffer)
+                for part in parts:
                     self.of.setdefault(part, []).extend(homes)
 
     def _allocate(self, nest: Nest, tensor: Tensor) -> Home:

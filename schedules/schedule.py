@@ -40,13 +40,12 @@ class Schedule:
             if isinstance(op, ScanOp):
                 self._enclose(stage, op)
         for stage in self._stages.values():
-            for user in (*self._readers(stage), *([None] if self._is_output(stage) else [])):
-                if stage._scan and not (user and stage._scan in (user, user._scan)):
-                    raise ScheduleError(
-                        located(
-                            f"{stage.name!r} exists only within a step of {stage._scan.name!r}; use the scan's result"
-                        )
-                    )
+            scan = stage._scan
+            if scan and (
+                self._is_output(stage) or any(scan not in (r, r._scan) for r in self._readers(stage))
+            ):
+                message = f"{stage.name!r} exists only within a step of {scan.name!r}; use the scan's result"
+                raise ScheduleError(located(message))
 
     def _enclose(self, scan: Stage, op: ScanOp) -> None:
         for member in (*(state.op for state in op.state), *op.cell):
@@ -183,7 +182,7 @@ def _listed(given: Any) -> list[Any]:
 
 
 def create_schedule(ops: Any) -> Schedule:
-    """Return the plain schedule of some outputs (operations or tensors): each stage whole, in serial loops."""
+    """Return the plain schedule of some operations or tensors: each stage whole, in serial loops."""
     outputs = as_operations(ops)
     if not outputs:
         raise ScheduleError(located("a schedule needs at least one output"))

@@ -42,6 +42,7 @@ class Lookahead(NamedTuple):
     tensor: Tensor
     axis: Axis
     offset: Expr
+    along: int | None
 
 
 class Stage:
@@ -172,7 +173,7 @@ class Stage:
     def align(self, axis: Axis, multiple: int, tensor: Tensor | None = None) -> Axis:
         """Start a loop early, so that splitting it by ``multiple`` gives aligned runs of ``tensor``.
 
-        ``tensor`` is one that the stage reads, or by default the stage's own. The extra iterations do nothing.
+        ``tensor`` is one that the stage reads, by default its own. The extra iterations do nothing.
         """
         position = self._free_position(axis, "align")
         size = self._size(multiple, "align")
@@ -248,7 +249,7 @@ class Stage:
 
     @recorded
     def compute_with(self, leader: Stage, axis: Axis) -> None:
-        """Share ``leader``'s loops, from the outermost down to ``axis``, in place of as many of this stage's."""
+        """Share ``leader``'s loops, from the outermost down to ``axis``, in place of as many of its own."""
         place = self._place(leader, axis, "compute_with")
         legality.check_compute_with(self, place)
         self._move(fused=place)
@@ -313,12 +314,17 @@ class Stage:
         self._predicate = legality.check_predicate(self, predicate)
 
     @recorded
-    def prefetch(self, tensor: Tensor, var: Axis, offset: Any) -> None:
-        """In each iteration of ``var``, start fetching the part of ``tensor`` needed ``offset`` iterations on."""
+    def prefetch(self, tensor: Tensor, var: Axis, offset: Any, along: int | None = None) -> None:
+        """In each iteration of ``var``, fetch the part of ``tensor`` needed ``offset`` iterations on.
+
+        With ``along``, look ``offset`` elements further along that axis of the tensor instead. The loop may
+        then read, in place of ``tensor``, another of the same shape, such as a copy.
+        """
         self._position(var, "prefetch")
-        self._prefetches.append(
-            Lookahead(self._schedule._tensor(tensor), var, self._size(offset, "prefetch", 0))
-        )
+        tensor = self._schedule._tensor(tensor)
+        if along is not None and (type(along) is not int or not -tensor.ndim <= along < tensor.ndim):
+            self._refuse("prefetch", f"{tensor.name!r} has no axis {along!r} to look along")
+        self._prefetches.append(Lookahead(tensor, var, self._size(offset, "prefetch", 0), along))
 
     @recorded
     def stream(self) -> None:
@@ -364,8 +370,8 @@ class Stage:
             if place and (follower is self or place.stage is self) and position < legality.depth(place):
                 self._refuse(
                     primitive,
-                    f"{follower.name!r} and {place.stage.name!r} share the loop {self._leaves[position].name}; "
-                    f"{primitive} before compute_with",
+                    f"{follower.name!r} and {place.stage.name!r} share the loop "
+                    f"{self._leaves[position].name}; {primitive} before compute_with",
                 )
 
     def _is_settled(self, axis: Axis) -> bool:
@@ -419,8 +425,9 @@ class Stage:
                 return fold.index(int(value))
         elif isinstance(value, Const) and value.dtype == INDEX:
             return self._size(value.value, primitive, least)
-        elif isinstance(value, Expr) and value.dtype == INDEX and not value.has & (Has.READ | Has.CALL):
-            if all(variable.role is Role.SIZE for variable in value.free):
+        elif isinstance(value, Expr) and value.dtype == INDEX:
+            on_sizes = all(variable.role is Role.SIZE for variable in value.free)
+            if on_sizes and not value.has & (Has.READ | Has.CALL):
                 return simplify(fold.maximum(value, least))
         self._refuse(
             primitive, f"expected an integer from {least} to 2**40, or an expression of sizes, not {value!r}"

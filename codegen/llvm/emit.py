@@ -6,11 +6,14 @@ in registers across stores.
 
 from __future__ import annotations
 
+import collections
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from tedsl.codegen.llvm import abi, memory
 from tedsl.codegen.llvm.builder import Builder, register_type
+from tedsl.codegen.llvm.pieces import cut_into_pieces
 from tedsl.codegen.llvm.statements import Statements
 from tedsl.codegen.llvm.values import Values
 from tedsl.codegen.llvm.workspace import ALIGNMENT, Frame, plan_frame
@@ -29,6 +32,7 @@ Argument = tuple[str, str]
 """An LLVM type and a value."""
 
 _PAGE = 4096
+_RESERVED = ("runtime", "workers", "scratch", "stride", "error", "begin", "end", "entry")
 
 
 def emit(
@@ -37,6 +41,12 @@ def emit(
     function = run_passes(function, target, (fuse_multiply_adds, expand_math), observe)
     module = _Module(function, target)
     return abi.HostProgram(module.interface.signature, module.text())
+
+
+def _on_stack(builder: Builder, buffer: Buffer, size: int) -> str:
+    name = "%" + builder.fresh(Names().fresh(buffer.name))
+    builder.prologue.append(f"  {name} = alloca [{size} x i8], align {ALIGNMENT}")
+    return name
 
 
 class _Module:
@@ -100,22 +110,31 @@ class _Module:
         if self.frame.slots or any(frame.slots for frame in self.task_frames.values()):
             workspace, scratch, stride = self._acquire(values, workers)
             values.pointers |= self._carve(values, self.frame, workspace)
-        context = [("ptr", "%runtime"), ("i32", workers), ("ptr", scratch), ("i64", stride)]
-        names = ["ptr %runtime", "i32 %workers", "ptr %scratch", "i64 %stride"]
-        self._call_body(
-            "body",
-            values,
-            variables,
-            values.pointers,
-            self.frame,
-            context,
-            names,
-            lambda s: s.body(self.function.body),
-        )
+        self._run_pieces(values, [("ptr", "%runtime"), ("i32", workers), ("ptr", scratch), ("i64", stride)])
         if workspace != "null":
             self._runtime(builder, abi.RELEASE, "void", f"ptr {workspace}")
         builder.effect(f"ret i32 {abi.OK}")
         self._define(f"i32 @{abi.ENTRY}(ptr %slots, ptr %runtime, ptr %error)", builder)
+
+    def _run_pieces(self, values: Values, context: list[Argument]) -> None:
+        """Call the serial body. A small buffer that only one piece uses lies on that piece's stack."""
+        builder, names = values.builder, ["ptr %runtime", "i32 %workers", "ptr %scratch", "i64 %stride"]
+        pieces = cut_into_pieces(self.function.body)
+        used = [buffers_used(piece) for piece in pieces]
+        users = collections.Counter(buffer for each in used for buffer in each)
+        arrays = [each for each in self.function.parameters if isinstance(each, Buffer)]
+        for buffer, size in self.frame.stack.items():
+            if users[buffer] > 1:
+                values.pointers[buffer] = _on_stack(builder, buffer, size)
+        for number, (piece, own) in enumerate(zip(pieces, used, strict=True)):
+            pointers = {each: values.pointers[each] for each in (*arrays, *own) if each in values.pointers}
+            stack = {
+                each: self.frame.stack[each]
+                for each in own
+                if each not in pointers and each in self.frame.stack
+            }
+            write = functools.partial(Statements.body, body=piece)
+            self._call_body(f"body{number or ''}", values, pointers, stack, context, names, write)
 
     def _acquire(self, values: Values, workers: str) -> tuple[str, str, str]:
         """Get the workspace. Return it, where the workers' parts begin, and the size of each part."""
@@ -151,30 +170,23 @@ class _Module:
         self,
         name: str,
         caller: Values,
-        variables: Mapping[Expr, str],
         pointers: Mapping[Buffer, str],
-        frame: Frame,
+        stack: Mapping[Buffer, int],
         extra: list[Argument],
         extra_names: list[str],
         write: Callable[[Statements], None],
     ) -> None:
-        """Define a function that ``write`` fills, and call it with these variables and buffers."""
-        builder, names = (
-            Builder(self.target, self.declarations),
-            Names(("runtime", "workers", "scratch", "stride", "error", "begin", "end", "entry")),
-        )
-        own_variables = {each: "%" + names.of(each, each.name) for each in variables if isinstance(each, Var)}
+        """Define a function that ``write`` fills, and call it with the caller's variables and these buffers."""
+        builder, names = Builder(self.target, self.declarations), Names(_RESERVED)
+        variables = {each: value for each, value in caller.known.items() if isinstance(each, Var)}
+        own_variables: dict[Any, str] = {each: "%" + names.of(each, each.name) for each in variables}
         slots = {
             pointer: "%" + names.fresh(buffer.name) for buffer, pointer in reversed(list(pointers.items()))
         }
         own_pointers = {buffer: slots[pointer] for buffer, pointer in pointers.items()}
-        for buffer, size in frame.stack.items():
-            own_pointers[buffer] = builder.value(
-                f"alloca [{size} x i8], align {ALIGNMENT}", Names().fresh(buffer.name)
-            )
-        emitter = Statements(
-            Values(builder, own_variables, own_pointers, self.written), self.interface, self._parallel
-        )  # type: ignore[arg-type]
+        own_pointers |= {buffer: _on_stack(builder, buffer, size) for buffer, size in stack.items()}
+        values = Values(builder, own_variables, own_pointers, self.written)
+        emitter = Statements(values, self.interface, self._parallel)
         write(emitter)
         if emitter.streams:
             # Non-temporal stores are not ordered with the signal that this thread has finished.
@@ -250,9 +262,8 @@ class _Module:
         self._call_body(
             f"{name}_body",
             inner,
-            {each: inner.known[each] for each in variables},
             {buffer: unpacked[value] for buffer, value in pointers.items()} | own,
-            frame,
+            frame.stack,
             bounds,
             ["i64 %begin", "i64 %end"],
             lambda emitter: emitter.loop(loop.variable, "%begin", "%end", loop.body),

@@ -13,7 +13,7 @@ MOST_INTERLEAVED = 32
 
 
 class Access(NamedTuple):
-    """Lane k is at ``pointer + k * stride`` elements, or without a constant stride at ``pointer + steps[k]``."""
+    """Lane k is ``k * stride`` elements past ``pointer``, or with no constant stride, ``steps[k]``."""
 
     dtype: str
     lanes: int

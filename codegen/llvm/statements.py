@@ -216,9 +216,8 @@ class Statements:
 
         def write_words() -> None:
             for position, value in enumerate((report.index, report.extent, *report.position), 1):
-                builder.effect(
-                    f"store i64 {word(value)}, ptr {memory.element_pointer(builder, 'int64', '%error', position)}"
-                )
+                pointer = memory.element_pointer(builder, "int64", "%error", position)
+                builder.effect(f"store i64 {word(value)}, ptr {pointer}")
 
         def claim() -> None:
             site = self.interface.site_number(report) + 1
@@ -232,7 +231,7 @@ class Statements:
 
 
 def _is_multiple(value: Expr, count: int) -> bool:
-    """Whether ``value`` is a multiple of ``count``, as it is after an aligned loop subtracts its remainder."""
+    """Whether ``value`` is a multiple of ``count``, as when an aligned loop subtracts its remainder."""
     total: Polynomial = {}
     for monomial, coefficient in to_polynomial(value).items():
         match monomial:

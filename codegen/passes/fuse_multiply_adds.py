@@ -10,10 +10,10 @@ from tedsl.target import Target
 
 
 def fuse_multiply_adds(function: Function, target: Target) -> Function:
-    """Turn ``a * b + c`` and ``c - a * b`` into ``fma``, where the target has it. Back ends fuse nothing else.
+    """Turn ``a * b + c`` into ``fma``, if the target has it. Nothing else is fused.
 
     The choice depends on the expression alone, so a formula that is inlined into two loops rounds alike
-    in both. ``a * b - c`` stays, so that ``x - max(x)`` is exactly 0 at the maximum when ``x`` is a product.
+    in both. Differences stay, so that ``x - max(x)`` is exactly 0 at the maximum when ``x`` is a product.
     """
     if target.kind == "llvm" and target.features.isdisjoint(("fma", "neon")):
         return function
@@ -28,11 +28,4 @@ def _fuse(node: Expr) -> Expr | None:
         match node:
             case Binary("+", Binary("*", a, b), c) | Binary("+", c, Binary("*", a, b)):
                 return Call("fma", (a, b, c))
-            case Binary("-", c, Binary("*", a, b)) if not _is_product(c):
-                return Call("fma", (-a, b, c))
     return None
-
-
-def _is_product(node: Expr) -> bool:
-    """``a * b - a * b`` must be 0, and not the rounding error of one side."""
-    return isinstance(node, Binary) and node.operator == "*"

@@ -12,12 +12,14 @@ from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import (
     Allocate,
     Body,
+    Buffer,
     Combine,
     For,
     Function,
     If,
     Let,
     LoopKind,
+    Prefetch,
     Stmt,
     Store,
     guarded,
@@ -96,7 +98,7 @@ def _common_guards(body: Body) -> tuple[list[Expr], Body]:
     return list(common), tuple(each for statement in body for each in _without(statement, common))
 
 
-def _is_preparation(statement: Stmt, private: set[object]) -> bool:
+def _is_preparation(statement: Stmt, private: set[Buffer]) -> bool:
     """Whether skipping ``statement`` goes unnoticed outside the body that allocates ``private``."""
     match statement:
         case Store(buffer, _, value):
@@ -105,7 +107,7 @@ def _is_preparation(statement: Stmt, private: set[object]) -> bool:
             return all(_is_preparation(inner, private) for inner in statement.body)
         case Combine(threads=threads):
             return not threads
-    return isinstance(statement, Allocate | Let)
+    return isinstance(statement, Allocate | Let | Prefetch)
 
 
 def _conditions(branch: If) -> list[Expr]:

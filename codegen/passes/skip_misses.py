@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tedsl.ir import fold
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import FALSE, ONE, TRUE, Binary, Const, Expr, Has, Var
 from tedsl.ir.polynomial import linear_in
@@ -27,7 +28,7 @@ _LEAST_ITERATIONS = 32
 
 
 def skip_misses(function: Function, target: Target) -> Function:
-    """Give a store that tests ``position == wanted`` a plain form for the vectors that do not hold ``wanted``.
+    """Give a store that tests ``position == wanted`` a plain form for the vectors without ``wanted``.
 
     Runs after partitioning and before vectorisation, on the CPU, and touches only unguarded stores.
     """
@@ -56,9 +57,16 @@ def _versioned(store: Stmt, vector: For, counter: Var) -> Stmt:
                 if wanted.free.isdisjoint((vector.variable, counter)) and not position.has & Has.READ:
                     linear = linear_in(position, vector.variable)
                     if linear is not None and linear[0] is ONE and counter in position.free:
-                        missed: dict[Expr, Expr] = {node: FALSE if node.operator == "==" else TRUE}
-                        plain = with_expressions(store, rewrite_all(roots, None, None, missed))
-                        return If(
-                            (linear[1] <= wanted) & (wanted < linear[1] + vector.end), (store,), (plain,)
-                        )
+                        return _branch(store, node, wanted - linear[1], vector)
     return store
+
+
+def _branch(store: Stmt, test: Binary, lane: Expr, vector: For) -> If:
+    """``lane`` is where in this vector the wanted position lies, if it does."""
+
+    def given(outcome: Expr) -> Body:
+        return (with_expressions(store, rewrite_all(expressions(store), None, None, {test: outcome})),)
+
+    hit = Binary(test.operator, fold.cast(vector.variable, "int32"), fold.cast(lane, "int32"))
+    inside = fold.cast(lane, "uint64") < fold.cast(vector.end, "uint64")
+    return If(inside, given(hit), given(FALSE if test.operator == "==" else TRUE))

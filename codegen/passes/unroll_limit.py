@@ -26,8 +26,8 @@ def limit_unrolling(function: Function, target: Target) -> Function:
                 copies *= extent
                 if copies > MOST_UNROLLED and origin:
                     message = (
-                        f"unrolling {variable.name} of {origin.name!r}, with the loops around it, makes {copies} "
-                        f"copies, and the limit is {MOST_UNROLLED}; split it and unroll the inner loop"
+                        f"unrolling {variable.name} of {origin.name!r}, with the loops around it, makes "
+                        f"{copies} copies, and the limit is {MOST_UNROLLED}; split it and unroll less"
                     )
                     raise ScheduleError(located(message, origin.location))
             case For(kind=LoopKind.UNROLLED):

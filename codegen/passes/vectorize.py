@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tedsl.ir import fold
+from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import TRUE, Const, Expr, Has, Lanes, Load, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
@@ -29,6 +30,8 @@ from tedsl.ir.stmt import (
 )
 from tedsl.ir.walk import rewrite_all
 from tedsl.target import Target
+
+_LINE_BYTES = 64
 
 
 def vectorize(function: Function, target: Target) -> Function:
@@ -99,8 +102,10 @@ class _Vectorizer:
                 return (replace(statement, results=wide_results, values=new),)
             case Report():
                 return (with_expressions(statement, (mask & new[0], *new[1:])),)
-            case Prefetch():
-                return ()
+            case Prefetch(buffer):
+                lines = range(0, self.lanes.count, _LINE_BYTES // byte_size(buffer.dtype))
+                firsts = (rewrite_all(new, None, None, {self.lanes: fold.index(lane)}) for lane in lines)
+                return [Prefetch(buffer, indices) for indices in firsts if all(i.lanes == 1 for i in indices)]
         return (with_expressions(statement, new),)
 
     def branch(

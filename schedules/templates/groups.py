@@ -7,7 +7,7 @@ that same row of the other members. Its other axes are its own inner loops.
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from tedsl.ir import fold
@@ -40,12 +40,17 @@ class Group:
     def reduces_across_rows(self, node: Node) -> bool:
         return _crosses(self.rows[node])
 
-    def passes(self) -> dict[Node, int]:
-        """Number the sweeps along a row. Members of one sweep need only the same element of each other."""
+    def passes(self, apart: Collection[Node] = ()) -> dict[Node, int]:
+        """Number the sweeps along a row. Members of one sweep need only the same element of each other.
+
+        A member in ``apart`` has a loop to itself, so its readers come in a later sweep.
+        """
         numbers: dict[Node, int] = {}
         for node in self.rows:
             earlier = [
-                numbers[each] + (not self.same_element(node, each)) for each in node.reads if each in numbers
+                numbers[each] + (each in apart or not self.same_element(node, each))
+                for each in node.reads
+                if each in numbers
             ]
             numbers[node] = max(earlier, default=0)
         return numbers
@@ -143,7 +148,11 @@ class Order:
                 self.after[node.number] |= after
 
     def _listed(self, bits: int) -> list[Node]:
-        return [self.nodes[number] for number, bit in enumerate(reversed(f"{bits:b}")) if bit == "1"]
+        found = []
+        while bits:
+            found.append(self.nodes[(bits & -bits).bit_length() - 1])
+            bits &= bits - 1
+        return found
 
 
 def _grow(group: Group, free: dict[Node, None], order: Order, narrow: bool) -> Group:
@@ -151,8 +160,11 @@ def _grow(group: Group, free: dict[Node, None], order: Order, narrow: bool) -> G
     candidates = _candidates(group, free, narrow) if group.rows[group.anchor] else group.rows
     for node in sorted(candidates, key=lambda node: -volume(node.axes)):
         if node not in group.rows:
+            before, after = order.reach([*group.rows, node])
+            if (before & after).bit_count() > _MOST_MEMBERS:
+                continue
             needed = order.between([*group.rows, node])
-            if len(needed) <= _MOST_MEMBERS and all(each in candidates for each in needed):
+            if all(each in candidates for each in needed):
                 rows = {each: candidates[each] for each in needed}
                 if all(_fits(each, rows) for each in needed):
                     group.rows = rows

@@ -199,7 +199,7 @@ class Facts:
 
     def _bounds(self, atom: Expr, lower: bool) -> Iterator[tuple[Polynomial, Polynomial]]:
         """Yield ``(bound, scale)``, where ``scale > 0`` and ``bound`` bounds ``scale * atom``."""
-        one = {(): 1}
+        one = poly.constant(1)
         for fact in self._nonnegative:
             slope, rest = poly.factor_out(fact, atom)
             scale = poly.as_constant(slope)

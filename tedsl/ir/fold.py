@@ -122,7 +122,7 @@ def unify(*values: Any, floating: bool = False, widen: bool = False) -> tuple[Ex
 
 def _number(value: Any) -> bool | int | float:
     if isinstance(value, np.generic) and value.dtype.name in BITS:
-        return float(value) if parse_dtype(value.dtype) in FLOATS else value.item()  # type: ignore[arg-type, return-value]
+        return float(value) if parse_dtype(value.dtype) in FLOATS else value.item()
     for kind in bool, int, float:
         if isinstance(value, kind):
             return kind(value)

@@ -51,7 +51,8 @@ class _Lister:
         self.lines: list[Line] = []
 
     def name(self, named: Any) -> str:
-        return named.name if THREAD_INDICES.get(named.name) is named else self.names.of(named, named.name)
+        wanted: str = named.name
+        return wanted if THREAD_INDICES.get(wanted) is named else self.names.of(named, wanted)
 
     def function(self, function: Function) -> list[Line]:
         printer = Printer(self.name)
@@ -120,8 +121,8 @@ class _Lister:
                 return f"{self.name(buffer)} = allocate({_type(buffer, printer)}{scope})"
             case Combine(reducer, results, values, threads):
                 across = ", ".join((["lanes"] if values[0].lanes > results[0].lanes else []) + list(threads))
-                function = Names().fresh(reducer.name)
-                return f"{printer.listed(results)} = reduce_{function}({printer.listed(values)}, across=[{across}])"
+                call = f"reduce_{Names().fresh(reducer.name)}({printer.listed(values)}, across=[{across}])"
+                return f"{printer.listed(results)} = {call}"
             case Report(failed, _, index, extent):
                 return f"if {text(failed)}: report_bad_index({printer.listed((index, extent))})"
             case Prefetch(buffer, indices):

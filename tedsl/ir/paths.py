@@ -14,6 +14,7 @@ Path: TypeAlias = frozenset[Expr]
 
 ALWAYS: Path = frozenset()
 _MOST_ALTERNATIVES = 8
+_LONGEST = 16
 
 
 def paths_to(roots: Sequence[Expr], enter: Filter | None = None) -> dict[Expr, list[Path]]:
@@ -24,15 +25,21 @@ def paths_to(roots: Sequence[Expr], enter: Filter | None = None) -> dict[Expr, l
         if root in paths:
             paths[root] = [ALWAYS]
     for node in reversed(order):
-        if len(paths[node]) > _MOST_ALTERNATIVES:
-            # One shared expression stands for them all, or nested choices would multiply them.
-            shared = frozenset.intersection(*paths[node])
-            paths[node] = [shared | {path_condition(paths[node])}]
         for operand, condition in _guarded_operands(node):
             if operand in paths:
                 for path in paths[node]:
-                    _add(paths[operand], path if condition is TRUE else path | {condition})
+                    _add(paths[operand], _extended(path, condition))
+                if len(alternatives := paths[operand]) > _MOST_ALTERNATIVES:
+                    # One shared expression stands for them all, or nested choices would multiply them.
+                    paths[operand] = [frozenset.intersection(*alternatives) | {path_condition(alternatives)}]
     return paths
+
+
+def _extended(path: Path, condition: Expr) -> Path:
+    """A long path becomes one condition, so that deeply nested choices take linear time."""
+    if condition is TRUE:
+        return path
+    return path | {condition} if len(path) < _LONGEST else frozenset((path_condition([path]), condition))
 
 
 def path_condition(alternatives: Sequence[Path]) -> Expr:

@@ -77,9 +77,8 @@ def _divide(dividend: Polynomial, divisor: Expr, facts: Facts) -> tuple[Polynomi
             whole, rest = _long_division(dividend, terms)
         if facts.is_nonnegative(rest) and facts.proves(to_expr(rest) < divisor):
             return whole, rest
-        if isinstance(divisor, Const):
-            if found := _divide_by_constant(rest, divisor.value, facts):
-                return poly.add(whole, found[0]), found[1]
+        if isinstance(divisor, Const) and (found := _divide_by_constant(rest, divisor.value, facts)):
+            return poly.add(whole, found[0]), found[1]
     numerator = to_expr(rest)
     if numerator is ZERO:
         return whole, {}

@@ -88,8 +88,8 @@ def _size_condition(
     inside = (covered.first >= 0) & (covered.last < tensor.shape[dimension])
     condition = simplify(fold.disjunction(axis.extent <= 0 for axis in axes) | inside)
     message = (
-        f"{name!r} reads {read}, whose index on axis {dimension} runs from {covered.first} to {covered.last}, "
-        f"but {tensor.name!r} has shape {format_shape(tensor.shape)}"
+        f"{name!r} reads {read}, whose index on axis {dimension} runs from {covered.first} to "
+        f"{covered.last}, but {tensor.name!r} has shape {format_shape(tensor.shape)}"
     )
     return SizeCondition(condition, message, read)
 

@@ -268,7 +268,7 @@ def _check_tag(op: ComputeOp, has_reduction: bool) -> None:
     elif op.tag in (tags.ELEMWISE, tags.BROADCAST, tags.INJECTIVE) and has_reduction:
         problem = "it holds a reduction"
     elif op.tag in (tags.ELEMWISE, tags.BROADCAST):
-        positions = {axis: position for position, axis in enumerate(op.axis)}
+        positions: dict[Expr, int] = {axis: position for position, axis in enumerate(op.axis)}
         needed = {axis for axis in op.axis if axis.extent is not fold.index(1)}
         for read in op.reads:
             moving = [index for index in read.indices if index.has & (Has.AXIS | Has.READ)]

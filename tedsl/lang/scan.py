@@ -107,8 +107,8 @@ def _check_shapes(
             if not same_shape(given.shape, wanted) or not same_shape(update.shape, state.shape):
                 raise ShapeError(
                     located(
-                        f"{given.name!r} has shape {format_shape(given.shape)}, but the state {state.name!r} of "
-                        f"shape {format_shape(state.shape)} needs {format_shape(wanted)}"
+                        f"{given.name!r} has shape {format_shape(given.shape)}, but the state "
+                        f"{state.name!r} of shape {format_shape(state.shape)} needs {format_shape(wanted)}"
                     )
                 )
             if given.dtype != state.dtype:

@@ -24,7 +24,7 @@ def scatter_add(
     name: str = "scatter",
     location: Location | None = None,
 ) -> Tensor:
-    """Return zeros of ``shape``, plus ``value`` at ``indices`` for each point of ``axes`` where ``where`` holds.
+    """Return zeros of ``shape``, plus ``value`` at ``indices`` for each point of ``axes`` in ``where``.
 
     The axes may be of any kind and belong to another operation. The expressions hold no reduction.
     """

@@ -2,6 +2,9 @@
 
 import argparse
 import collections
+import functools
+import itertools
+import multiprocessing
 import os
 import pathlib
 import sys
@@ -12,12 +15,19 @@ from tests.fuzz.campaign import Report, describe, outcomes
 from tests.fuzz.check import arguments, check
 from tests.fuzz.script import Script
 
+_BATCH = 100
+
+
+def run_batch(seeds, emulated):
+    return list(outcomes(seeds, emulated))
+
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--cases", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="the first case's seed; the others follow it")
     parser.add_argument("--emulated", type=float, default=0.03, help="the share that runs on cuda -emulate")
+    parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--shrink", type=int, default=2, help="how many failures of each kind to shrink")
     parser.add_argument("--script", type=pathlib.Path, help="run one saved case, and print its loops")
     options = parser.parse_args()
@@ -28,12 +38,17 @@ def main():
         print(verdict.kind, verdict.detail, sep="\n")
         return verdict.failed
     report, seen = Report(), collections.Counter()
-    for case, verdict in outcomes(range(options.seed, options.seed + options.cases), options.emulated):
-        report.add(case, verdict)
-        if verdict.failed:
-            seen[verdict.kind] += 1
-            shown = seen[verdict.kind] <= options.shrink
-            print(describe(case, verdict) if shown else f"# seed {case.seed}: {verdict.kind}\n", flush=True)
+    seeds = range(options.seed, options.seed + options.cases)
+    batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
+    run = functools.partial(run_batch, emulated=options.emulated)
+    with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
+        for case, verdict in itertools.chain.from_iterable(pool.imap_unordered(run, batches)):
+            report.add(case, verdict)
+            if verdict.failed:
+                seen[verdict.kind] += 1
+                print(describe(case, verdict, seen[verdict.kind] <= options.shrink), flush=True)
+            if not report.verdicts.total() % 1000:
+                print(f"# {report.verdicts.total()} cases so far\n", file=sys.stderr, flush=True)
     print(report)
     return bool(report.failures)
 

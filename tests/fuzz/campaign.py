@@ -1,6 +1,7 @@
 """Run a range of seeds, and count what happened."""
 
 import collections
+import functools
 import random
 import re
 from typing import NamedTuple
@@ -14,7 +15,6 @@ from tests.fuzz.script import Script
 from tests.fuzz.shrink import shrink, verdict_of
 
 EMULATED = "cuda -emulate"
-_CASES_PER_CHILD = 200
 _CALL = re.compile(rf"\.({'|'.join(PRIMITIVES)})\(")
 
 
@@ -73,12 +73,19 @@ def _cases(seeds, emulated):
             yield internal_error(error)
 
 
+@functools.cache
+def _warm_up(emulated):
+    """Import the compiler once, and not in every child."""
+    for target in "llvm", *[EMULATED] * emulated:
+        lines = ['x = array("x", (2,), "bfloat16")', "outputs = [te.exp(x)]", "s = automatic(outputs)"]
+        verdict_of([f'target = "{target}"', *lines])
+
+
 def outcomes(seeds, emulated):
     """Yield a case and a verdict for each seed."""
-    # Import and warm up the compiler once, and not in every child.
-    verdict_of(['x = array("x", (2,), "bfloat16")', "outputs = [te.exp(x)]", "s = automatic(outputs)"])
+    _warm_up(bool(emulated))
     while seeds:
-        for message in in_child(lambda todo=seeds[:_CASES_PER_CHILD]: _cases(todo, emulated)):
+        for message in in_child(lambda todo=seeds: _cases(todo, emulated)):
             if isinstance(message, Case):
                 case = message
             else:

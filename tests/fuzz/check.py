@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 import tedsl as te
-from tedsl.codegen.lower import lower
 from tedsl.driver.build import compile_function
+from tedsl.driver.verification import lower_verified
 from tedsl.ir.dtypes import FLOATS, numpy_dtype
 from tedsl.lang.evaluate import evaluate
 from tedsl.runtime.kernel import kernel_from
@@ -73,11 +73,11 @@ def build(script):
     schedule, target = _replayed(script), parse_target(script["target"])
     if donations := script.donations():
         try:
-            function = lower(schedule, arguments(script), target, overwrites=donations)
+            function = lower_verified(schedule, arguments(script), target, overwrites=donations)
             return kernel_from(compile_function(function, target))
         except te.ScheduleError:
             script.names["donate"] = False
-    return kernel_from(compile_function(lower(schedule, arguments(script), target), target))
+    return kernel_from(compile_function(lower_verified(schedule, arguments(script), target), target))
 
 
 def _replayed(script):

@@ -1,6 +1,7 @@
 """Run work in a forked child, so that a crash or a hang is a result like any other."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -40,6 +41,7 @@ def _serve(generate, writing):
     status = 1
     try:
         faulthandler.disable()
+        gc.disable()  # A child is short-lived, and a collection would copy every page of its parent.
         with open(writing, "wb") as pipe:
             signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)
             for item in generate():

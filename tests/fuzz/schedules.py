@@ -221,7 +221,8 @@ class ScheduleWriter:
         self.call(stage, "reorder_storage", *self.random.sample(stage.op.axis, len(stage.op.axis)))
 
     def prefetch(self, stage):
-        self.call(stage, "prefetch", self.input_of(stage), self.loop(stage), str(self.random.randrange(4)))
+        offset = f"{self.random.randrange(4)}{', along=0' * self.chance(0.3)}"
+        self.call(stage, "prefetch", self.input_of(stage), self.loop(stage), offset)
 
     def stream(self, stage):
         self.call(stage, "stream")
