@@ -14,6 +14,7 @@ from tedsl.ir.interval import interval
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Body, For, LoopKind, Prefetch
 from tedsl.ir.walk import substitute
+from tedsl.lang.tensor import Tensor, same_shape
 from tedsl.schedules.stage import Lookahead
 
 _LINE_BYTES = 64
@@ -24,15 +25,18 @@ def prefetches(nest: Nest, nests: Sequence[Nest], homes: Homes) -> Iterator[tupl
     """Yield the hints of a stage, each with the number of its loops that stand around them."""
     for request in nest.stage._prefetches:
         depth = nest.stage._position(request.axis, "prefetch") + 1
-        if all(loop.kind is not LoopKind.VECTOR for loop in nest.path[: len(nest.outer) + depth]):
-            yield depth, _hints(request, nest, len(nest.outer) + depth, nests, homes)
+        yield depth, _hints(request, nest, len(nest.outer) + depth, nests, homes)
 
 
 def _hints(request: Lookahead, nest: Nest, depth: int, nests: Sequence[Nest], homes: Homes) -> Body:
+    def stands_for(tensor: Tensor) -> bool:
+        alike = request.along is not None and same_shape(tensor.shape, request.tensor.shape)
+        return alike or tensor is request.tensor
+
     loop = nest.path[depth - 1]
     stored = homes.of.get(request.tensor)
     inside = [each for each in nests if len(each.path) >= depth and each.path[depth - 1] is loop]
-    found = [(reader, read) for reader in inside for read in reader.reads if read.tensor is request.tensor]
+    found = [(reader, read) for reader in inside for read in reader.reads if stands_for(read.tensor)]
     # Something computed inside a loop has no later part to fetch yet.
     if (
         not stored
@@ -45,16 +49,17 @@ def _hints(request: Lookahead, nest: Nest, depth: int, nests: Sequence[Nest], ho
     indices: list[Expr] = []
     counters: list[tuple[Var, Expr]] = []
     home = stored[0]
-    for position, index in enumerate(home.indices([substitute(each, reader.point) for each in read.indices])):
+    point = [substitute(index, reader.point) for index in read.indices]
+    later = {loop.variable: loop.variable + request.offset} if request.along is None else {}
+    if request.along is not None:
+        point[request.along] += request.offset
+    for position, index in enumerate(home.indices(point)):
         covered = interval(simplify(index, facts), running, facts)
         if covered is None:
             return ()
         step = _LINE_BYTES // byte_size(home.buffer.dtype) if position == len(home.layout) - 1 else 1
         counters.append((Var("line"), simplify((covered.last - covered.first) // step + 1)))
-        indices.append(
-            substitute(covered.first, {loop.variable: loop.variable + request.offset})
-            + counters[-1][0] * step
-        )
+        indices.append(substitute(covered.first, later) + counters[-1][0] * step)
     body: Body = (Prefetch(home.buffer, tuple(map(fold.index, indices))),)
     for counter, count in reversed(counters):
         short = (

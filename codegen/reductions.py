@@ -184,7 +184,7 @@ class ReductionCode(StageCode):
             )
             return (depth, TRUE) if depth >= start else None
         period = 2 ** int(math.log2(_BLOCK / inner))
-        return depth, TRUE if period == 1 else loop.variable % period == period - 1
+        return depth, TRUE if period == 1 else loop.variable % period == 0
 
     def _writer(self) -> Expr:
         """Return which of the threads that hold a combined result write it."""

@@ -1,15 +1,18 @@
 """Convert between the types that values have in memory and in registers.
 
-LLVM's own conversions call compiler-rt wherever the CPU lacks an instruction, so bfloat16 always,
-and float16 on such CPUs, convert with integer arithmetic.
+LLVM's own conversions call compiler-rt wherever the CPU lacks an instruction, so there the
+half types convert with integer arithmetic.
 """
 
 from __future__ import annotations
+
+import functools
 
 from tedsl.codegen.llvm.builder import Builder, literal, memory_type, register_type, vector_of
 from tedsl.ir.dtypes import BOOL
 
 _SIGN = 0x8000_0000
+_SUBNORMAL = ("i32", "32")
 _DROPPED_BITS = 13
 """How many more bits of fraction float32 has than float16."""
 _REBIAS = (127 - 15) << 23
@@ -45,6 +48,44 @@ def to_memory(builder: Builder, dtype: str, lanes: int, value: str) -> str:
     words = _Words(builder, lanes)
     if dtype == "float16":
         return builder.convert("trunc", words.kind, _narrow(words, value), stored)
+    if lanes in (32, 64) and "avx512bf16" in builder.target.features:
+        return _convert_natively(words, value)
+    return _convert_by_bits(words, value)
+
+
+def _convert_natively(words: _Words, value: str) -> str:
+    """Use the bfloat16 instruction, unless a value is subnormal, which it would take for 0."""
+    builder, lanes = words.builder, words.lanes
+    floats, flags, halves = vector_of("float", 16), vector_of("i1", 16), vector_of("bfloat", 32)
+    pieces = [
+        builder.shuffle("float", lanes, value, "poison", [*range(k, k + 16)]) for k in range(0, lanes, 16)
+    ]
+    tests = [
+        builder.call(flags, "llvm.x86.avx512.fpclass.ps.512", (floats, each), _SUBNORMAL) for each in pieces
+    ]
+    found = functools.reduce(lambda a, b: builder.value(f"or {flags} {a}, {b}"), tests)
+    some = builder.value(f"icmp ne i16 {builder.convert('bitcast', flags, found, 'i16')}, 0")
+    slow, fast, done = (builder.fresh(label) for label in ("subnormal", "normal", "converted"))
+    builder.effect(
+        f"br i1 {builder.call('i1', 'llvm.expect.i1', ('i1', some), ('i1', 'false'))}, label %{slow}, label %{fast}"
+    )
+    builder.start(slow)
+    exact = _convert_by_bits(words, value)
+    builder.effect(f"br label %{done}")
+    builder.start(fast)
+    parts = [
+        builder.call(halves, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", (floats, high), (floats, low))
+        for low, high in zip(pieces[::2], pieces[1::2], strict=True)
+    ]
+    parts = [builder.convert("bitcast", halves, part, vector_of("i16", 32)) for part in parts]
+    quick = builder.shuffle("i16", 32, parts[0], parts[-1], [*range(lanes)])
+    builder.effect(f"br label %{done}")
+    builder.start(done)
+    return builder.value(f"phi {vector_of('i16', lanes)} [{exact}, %{slow}], [{quick}, %{fast}]")
+
+
+def _convert_by_bits(words: _Words, value: str) -> str:
+    builder, lanes, stored = words.builder, words.lanes, vector_of("i16", words.lanes)
     bits = _round_upper_half(words, value)
     if lanes >= 16 and "avx512bw" in builder.target.features:
         # One permutation gathers the upper halves of two registers.

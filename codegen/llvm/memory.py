@@ -43,7 +43,7 @@ def load(builder: Builder, access: Access) -> str:
         return builder.value(f"load {kind}, ptr {pointer}, align {align}")
     if mask is None and stride == 1:
         return builder.value(f"load {kind}, ptr {pointer}, align {align}")
-    if mask is None and stride is not None and abs(stride) <= min(MOST_INTERLEAVED, lanes) and stride:
+    if mask is None and stride is not None and 0 < abs(stride) <= min(MOST_INTERLEAVED, 2 * lanes):
         return _load_strided(builder, access, stride)
     tail = ((vector_of("i1", lanes), mask or "splat (i1 true)"), (kind, "zeroinitializer"))
     if stride == 1:
