@@ -10,6 +10,7 @@ from typing import Any
 from tedsl.autodiff.trees import leaves, map_leaves
 from tedsl.errors import DTypeError, located, user_location
 from tedsl.ir import fold
+from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import FLOATS
 from tedsl.ir.expr import Binary, Expr, Read, Role, Var
 from tedsl.ir.walk import rewrite
@@ -44,7 +45,7 @@ class CustomOp(Operation):
     result: Any
     backward: Callable[[Any], Any]
 
-    @functools.cached_property
+    @cached_property
     def input_tensors(self) -> tuple[Tensor, ...]:
         return (*(leaf for leaf in leaves(self.arguments) if isinstance(leaf, Tensor)), *self.captured)
 

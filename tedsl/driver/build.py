@@ -32,12 +32,21 @@ def lower(
     simple_mode: bool = False,
     name: str = "main",
     *,
-    target: str | Target = "llvm",
+    target: str | Target | None = None,
 ) -> Function:
-    """Return the loop IR of ``schedule``, which prints as Python-like text."""
-    from tedsl.codegen.lower import lower as lower_schedule
+    """Return the loop IR of ``schedule``, which prints as Python-like text.
 
-    return lower_schedule(schedule, _checked(schedule, args), resolve_target(target), name=check_name(name))
+    ``target`` defaults to ``"cuda"`` if a loop is bound to blocks or threads, and else to ``"llvm"``.
+    ``simple_mode`` is accepted for programs written for TVM; the text is always simple.
+    """
+    from tedsl.codegen.lower import lower as lower_schedule
+    from tedsl.schedules.threads import VIRTUAL
+
+    args = _checked(schedule, args)
+    if target is None:
+        bound = {thread for stage in schedule.stages for thread in stage._threads.values()}
+        target = "cuda" if bound - {VIRTUAL} else "llvm"
+    return lower_schedule(schedule, args, resolve_target(target), name=check_name(name))
 
 
 def verify(schedule: Schedule, args: Sequence[Tensor | Var], target: str | Target = "llvm") -> list[Finding]:

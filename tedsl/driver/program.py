@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tedsl.driver.build import cached_kernel, compile_function
 from tedsl.driver.scheduling import recorded_choices
-from tedsl.errors import ScheduleError
+from tedsl.errors import ScheduleError, VerificationError
 from tedsl.ir.expr import Var
 from tedsl.lang import tag
 from tedsl.lang.fingerprint import fingerprint
@@ -114,7 +114,7 @@ class Program:
         overwrites = self._overwrites()
         try:
             return attempt(overwrites)
-        except ScheduleError:
+        except (ScheduleError, VerificationError):
             if not overwrites:
                 raise
         # A donation is an offer: an input that is still needed when the result is written is left alone.

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tedsl.ir import polynomial as poly
+from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import FLOATS, INDEX, integer_range
 from tedsl.ir.examples import Example, Unknown
 from tedsl.ir.expr import (
@@ -180,7 +180,7 @@ class Facts:
                 return True
         return False
 
-    @functools.cached_property
+    @cached_property
     def _examples(self) -> list[Example]:
         """Points at which all the facts hold."""
         found = []

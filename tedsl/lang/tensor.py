@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from tedsl.errors import DTypeError, Location, RunTimeValueError, ShapeError, located
 from tedsl.ir import fold
+from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import INTEGERS, parse_dtype
 from tedsl.ir.expr import Axis, Expr, Has, Read, Reduce
 from tedsl.ir.walk import reads
@@ -48,7 +49,7 @@ class Operation:
     conditions: tuple[SizeCondition, ...] = ()
     serial: int = field(default_factory=_serials.__next__)
 
-    @functools.cached_property
+    @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
         return tuple(Tensor(self, index) for index in range(len(self.dtypes)))
 
@@ -68,11 +69,11 @@ class Operation:
         """Every expression that the operation evaluates."""
         return ()
 
-    @functools.cached_property
+    @cached_property
     def reads(self) -> tuple[Read, ...]:
         return tuple(reads(self.expressions))
 
-    @functools.cached_property
+    @cached_property
     def input_tensors(self) -> tuple[Tensor, ...]:
         return tuple(dict.fromkeys(read.tensor for read in self.reads))
 
@@ -129,7 +130,7 @@ class ScatterOp(Operation):
     def expressions(self) -> tuple[Expr, ...]:
         return (self.where, self.value, *self.indices)
 
-    @functools.cached_property
+    @cached_property
     def input_tensors(self) -> tuple[Tensor, ...]:
         return (self.base, *dict.fromkeys(read.tensor for read in self.reads))
 
@@ -156,7 +157,7 @@ class ScanOp(Operation):
     def scan_axis(self) -> Axis:
         return self.axis[0]
 
-    @functools.cached_property
+    @cached_property
     def input_tensors(self) -> tuple[Tensor, ...]:
         return (*self.init, *self.update)
 

@@ -33,6 +33,17 @@ def test_the_cache_tells_programs_schedules_names_and_targets_apart(compilations
         assert len(compilations) == 6
 
 
+@pytest.mark.parametrize("target", ["llvm", "cuda"])
+def test_lower_needs_no_target_for_an_automatic_schedule(target):
+    x = te.placeholder((64, 100), name="x")
+    y = te.ops.softmax(x)
+    schedule = te.auto_schedule([y], target=target)
+    text = str(te.lower(schedule, [x, y]))
+    assert text == str(te.lower(schedule, [x, y], target=target)) and ("threadIdx" in text) == (
+        target == "cuda"
+    )
+
+
 def test_a_truncated_entry_is_compiled_again_and_replaced(compilations, tmp_path):
     te.build(*shifted(1.0))
     for path in tmp_path.glob("*/*"):

@@ -10,6 +10,7 @@ import pytest
 
 import tedsl as te
 from tedsl import ops
+from tedsl.ir.cached import cached_property
 from tests.runtime.processes import resident_bytes, run_python
 
 
@@ -53,7 +54,7 @@ def test_a_kernel_runs_in_child_processes_after_the_pool_has_run(method):
 
 def test_a_child_can_compile_what_its_parent_was_compiling_when_it_forked():
     code = """
-    import itertools, os, threading, time, warnings
+    import itertools, os, signal, threading, time, warnings
     import numpy as np
     import tedsl as te
     warnings.simplefilter("ignore")
@@ -63,11 +64,30 @@ def test_a_child_can_compile_what_its_parent_was_compiling_when_it_forked():
     for k in range(1, 5):
         time.sleep(0.007)
         if not os.fork():
+            signal.alarm(60)
             os._exit(int(f(x, -k)[0] != -k))
         print(os.wait()[1], flush=True)
     os._exit(0)
     """
     assert run_python(code).split() == ["0"] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_while_another_thread_fills_a_cached_property_blocks_no_child():
+    entered, leave = threading.Event(), threading.Event()
+
+    class Slow:
+        @cached_property
+        def value(self):
+            return entered.is_set() or entered.set() or leave.wait()
+
+    threading.Thread(target=lambda: Slow().value).start()
+    entered.wait()
+    child = multiprocessing.get_context("fork").Process(target=lambda: Slow().value, daemon=True)
+    child.start()
+    leave.set()
+    child.join(30)
+    assert child.exitcode == 0
 
 
 def test_ctrl_c_at_any_stage_of_compiling_leaves_the_function_usable(tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import itertools
 import math
 import os
@@ -16,6 +15,7 @@ import numpy as np
 
 from tedsl.codegen.llvm.abi import ENTRY, OUT_OF_MEMORY, HostProgram
 from tedsl.errors import TargetError
+from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import numpy_dtype
 from tedsl.ir.signature import ERROR_WORDS, Signature
 from tedsl.runtime.arguments import Binding, index_error, is_array_parameter, spread
@@ -56,7 +56,6 @@ class CpuKernel(Kernel):
         if not {"kernel.o", "kernel.ll"} <= artifact.files.keys():
             raise TargetError(f"the file of kernel {self.name!r} holds no code for a CPU; export it again")
         self._dispatcher = Dispatcher()
-        self._copies: list[LoadedCode] = []
         self._seconds = math.inf
 
     def plan_for(self, args: Sequence[Any]) -> Plan | None:
@@ -109,15 +108,13 @@ class CpuKernel(Kernel):
             brief=slots == binding.slots and elements <= _BRIEF_ELEMENTS and self._seconds < _BRIEF_SECONDS,
         )
 
-    @functools.cached_property
+    @cached_property
     def _code(self) -> LoadedCode:
         reason = why_not_runnable(self.target)
         if reason:
             raise TargetError(f'kernel {self.name!r} cannot run here: {reason}; build it for "llvm"')
         code = load_code(self._artifact.files["kernel.o"], self.target, [ENTRY])
         self.__call__ = self._dispatcher.entry(self._call_by_position)
-        # Threads that race here each load a copy, and plans may point into any of them.
-        self._copies.append(code)
         return code
 
     def _call(self, *args: Any) -> Any:

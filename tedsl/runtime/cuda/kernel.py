@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tedsl.codegen.cuda.nvrtc import Resources, compile_cuda
 from tedsl.errors import TargetError
+from tedsl.ir.cached import cached_property
 from tedsl.runtime.arguments import Binding, index_error, spread
 from tedsl.runtime.arrays import is_on_gpu
 from tedsl.runtime.artifact import Artifact
@@ -70,7 +71,7 @@ class CudaKernel(Kernel):
         program = LoadedProgram(self.program, self._artifact.files.get(CUBIN), self.target.arch, launcher)
         return self._loaded.setdefault(launcher, program)
 
-    @functools.cached_property
+    @cached_property
     def _module(self) -> Module:
         from tedsl.runtime.cuda.emulator.module import Module
 

@@ -1,8 +1,10 @@
+import math
 import shutil
 import subprocess
 
 import pytest
 
+import tedsl as te
 from tedsl.ir.signature import Parameter, Requirement, Signature
 from tests.runtime.probes import N, flip_signs, probe, scaled_gather
 
@@ -58,3 +60,23 @@ def test_the_pool_compiles_for_macos(tmp_path):
     flip_signs(target="llvm -mtriple=arm64-apple-darwin").export(tmp_path / "flip.o")
     code = (tmp_path / "flip.o").read_bytes()
     assert code.startswith(b"\xcf\xfa\xed\xfe") and b"pthread_create" in code
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_c_program_gets_the_right_loss(tmp_path):
+    logits = te.placeholder((te.var("n"), 3), name="logits")
+    labels = te.placeholder(logits.shape[:1], "int64", name="labels")
+    loss = te.nn.softmax_cross_entropy(logits, labels, reduction="none")
+    te.build(te.auto_schedule([loss]), [logits, labels, loss]).export(tmp_path / "loss.o")
+    (tmp_path / "main.c").write_text("""
+        #include <stdio.h>
+        #include "loss.h"
+        int main(void) {
+            float logits[] = {1, 2, 4, 0, -1, 3}, loss[2];
+            int64_t labels[] = {0, -100};
+            int status = loss_run(logits, labels, loss, 2, NULL);
+            printf("%d %.5f %g", status, loss[0], loss[1] + 0.0);
+        }""")
+    subprocess.run(["cc", "main.c", "loss.o", "-pthread", "-lm"], cwd=tmp_path, check=True)
+    expected = math.log(math.exp(1) + math.exp(2) + math.exp(4)) - 1
+    assert subprocess.check_output(tmp_path / "a.out", text=True) == f"0 {expected:.5f} 0"
