@@ -96,6 +96,15 @@ class Schedule:
     def __repr__(self) -> str:
         return "\n".join(["Schedule(", *(f"    {s}," for s in self.stages if isinstance(s.op, LoopOp)), ")"])
 
+    def _repr_html_(self) -> str:
+        from tedsl.ir.notebook import view
+
+        stages = (stage for stage in self.stages if isinstance(stage.op, LoopOp))
+        parts = (repr(stage).removeprefix(f"Stage({stage.name}[")[:-1].rpartition("]") for stage in stages)
+        names = (stage.name for stage in self.stages if isinstance(stage.op, LoopOp))
+        rows = [(name, loops, place or "root") for name, (loops, _, place) in zip(names, parts, strict=True)]
+        return view("Schedule", [("stage", "loops", "place"), *rows], {"as Python": str(self.trace)})
+
     @recorded
     def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
         """Return a copy of ``tensor``, in ``scope``, which ``readers`` now read in its place."""

@@ -49,7 +49,7 @@ _LAZY = {
     "register_template": "tedsl.schedules.templates.registry",
     "thread_axis": "tedsl.schedules.threads",
 }
-_SUBMODULES = ("nn", "onnx", "testing", "torch")
+_SUBMODULES = ("nn", "onnx", "report", "testing", "torch")
 
 __all__ = [
     "__version__", "ops",

@@ -14,7 +14,20 @@ from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import ONE, TRUE, Address, Binary, Const, Expr, Load, Var
 from tedsl.ir.names import Names
 from tedsl.ir.polynomial import Polynomial, add, linear_in, to_polynomial
-from tedsl.ir.stmt import Allocate, Body, Combine, For, If, Let, LoopKind, Prefetch, Report, Stmt, Store
+from tedsl.ir.stmt import (
+    Allocate,
+    Body,
+    Combine,
+    For,
+    If,
+    Let,
+    LoopKind,
+    Origin,
+    Prefetch,
+    Report,
+    Stmt,
+    Store,
+)
 from tedsl.ir.walk import combine, loads
 
 _LEAST_STREAMED = 16
@@ -27,6 +40,7 @@ class Statements:
     def __init__(self, values: Values, interface: Interface, parallel: Callable[[For, Values], None]) -> None:
         self.values, self.builder, self.interface, self.parallel = values, values.builder, interface, parallel
         self.streams = False
+        self.origin: Origin | None = None
 
     def body(self, body: Body) -> None:
         for statement in body:
@@ -34,6 +48,10 @@ class Statements:
 
     def statement(self, statement: Stmt) -> None:
         values = self.values
+        if isinstance(statement, For | Store | Combine) and statement.origin not in (None, self.origin):
+            assert statement.origin
+            self.origin = origin = statement.origin
+            self.builder.effect(f"; stage {origin.stage}: {Names().fresh(origin.name)}")
         match statement:
             case For(kind=LoopKind.PARALLEL):
                 self.parallel(statement, values)

@@ -50,8 +50,10 @@ def _overrun(access: Access, axis: int, index: Expr, extent: Expr, search: Searc
     if span is None or (span[0] >= 0 and span[1] < length):
         return None
     least, most = integer_range(INDEX)
-    for outside in (length, most), (least, -1):
-        point = search.witness(search.region_of(access).where((index, outside)))
+    region = search.region_of(access)
+    for outside, end in ((length, most), 1), ((least, -1), 0):
+        corner = {variable: ends[end] for variable, ends in region.box.items()}
+        point = search.witness(region.where((index, outside)), corner)
         if point is None or (at := search.value(index, point)) is None:
             continue
         origin, verb = access.spot.origin, "writes" if access.writes else "reads"

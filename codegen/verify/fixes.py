@@ -125,7 +125,7 @@ def _remedies(defect: Defect, stage: Stage, target: Target) -> Iterator[Remedy]:
             yield from _storage_remedies(defect, stage, of_stage, in_turn)
         case _:
             yield in_turn
-    if defect.kind not in ("unbound", "gpu-loop") and target.kind == "cuda":
+    if target.kind == "cuda":
         yield from (
             ("Give it a launch of its own:", of_stage(_own_launch, edit)) for edit in (None, *_BINDINGS)
         )

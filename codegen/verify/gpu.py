@@ -120,8 +120,9 @@ def _bound_twice(survey: Survey, launch: Launch) -> Iterator[Defect]:
 def _differing_extents(launch: Launch) -> Iterator[Defect]:
     for tag, spots in launch.bound.items():
         sized = [spot for spot in spots if _length(spot) is not None]
-        # The outermost loop sets the size of the launch; of several, that of the last stage.
-        first = min(reversed(sized), key=lambda spot: len(spot.place.loops), default=None)
+        # The last stage sets the size of the launch; failing that, the outermost loop.
+        ranked = sorted(sized, key=lambda spot: (spot.origin != launch.spot.origin, len(spot.place.loops)))
+        first = ranked[0] if ranked else None
         for spot in sized:
             if first and (wanted := _length(first)) != _length(spot):
                 message = (
@@ -140,6 +141,11 @@ def _too_many_threads(launch: Launch, target: Target) -> Iterator[Defect]:
     for axis, block, grid in zip("xyz", target.max_block_dims, target.max_grid_dims, strict=True):
         limits |= {f"threadIdx.{axis}": block, f"blockIdx.{axis}": grid}
     limits["blockIdx.x"] //= sizes.get("clusterIdx.x", 1)
+    for spot in launch.bound.get("clusterIdx.x", ()):
+        if _length(spot) is None:
+            message = f"{named(spot.origin)} binds {_loop(spot).end} blocks to a cluster, whose size must be constant"
+            marks = [(spot, "not a constant")]
+            yield Defect("grid-limit", spot.origin, message, marks, [_loop(spot)], target.max_cluster_size)
     for tag in sorted(sizes, key=lambda tag: -sizes[tag]):
         unit = "threads" if tag in threads else "blocks"
         need, limit, room = f"{sizes[tag]} {unit} along {tag}", limits[tag], limits[tag]
@@ -163,7 +169,7 @@ def _too_many_threads(launch: Launch, target: Target) -> Iterator[Defect]:
 def _too_much_memory(
     survey: Survey, launch: Launch, target: Target, reported: set[object]
 ) -> Iterator[Defect]:
-    """Count the buffers that are in use at one time: no layout can need less."""
+    """A symbolic extent counts as 1 here, and is checked at the launch."""
     for scope, limit, unit in (
         ("shared", target.max_shared_bytes, "block"),
         ("local", _MOST_LOCAL_BYTES, "thread"),
@@ -175,17 +181,12 @@ def _too_much_memory(
             if buffer.scope == scope and buffer in survey.allocations
             if survey.allocations[buffer].origin not in reported
         }
-        if sum(sizes.values()) <= limit:
-            continue
-        times = {each: time for time, each in enumerate(statements((launch.spot.statement,)))}
-        lives = {b: [times[launch.accesses[b][end].spot.statement] for end in (0, -1)] for b in sizes}
-        moments = ([b for b in sizes if lives[b][0] <= born <= lives[b][1]] for born, _ in lives.values())
-        live = sorted(max(moments, key=lambda held: sum(sizes[b] for b in held)), key=lambda b: -sizes[b])
-        if (total := sum(sizes[buffer] for buffer in live)) > limit:
-            origin = survey.allocations[live[0]].origin
+        if (total := sum(sizes.values())) > limit:
+            largest = sorted(sizes, key=lambda buffer: -sizes[buffer])
+            origin = survey.allocations[largest[0]].origin
             message = (
                 f"{named(origin)} brings the {scope} memory of a {unit} to {total:,} bytes, "
                 f"and sm_{target.arch} has {limit:,}"
             )
-            marks = [(survey.allocations[buffer], f"{sizes[buffer]:,} bytes") for buffer in live[:3]]
+            marks = [(survey.allocations[buffer], f"{sizes[buffer]:,} bytes") for buffer in largest[:3]]
             yield Defect("memory-limit", origin, message, marks)

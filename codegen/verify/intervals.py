@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from tedsl.ir.dtypes import BOOL, FLOATS, integer_range
 from tedsl.ir.expr import Binary, Call, Cast, Const, Expr, Load, Select
+from tedsl.ir.fold import conjuncts
 from tedsl.ir.walk import post_order
 
 Span: TypeAlias = tuple[int, int]
@@ -85,7 +86,7 @@ def _apply(node: Expr, spans: dict[Expr, Span], leaf: Callable[[Expr], Span | No
         return (int(node.value), int(node.value)) if isinstance(node, Const) else leaf(node)
     match node:
         case Select(condition, then, otherwise):
-            return _choice(spans[condition], spans[then], spans[otherwise])
+            return _choice(spans[condition], narrowed(then, condition, spans), spans[otherwise])
         case Load(_, _, mask):
             held = leaf(node)
             return held and _choice(spans[mask], held, NO)
@@ -97,6 +98,19 @@ def _apply(node: Expr, spans: dict[Expr, Span], leaf: Callable[[Expr], Span | No
             low, high = spans[value]
             return (-high, -low) if function == "negate" else (max(low, -high, 0), max(-low, high))
     return None
+
+
+def narrowed(value: Expr, condition: Expr, spans: dict[Expr, Span]) -> Span:
+    """Return the interval of ``value`` where ``condition`` holds, which may compare it with something."""
+    low, high = spans[value]
+    for part in conjuncts(condition):
+        if isinstance(part, Binary) and part.operator in ("<", "<=", "=="):
+            gap, equal = int(part.operator == "<"), part.operator == "=="
+            if part.left is value or (equal and part.right is value):
+                high = min(high, spans[part.right if part.left is value else part.left][1] - gap)
+            if part.right is value or (equal and part.left is value):
+                low = max(low, spans[part.left if part.right is value else part.right][0] + gap)
+    return (low, high) if low <= high else spans[value]
 
 
 def _choice(condition: Span, a: Span, b: Span) -> Span:

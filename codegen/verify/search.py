@@ -10,10 +10,11 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tedsl.codegen.verify.intervals import YES, Evaluator, Span
+from tedsl.codegen.verify.intervals import YES, Evaluator, Span, narrowed
 from tedsl.codegen.verify.survey import Access, Place, Survey
 from tedsl.ir import fold
-from tedsl.ir.dtypes import BOOL, FLOATS, INDEX
+from tedsl.ir.cached import cached_property
+from tedsl.ir.dtypes import BOOL, INDEX
 from tedsl.ir.expr import TRUE, Address, Binary, Const, Expr, Lanes, Load, Role, Var
 from tedsl.ir.paths import path_condition, paths_to
 from tedsl.ir.stmt import THREAD_INDICES, Buffer, For, Store, expressions
@@ -23,8 +24,8 @@ Point: TypeAlias = dict[Expr, int]
 Goal: TypeAlias = tuple[Expr, Span]
 """An expression, and the interval in which it is to lie."""
 
-_STEPS_OF_ONE_SEARCH = 400
-_STEPS_AT_LEAST, _STEPS_FOR_EACH_ACCESS = 6000, 20
+_STEPS_OF_ONE_SEARCH = 150
+_STEPS_AT_LEAST, _STEPS_FOR_EACH_ACCESS = 3000, 10
 _SIZE_FAMILIES = ((1103, 587, 331, 151, 71, 37), (5, 3, 2, 7, 4, 1))
 """Odd sizes that overrun any usual tile, and sizes that fit within one."""
 _ADDRESS = 1027
@@ -75,7 +76,7 @@ class Search:
         self._regions: dict[Place, Region] = {survey.root: Region({}, ())}
         self._assumed: dict[Place, dict[Expr, Span] | None] = {}
 
-    @functools.cached_property
+    @cached_property
     def _inputs(self) -> set[Buffer | Var]:
         written = {access.buffer for access in self.survey.accesses if access.writes}
         return set(self.survey.function.parameters) - written - self.survey.function.outputs
@@ -231,7 +232,7 @@ class Search:
                 still_open.append(goal)
                 spans[value] = max(low, least), min(high, most)
                 if least == 1 and value.dtype == BOOL and low != high:
-                    _assume(value, spans)
+                    spans |= {side: narrowed(side, value, spans) for side in value.operands if side in spans}
         return tuple(still_open)
 
     def _weights(self, root: Expr, box: Box, spans: dict[Expr, Span]) -> dict[Expr, int]:
@@ -257,16 +258,6 @@ class Search:
 
 def _holding(condition: Expr) -> list[Goal]:
     return [] if condition is TRUE else [(part, YES) for part in fold.conjuncts(condition)]
-
-
-def _assume(condition: Expr, spans: dict[Expr, Span]) -> None:
-    """Narrow the two sides of a comparison that is to hold."""
-    if isinstance(condition, Binary) and condition.left.dtype not in FLOATS:
-        gap = {"<": 1, "<=": 0, "==": 0}.get(condition.operator)
-        if gap is not None:
-            a, b = spans[condition.left], spans[condition.right]
-            spans[condition.left] = a[0], max(a[0], min(a[1], b[1] - gap))
-            spans[condition.right] = min(b[1], max(b[0], a[0] + gap)), b[1]
 
 
 def call_variables(survey: Survey) -> list[Var]:

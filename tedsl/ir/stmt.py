@@ -186,6 +186,11 @@ class Function:
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        from tedsl.ir.notebook import view
+
+        return view(f"Function {self.name}", folds={"loop IR": str(self)})
+
 
 def statements(body: Sequence[Stmt]) -> Iterator[Stmt]:
     """Yield every statement in ``body``, at any depth, in program order."""

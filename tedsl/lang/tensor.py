@@ -332,6 +332,30 @@ class Tensor:
         axes = "".join(f" {axis.name}," for axis in self.op.axis).rstrip(",")
         return f"Tensor({head} = lambda{axes}: {self.op.body[self.value_index]})"
 
+    def _repr_html_(self) -> str:
+        from tedsl.ir.notebook import view
+        from tedsl.lang.graph import topological_order
+
+        rows = [
+            (op.name, f"{op.dtypes[0]}[{', '.join(map(str, op.shape))}]", op.tag, formula(op))
+            for op in reversed(topological_order([self.op]))
+        ]
+        return view(f"Tensor {self.name}", [("stage", "type", "tag", "formula"), *rows])
+
+
+def formula(op: Operation) -> str:
+    """Return an operation's definition, on one line."""
+    match op:
+        case ComputeOp():
+            values = op.body[:1] if op.reduction is not None else op.body
+            return f"{op.name}[{', '.join(map(str, op.axis)) or '()'}] = {', '.join(map(str, values))}"
+        case ScatterOp():
+            return f"{op.name}[{', '.join(map(str, op.indices)) or '()'}] += {op.value}"
+        case ScanOp():
+            parts = (", ".join(each.name for each in group) for group in (op.init, op.update))
+            return "{} = scan(init=[{}], update=[{}])".format(op.name, *parts)
+    return f"{op.name} = placeholder()"
+
 
 class _PartlyIndexed:
     """The ``A[i]`` of ``A[i][j]``."""

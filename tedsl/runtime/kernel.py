@@ -136,6 +136,14 @@ class Kernel:
         )
         return f"<Kernel {self.name}({inputs}) -> ({outputs}) for {str(self.target)!r}>"
 
+    def _repr_html_(self) -> str:
+        from tedsl.ir.notebook import view
+
+        rows = [(self._describe(parameter), parameter.role) for parameter in self.signature.parameters]
+        kind = next(iter(self._sources()))
+        title = f"Kernel {self.name} for {str(self.target)!r}"
+        return view(title, [("argument", "role"), *rows], {kind: self.get_source(kind)})
+
     def _describe(self, parameter: Parameter) -> str:
         extents = ", ".join(format_size(size, self.signature.sizes) for size in parameter.shape)
         return f"{parameter.name}: {parameter.dtype}" + (

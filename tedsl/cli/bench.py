@@ -1,0 +1,103 @@
+"""Time a kernel against the memory floor: a kernel that reads and writes as many bytes, and no more.
+
+  tedsl bench softmax_cross_entropy f32:4096,1000 i64:4096 --grad
+
+The emulator's times mean nothing, so for "cuda -emulate" this counts the global traffic instead.
+"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from tedsl.cli.output import FAILED, OK, UsageError, complain, print_json
+from tedsl.cli.workload import Workload, add_kernel_arguments
+from tedsl.report import Inspection, terminal
+from tedsl.report.units import format_amount, format_seconds
+from tedsl.runtime.cpu.threads import get_num_threads, set_num_threads
+
+_Pairs = list[tuple[str, str]]
+_LONGEST_RUN = 3600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_kernel_arguments(parser)
+    parser.add_argument("--seconds", type=float, default=1.0, help="how long to measure (default: 1)")
+    parser.add_argument("--threads", type=int, help="how many CPU threads to use")
+    parser.add_argument(
+        "--at-most", type=float, metavar="RATIO", help="exit with 1 if it is further over the floor"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    if not 0 < options.seconds <= _LONGEST_RUN:
+        raise UsageError(f"--seconds must be above 0 and at most {_LONGEST_RUN}, not {options.seconds}")
+    if options.at_most is not None and not options.at_most > 0:
+        raise UsageError(f"--at-most must be above 0, not {options.at_most}")
+    if options.threads is not None:
+        set_num_threads(options.threads)
+    workload = Workload(options)
+    inspection = workload.inspection()
+    data, pairs = (
+        _traffic(inspection, workload) if workload.target.emulate else _times(inspection, options.seconds)
+    )
+    sizes = {str(size): value for size, value in workload.sizes.items()}
+    if options.json:
+        print_json({"kernel": workload.name, "target": str(workload.target), "sizes": sizes, **data})
+    else:
+        chosen = [("sizes", " ".join(f"{name}={value}" for name, value in sizes.items()))] if sizes else []
+        terminal.print_pairs(
+            [("kernel", repr(inspection.kernel).removeprefix("<Kernel ")[:-1]), *chosen, *pairs]
+        )
+    if options.at_most is not None and data["over_floor"] > options.at_most:
+        complain(f"{data['over_floor']:.2f} times the floor is more than --at-most {options.at_most:g}")
+        return FAILED
+    return OK
+
+
+def _times(inspection: Inspection, seconds: float) -> tuple[dict[str, Any], _Pairs]:
+    measured = inspection.measure(seconds, with_peak=False)
+    work, threads = measured.work, get_num_threads() if inspection.target.kind == "llvm" else None
+    moved = f"read {format_amount(work.bytes_read, 'B')} and write {format_amount(work.bytes_written, 'B')}"
+    rates = (
+        format_amount(measured.bytes_per_second, "B/s"),
+        format_amount(work.flops / measured.seconds, "flop/s"),
+    )
+    pairs = [
+        (
+            "time",
+            f"{format_seconds(measured.seconds)} a call"
+            + (f", on {threads} thread{'s' * (threads > 1)}" if threads else ""),
+        ),
+        ("floor", f"{format_seconds(measured.floor_seconds)} to {moved}"),
+        ("ratio", f"{measured.over_floor:.2f} times the floor"),
+        ("rate", ", ".join(rates)),
+    ]
+    data = {key: value for key, value in measured.as_dict().items() if key != "peak_flops"}
+    return data | {"threads": threads}, pairs
+
+
+def _traffic(inspection: Inspection, workload: Workload) -> tuple[dict[str, Any], _Pairs]:
+    traffic = inspection.kernel.traffic(*workload.kernel_inputs())  # type: ignore[attr-defined]
+    work = inspection.work()
+    assert work
+    ratio = (traffic.bytes_read + traffic.bytes_written) / max(work.bytes, 1)
+    counted = {"global_bytes_read": traffic.bytes_read, "global_bytes_written": traffic.bytes_written}
+    pairs = [
+        ("time", "not measured: the emulator's says nothing of a GPU's"),
+        ("launches", str(len(traffic.launches))),
+        (
+            "read",
+            f"{format_amount(traffic.bytes_read, 'B')}, of {format_amount(work.bytes_read, 'B')} needed",
+        ),
+        (
+            "written",
+            f"{format_amount(traffic.bytes_written, 'B')}, of {format_amount(work.bytes_written, 'B')} needed",
+        ),
+        ("ratio", f"{ratio:.2f} times the floor's bytes"),
+    ]
+    return work._asdict() | counted | {
+        "seconds": None,
+        "launches": len(traffic.launches),
+        "over_floor": ratio,
+    }, pairs
