@@ -14,12 +14,13 @@ from tedsl.ir import fold
 from tedsl.ir.expr import TRUE, ZERO, Axis, Expr, Has, Range, Read, Reduce
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
-from tedsl.ir.walk import rewrite_all, substitute_all
+from tedsl.ir.walk import reads, rewrite_all, substitute_all
 from tedsl.lang import tag
 from tedsl.lang.compute import spatial_axes
 from tedsl.lang.declare import as_extent
-from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
+from tedsl.lang.tensor import ComputeOp, LoopOp, ScanOp, ScatterOp, Tensor
 from tedsl.schedules import legality
+from tedsl.schedules.inlining import expanded
 from tedsl.schedules.relations import Align, extents_down, parents, values_up
 from tedsl.schedules.stage import Stage
 
@@ -42,8 +43,9 @@ def cache_read(source: Stage, tensor: Tensor, scope: Any, readers: Sequence[Stag
     scope = legality.check_scope(source, scope, "cache_read")
     if not readers:
         source._refuse("cache_read", "name at least one reader")
-    for reader in readers:
-        if isinstance(reader.op, ScanOp) or all(read.tensor is not tensor for read in reader.op.reads):
+    formulas = {reader: _reading(reader, tensor) for reader in readers}
+    for reader, roots in formulas.items():
+        if isinstance(reader.op, ScanOp) or all(read.tensor is not tensor for read in reads(roots)):
             actual = ", ".join(repr(each.name) for each in schedule._readers(source)) or "nothing"
             source._refuse("cache_read", f"{reader.name!r} does not read it; it is read by {actual}")
     axes = spatial_axes(tensor.shape)
@@ -54,13 +56,22 @@ def cache_read(source: Stage, tensor: Tensor, scope: Any, readers: Sequence[Stag
     def redirect(node: Expr) -> Expr | None:
         return Read(cache, node.indices) if isinstance(node, Read) and node.tensor is tensor else None
 
-    for reader in dict.fromkeys(readers):
-        new = rewrite_all(reader.op.expressions, redirect, lambda node: node.has & Has.READ)
+    for reader, roots in formulas.items():
+        new = rewrite_all(roots, redirect, lambda node: node.has & Has.READ)
         if isinstance(reader.op, ScatterOp):
             schedule._redefine(reader, replace(reader.op, where=new[0], value=new[1], indices=new[2:]))
         else:
             schedule._redefine(reader, replace(reader.op, body=new))
     return cache
+
+
+def _reading(reader: Stage, tensor: Tensor) -> tuple[Expr, ...]:
+    """Return the reader's expressions, with inlined stages written in if they read ``tensor``."""
+    if not isinstance(reader.op, LoopOp):
+        return ()
+    own, whole = reader.op.expressions, expanded(reader)
+    direct = set(reads(own))
+    return whole if any(read.tensor is tensor and read not in direct for read in reads(whole)) else own
 
 
 def _check_splittable(stage: Stage, primitive: str) -> ComputeOp:

@@ -7,7 +7,7 @@ import keyword
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tedsl.ir.expr import TRUE, ZERO, Expr, Has, Var
+from tedsl.ir.expr import TRUE, ZERO, Expr, Has, Load
 from tedsl.ir.fold import FUNCTIONS
 from tedsl.ir.names import Names
 from tedsl.ir.printer import Printer
@@ -28,11 +28,13 @@ from tedsl.ir.stmt import (
     Stmt,
     Store,
     expressions,
+    statements,
 )
-from tedsl.ir.walk import post_order
+from tedsl.ir.walk import loads, post_order
 
 _RESERVED = (*keyword.kwlist, *(kind.value for kind in LoopKind), "allocate", "lanes", "load", "min", "max")
 _LONGEST_SHARED, _LONGEST = 24, 90
+_LEAST_USES, _MOST_ALIASES = 4, 32
 
 
 class Line(NamedTuple):
@@ -49,13 +51,17 @@ class _Lister:
     def __init__(self) -> None:
         self.names = Names((*_RESERVED, *(name for name in FUNCTIONS if name != "negate")))
         self.lines: list[Line] = []
+        self.aliases: dict[Expr, str] = {}
+        """Names given on earlier lines, for values that have not changed since."""
+        self.written: set[Buffer] = set()
 
     def name(self, named: Any) -> str:
         wanted: str = named.name
         return wanted if THREAD_INDICES.get(wanted) is named else self.names.of(named, wanted)
 
     def function(self, function: Function) -> list[Line]:
-        printer = Printer(self.name)
+        printer = self.printer()
+        self.written = {each.buffer for each in statements(function.body) if isinstance(each, Store)}
         for parameter in function.parameters:
             self.name(parameter)
         parameters = ", ".join(
@@ -70,35 +76,64 @@ class _Lister:
         self.body(function.body, "    ")
         return self.lines
 
-    def body(self, body: Body, indent: str) -> None:
+    def body(self, body: Body, indent: str, loop: For | None = None) -> None:
         if not body:
             self.lines.append(Line(indent + "pass", None))
+        outer, self.aliases = self.aliases, dict(self.aliases)
+        if loop:
+            self.name_common_indices(loop, indent)
         for statement in body:
             printer = self.name_long_parts(statement, indent)
             self.lines.append(Line(indent + self.header(statement, printer), statement))
             if isinstance(statement, For | If):
-                self.body(statement.body, indent + "    ")
+                self.body(statement.body, indent + "    ", statement if isinstance(statement, For) else None)
             if isinstance(statement, If) and statement.otherwise:
                 self.lines.append(Line(indent + "else:", statement))
                 self.body(statement.otherwise, indent + "    ")
+        self.aliases = outer
+
+    def printer(self) -> Printer:
+        printer = Printer(self.name)
+        for node, name in self.aliases.items():
+            printer.rename(node, name)
+        return printer
+
+    def name_common_indices(self, loop: For, indent: str) -> None:
+        """Write ``i = i_outer * 8 + i_inner`` once, at the top of the loop that completes it."""
+        inside = list(statements(loop.body))
+        later = {each.variable for each in inside if isinstance(each, For | Let)}
+        uses: collections.Counter[Expr] = collections.Counter()
+        for statement in inside:
+            stored = [statement] if isinstance(statement, Store) else []
+            uses.update(
+                index for access in (*stored, *loads(expressions(statement))) for index in access.indices
+            )
+        for index, count in uses.items():
+            ready = loop.variable in index.free and later.isdisjoint(index.free)
+            if count >= _LEAST_USES and ready and index.operands and not index.has & Has.READ:
+                name = self.names.fresh(loop.variable.name.partition(".")[0])
+                self.lines.append(Line(f"{indent}{name} = {self.printer().text(index)}", None))
+                self.aliases[index] = name
 
     def name_long_parts(self, statement: Stmt, indent: str) -> Printer:
         """Give shared and long subexpressions lines of their own, so the text stays linear in size."""
-        printer = Printer(self.name)
-        roots = expressions(statement)
-        order = post_order(roots)
+        printer = self.printer()
+        order = post_order(expressions(statement), lambda node: node not in self.aliases)
         uses = collections.Counter(operand for node in order for operand in node.operands)
+        changing: set[Expr] = set()
         for node in order:
             text = printer.text(node)
-            shared = uses[node] > 1 and (node.has & Has.READ or len(text) > 2 * _LONGEST_SHARED)
-            if (
-                uses[node]
-                and len(text) > (_LONGEST_SHARED if shared else _LONGEST)
-                and not isinstance(node, Var)
+            if not changing.isdisjoint(node.operands) or (
+                isinstance(node, Load) and node.buffer in self.written
             ):
+                changing.add(node)
+            shared = uses[node] > 1 and (node.has & Has.READ or len(text) > 2 * _LONGEST_SHARED)
+            if uses[node] and len(text) > (_LONGEST_SHARED if shared else _LONGEST) and node.operands:
                 name = self.names.fresh("v")
                 self.lines.append(Line(f"{indent}{name} = {text}", statement))
                 printer.rename(node, name)
+                if node not in changing and len(self.aliases) < _MOST_ALIASES:
+                    self.aliases[node] = name
         return printer
 
     def header(self, statement: Stmt, printer: Printer) -> str:

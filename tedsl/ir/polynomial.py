@@ -88,6 +88,11 @@ def _is_ring_operation(node: Expr) -> bool:
     return type(node) is Call and node.function == "negate"
 
 
+def _may_wrap(atom: Expr) -> bool:
+    """Whether an atom is arithmetic too large to expand, or mixes bits: what uses it is an atom too."""
+    return _is_ring_operation(atom) or (type(atom) is Binary and atom.operator in ("^", "<<"))
+
+
 @functools.lru_cache(maxsize=4096)
 def to_polynomial(root: Expr) -> Polynomial:
     """Expand an int64 expression."""
@@ -99,6 +104,8 @@ def to_polynomial(root: Expr) -> Polynomial:
         return constant(node.value) if type(node) is Const else {(node,): 1}
 
     for node in post_order((root,), _is_ring_operation):
+        if any(operand not in forms and _may_wrap(operand) for operand in node.operands):
+            continue
         match node:
             case Binary("*", left, right):
                 result = multiply(form(left), form(right))

@@ -39,8 +39,10 @@ def _simplify_node(node: Expr, facts: Facts) -> Expr | None:
                 quotient, remainder = _divide(to_polynomial(left), right, facts)
                 return to_expr(quotient if operator == "//" else remainder)
             if operator in ("min", "max"):
+                # An expression of sizes keeps one form everywhere, or a loop's extent would not be known.
+                known = facts if node.has & Has.AXIS else Facts()
                 for smaller, larger in (left, right), (right, left):
-                    if facts.proves(smaller <= larger):
+                    if known.proves(smaller <= larger):
                         return smaller if operator == "min" else larger
             if operator in COMPARISONS:
                 return facts.decide(node)

@@ -11,7 +11,7 @@ _WEIGHTS = {
     "split": 9, "fuse": 4, "reorder": 5, "tile": 2, "align": 1.5, "vectorize": 6, "unroll": 2, "parallel": 3,
     "bind": 0.4, "compute_at": 10, "compute_with": 6, "compute_inline": 2.5, "compute_root": 0.5,
     "cache_read": 2.5, "cache_write": 2.5, "rfactor": 4, "set_scope": 0.5, "reorder_storage": 1,
-    "prefetch": 1, "stream": 0.7, "store_in": 2, "set_store_predicate": 0.1,
+    "prefetch": 1, "stream": 0.7, "store_in": 2, "serial": 0.6, "set_store_predicate": 0.1,
 }  # fmt: skip
 PRIMITIVES = (*_WEIGHTS, "rewrite")
 
@@ -118,6 +118,9 @@ class ScheduleWriter:
     def parallel(self, stage):
         self.call(stage, "parallel", self.loop(stage))
 
+    def serial(self, stage):
+        self.call(stage, "serial", self.random.choice(list(stage._kinds) or [self.loop(stage)]))
+
     def bind(self, stage):
         if self.on_gpu and self.chance(0.7):
             self.bind_to(stage, self.loop(stage), self.random.choice(_THREADS))
@@ -189,6 +192,8 @@ class ScheduleWriter:
         if not stage.op.input_tensors:
             return None
         tensor = self.random.choice(stage.op.input_tensors)
+        if (producer := self.script["s"][tensor])._inlined and self.chance(0.7):
+            return self.input_of(producer)
         return f"{_stage(self.script['s'][tensor])}.output({tensor.value_index or ''})"
 
     def cache_read(self, stage):
