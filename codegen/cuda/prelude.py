@@ -39,22 +39,29 @@ FUNCTIONS = {
   return __uint_as_float((unsigned)bits << 16);
 }}""",
     "to_bfloat16": f"""{_INLINE} unsigned short to_bfloat16(float value) {{
-#ifdef __CUDA_ARCH__
 #if __CUDA_ARCH__ >= 800
   unsigned short rounded;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
   return rounded;
-#endif
-#endif
+#else
   const unsigned bits = __float_as_uint(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
 }}""",
     "maximum": f"""// Unlike fmax, this keeps a NaN.
-{_TEMPLATE} T maximum(T a, T b) {{ return a > b || a != a ? a : b; }}""",
+{_TEMPLATE} T maximum(T a, T b) {{ return a > b || a != a ? a : b; }}
+#if __CUDA_ARCH__ >= 800
+{_INLINE} float maximum(float a, float b) {{
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}}
+#endif""",
     "minimum": f"""// Unlike fmin, this keeps a NaN.
 {_TEMPLATE} T minimum(T a, T b) {{ return a < b || a != a ? a : b; }}""",
     **{
-        f"wrapping_{name}": f"{_TEMPLATE} T wrapping_{name}(T a, T b) {{ return (unsigned long long)a {sign} b; }}"
+        f"wrapping_{name}": f"""{_TEMPLATE} T wrapping_{name}(T a, T b) {{
+  return (unsigned long long)a {sign} b;
+}}"""
         for name, sign in _WRAPPING.items()
     },
     "magnitude": f"{_TEMPLATE} T magnitude(T a) {{ return a < 0 ? 0ULL - a : a; }}",

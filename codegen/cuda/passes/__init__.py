@@ -5,7 +5,9 @@ from __future__ import annotations
 from tedsl.codegen.cuda.passes.allocations import sink_allocations
 from tedsl.codegen.cuda.passes.barriers import insert_barriers
 from tedsl.codegen.cuda.passes.combine import expand_combines
+from tedsl.codegen.cuda.passes.forward_stores import forward_stores
 from tedsl.codegen.cuda.passes.gather_threads import gather_threads
+from tedsl.codegen.cuda.passes.hoist_loads import hoist_loads
 from tedsl.codegen.cuda.passes.lanes import expand_lanes
 from tedsl.codegen.cuda.passes.pad_banks import pad_banks
 from tedsl.codegen.cuda.passes.poison import poison_results
@@ -15,9 +17,17 @@ from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
 from tedsl.ir.stmt import Function
 from tedsl.target import Target
 
-EARLY_PASSES = (sink_allocations, choose_writers, insert_barriers, slice_scratch)
+EARLY_PASSES = (sink_allocations, forward_stores, choose_writers, insert_barriers, slice_scratch)
 """These come before the common passes, while guards are innermost and all threads run the same loops."""
-LATE_PASSES = (gather_threads, pad_banks, poison_results, expand_lanes, expand_combines, fuse_multiply_adds)
+LATE_PASSES = (
+    gather_threads,
+    pad_banks,
+    hoist_loads,
+    poison_results,
+    expand_lanes,
+    expand_combines,
+    fuse_multiply_adds,
+)
 """These come after the common passes, and leave what the emitter can write down line by line."""
 
 

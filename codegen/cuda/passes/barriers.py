@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from tedsl.codegen.cuda.launches import CLUSTER_TAG, THREAD_TAGS, launch_extents, map_kernels
 from tedsl.ir import fold
-from tedsl.ir.expr import ONE, Expr
+from tedsl.ir.expr import ONE, TRUE, Expr
 from tedsl.ir.stmt import (
     THREAD_INDICES,
     Allocate,
@@ -70,7 +70,7 @@ class _Kernel:
             match statement:
                 case For():
                     statement, inner = self._loop(statement, path)
-                    pending = inner + (self._passed(statement, pending))
+                    pending = inner + self._passed(statement, pending)
                 case _:
                     pending = pending + list(self._exposed((statement,), path))
             result.append(statement)
@@ -94,8 +94,8 @@ class _Kernel:
         return replace(loop, body=body), pending
 
     def _passed(self, loop: For, pending: list[_Access]) -> list[_Access]:
-        """Return what is left of earlier accesses after a loop, whose own barriers count if it surely runs."""
-        if (loop.end > loop.begin) is fold.const(True, "bool"):
+        """Return what is left of earlier accesses after a loop, whose barriers count if it surely runs."""
+        if (loop.end > loop.begin) is TRUE:
             for statement in loop.body:
                 if isinstance(statement, Barrier):
                     pending = self._past(pending, statement.level)

@@ -27,8 +27,9 @@ from tedsl.ir.stmt import (
     Stmt,
     Store,
     guarded,
+    map_expressions,
 )
-from tedsl.ir.walk import combine
+from tedsl.ir.walk import combine, substitute_all
 from tedsl.target import Target
 
 SHUFFLE = "shuffle_xor"
@@ -120,9 +121,14 @@ class _Meeting:
             *guarded(self.member % team.width == 0, posts),
             barrier,
             *self._assign(self.statement.reducer.identities),
-            For(step, ZERO, steps, guarded(exists, self._merge(theirs))),
+            *self._gather(step, steps, guarded(exists, self._merge(theirs))),
             *self._butterfly(readers),
         ]
+
+    def _gather(self, step: Var, steps: Expr, body: Body) -> Body:
+        if steps is ONE:
+            return map_expressions(body, lambda roots: substitute_all(roots, {step: ZERO}))
+        return (For(step, ZERO, steps, body),)
 
     def _butterfly(self, width: int) -> list[Stmt]:
         level = Var("level")

@@ -10,7 +10,7 @@ from tedsl.codegen.stage_code import named
 from tedsl.ir import fold
 from tedsl.ir import polynomial as poly
 from tedsl.ir.dtypes import byte_size, working_dtype
-from tedsl.ir.expr import FALSE, TRUE, ZERO, Binary, Const, Expr, Has, Lanes, Load, Var
+from tedsl.ir.expr import FALSE, TRUE, ZERO, Binary, Const, Expr, Has, Lanes, Load, Select, Var
 from tedsl.ir.facts import Facts, slack
 from tedsl.ir.simplify import simplify, simplify_all
 from tedsl.ir.stmt import (
@@ -23,6 +23,7 @@ from tedsl.ir.stmt import (
     If,
     Let,
     LoopKind,
+    Origin,
     Stmt,
     Store,
     expressions,
@@ -44,6 +45,7 @@ def expand_lanes(function: Function, target: Target) -> Function:
 def _visit(body: Body, facts: Facts, arrays: dict[Expr, Expr]) -> Body:
     """``arrays`` maps each vector variable to a load of the array that holds it."""
     result: list[Stmt] = []
+    fetched: dict[Expr, Expr] = {}
     for statement in body:
         match statement:
             case For(variable, begin, end, inner):
@@ -52,20 +54,34 @@ def _visit(body: Body, facts: Facts, arrays: dict[Expr, Expr]) -> Body:
             case If(condition, inner, otherwise):
                 result.append(If(condition, _visit(inner, facts, arrays), _visit(otherwise, facts, arrays)))
             case _ if (count := max((each.lanes for each in expressions(statement)), default=1)) > 1:
-                result += _Expansion(count, facts, arrays).of(statement)
+                result += _Expansion(count, facts, arrays, fetched).of(statement)
             case _:
                 result.append(statement)
+        if not _is_private(statement):
+            fetched.clear()
     return tuple(result)
 
 
+def _is_private(statement: Stmt) -> bool:
+    """Whether shared and global memory are surely the same after ``statement``."""
+    return isinstance(statement, Let | Allocate) or (
+        isinstance(statement, Store) and statement.buffer.scope == "local"
+    )
+
+
 class _Expansion:
-    def __init__(self, count: int, facts: Facts, arrays: dict[Expr, Expr]) -> None:
+    """``fetched`` has the loads that earlier statements have brought into registers."""
+
+    def __init__(self, count: int, facts: Facts, arrays: dict[Expr, Expr], fetched: dict[Expr, Expr]) -> None:
         self.lanes, self.facts, self.arrays = Lanes(count), facts, arrays
+        self.fetched = fetched
         self.code: list[Stmt] = []
+        self.origin: Origin | None = None
 
     def of(self, statement: Stmt) -> list[Stmt]:
+        self.origin = getattr(statement, "origin", None)
         new = rewrite_all(expressions(statement), self.arrays.get, lambda node: node.lanes > 1)
-        match statement := with_expressions(statement, new):
+        match statement := _as_masked_copy(with_expressions(statement, new)):
             case Store(buffer, indices, Load(source, place, mask)) if (
                 buffer.dtype == source.dtype
                 and mask is statement.mask
@@ -76,7 +92,7 @@ class _Expansion:
                 self.move(statement, whole)
                 return self.code
         match statement := with_expressions(
-            statement, rewrite_all(new, self.fetched, lambda n: n.has & Has.READ)
+            statement, rewrite_all(new, self.fetch, lambda n: n.has & Has.READ)
         ):
             case Store():
                 self.store(statement)
@@ -88,10 +104,17 @@ class _Expansion:
                 self.code.append(self.each_lane((statement,)))
         return self.code
 
-    def fetched(self, node: Expr) -> Expr | None:
+    def fetch(self, node: Expr) -> Expr | None:
         """Fetch a load before the loop over lanes, if one access can serve them all."""
         if not isinstance(node, Load) or node.buffer.scope == "local":
             return None
+        held = self.fetched.get(node)
+        held = self.into_registers(node) if held is None else held
+        if held is not None and not any(each.has & Has.READ for each in node.operands):
+            self.fetched[node] = held
+        return held
+
+    def into_registers(self, node: Load) -> Expr | None:
         if node.lanes == 1:
             variable = Var(f"{node.buffer.name}.value", node.dtype)
             self.code.append(Let(variable, node))
@@ -145,12 +168,14 @@ class _Expansion:
     def move(self, copy: Store, whole: Expr) -> None:
         assert isinstance(copy.value, Load)
         wide = replace(copy, value=Load(copy.value.buffer, copy.value.indices, TRUE), mask=TRUE)
-        self.code.append(wide if whole is TRUE else If(whole, (wide,), (self.each_lane((copy,)),)))
+        narrow = replace(wide, mask=copy.mask) if copy.value.mask is copy.mask else copy
+        self.code.append(wide if whole is TRUE else If(whole, (wide,), (self.each_lane((narrow,)),)))
 
     def each_lane(self, body: Sequence[Stmt], first: int = 0) -> For:
         lane = Var("lane")
         scalar = tuple(with_expressions(each, self.at(expressions(each), lane)) for each in body)
-        return For(lane, fold.index(first), fold.index(self.lanes.count), scalar, LoopKind.UNROLLED)
+        end = fold.index(self.lanes.count)
+        return For(lane, fold.index(first), end, scalar, LoopKind.UNROLLED, None, self.origin)
 
     def at(self, roots: Sequence[Expr], lane: Expr) -> tuple[Expr, ...]:
         return rewrite_all(roots, None, lambda node: node.lanes > 1, {self.lanes: lane})
@@ -175,6 +200,16 @@ class _Expansion:
                 (part,) = self.at((part,), ZERO if slope.value > 0 else fold.index(self.lanes.count - 1))
             tests.append(part)
         return fold.conjunction(simplify_all(tests, self.facts))
+
+
+def _as_masked_copy(statement: Stmt) -> Stmt:
+    """Undo the select that vectorisation puts in place of a mask, where it only copies."""
+    match statement:
+        case Store(buffer, indices, Select(mask, Load() as source, kept)) if (
+            kept is Load(buffer, indices, TRUE) and source.mask is mask
+        ):
+            return replace(statement, value=source, mask=mask)
+    return statement
 
 
 def _residue(value: Expr, step: int) -> Expr:

@@ -16,6 +16,7 @@ from tedsl.ir.stmt import (
     Combine,
     For,
     Function,
+    If,
     Report,
     Stmt,
     Store,
@@ -26,13 +27,17 @@ from tedsl.target import Target
 
 
 def poison_results(function: Function, target: Target) -> Function:
-    """Once a thread has reported a bad index, every float that it hands on is NaN. Needs ``gather_threads``."""
+    """Once a thread has reported a bad index, each float that it hands on is NaN.
+
+    Needs ``gather_threads``.
+    """
     return map_kernels(function, _poison)
 
 
 def _poison(kernel: For) -> Body:
     loops, body = thread_nest(kernel)
-    if not any(isinstance(each, Report) for each in statements(body)):
+    checks = [any(isinstance(each, Report) for each in statements((statement,))) for statement in body]
+    if not any(checks):
         return kernel.body
     flag = Buffer("met_bad_index", BOOL, (), "local")
 
@@ -43,6 +48,8 @@ def _poison(kernel: For) -> Body:
 
     def rule(statement: Stmt) -> Body | None:
         match statement:
+            case Report(failed) if failed.lanes == 1:
+                return (If(failed, (replace(statement, failed=TRUE), Store(flag, (), TRUE))),)
             case Report(failed):
                 return statement, Store(flag, (), TRUE, failed)
             case Store(buffer, _, value) if buffer.scope != "local":
@@ -51,4 +58,6 @@ def _poison(kernel: For) -> Body:
                 return (replace(statement, values=tuple(map(poisoned, values))),)
         return None
 
-    return nested(loops, (Allocate(flag), Store(flag, (), FALSE), *map_statements(body, rule)))
+    first = checks.index(True)
+    watched = (Allocate(flag), Store(flag, (), FALSE), *map_statements(body[first:], rule))
+    return nested(loops, (*body[:first], *watched))

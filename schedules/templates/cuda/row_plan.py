@@ -1,0 +1,239 @@
+"""Decide how many threads share a row, and where they keep it between their passes over it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from tedsl.ir import fold
+from tedsl.ir.dtypes import byte_size, working_dtype
+from tedsl.ir.expr import Axis, Expr, Has, Read
+from tedsl.ir.walk import substitute_all
+from tedsl.lang.tensor import Tensor
+from tedsl.schedules.legality import is_movable
+from tedsl.schedules.templates.costs import estimate, is_constant, moving, volume
+from tedsl.schedules.templates.cuda.machine import (
+    BLOCK,
+    WARP,
+    access_lanes,
+    accesses,
+    power_of_two,
+    runs_along,
+    threads_to_fill,
+)
+from tedsl.schedules.templates.flow import Node
+from tedsl.schedules.templates.groups import Group
+from tedsl.schedules.templates.request import Request
+from tedsl.target import Target
+
+SMALL_PRIVATE = 32
+"""Elements that each thread can afford to compute and keep for itself."""
+_REGISTER_BYTES = 128
+"""Of a row, in one thread. More leaves too few threads on a multiprocessor to hide the memory's latency."""
+_MOST_THREADS = 512
+_SHARED_RESERVE = 4 * 2**10
+_VECTORS_PER_THREAD = 4
+_SHORT_ROW = 64
+
+
+class RowPlan(NamedTuple):
+    """A row's elements go to ``blocks`` of a cluster, then to steps, ``threads`` and ``lanes``."""
+
+    rows: int
+    """In one block."""
+    threads: int
+    lanes: int = 1
+    blocks: int = 1
+    across: bool = False
+    """Whether neighbouring rows, and not a row's own elements, are neighbours in memory."""
+    scope: Literal["local", "shared"] | None = None
+    """Where the row is held, if it is."""
+    aligned: bool = False
+    """Whether each loop along a row starts early, at the vector that holds its first element."""
+
+
+class Source(NamedTuple):
+    """A tensor from outside the group that several passes read, and the dimension along its rows."""
+
+    tensor: Tensor
+    dimension: int
+    readers: list[Node]
+
+
+class RowShape:
+    """How the members of a group walk a row."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.spread = {node: self._spread_axes(node) for node in group.rows}
+        """The axes of each member that threads share."""
+        self.model = self.spread[group.anchor]
+        self.length = max(map(volume, self.spread.values()))
+        self.kept = [node for node, axes in self.spread.items() if self._is_kept(node, axes)]
+        """The members that only the group needs, and that have a value for each element of a row."""
+        self.regular = all(self._is_regular(node) for node in group.rows)
+        """Whether the threads can split every member alike, so that no element passes between them."""
+        self.streams = {node: self._streams(node) for node in group.rows if self.spread[node]}
+        self.sources = self._sources() if self.regular else []
+
+    def _spread_axes(self, node: Node) -> list[Axis]:
+        inner = self.group.inner(node)
+        spatial = [axis for axis in inner if axis.kind == "spatial"]
+        reduced = [axis for axis in inner if axis.kind == "reduce"]
+        few = is_constant(spatial) and volume(spatial) <= min(SMALL_PRIVATE, volume(reduced))
+        return reduced if not spatial or (reduced and few) else spatial
+
+    def _is_kept(self, node: Node, axes: Sequence[Axis]) -> bool:
+        return self.is_private(node) and bool(axes) and axes[0].kind == "spatial"
+
+    def is_private(self, node: Node) -> bool:
+        return self.group.is_internal(node) and is_movable(node.stage)
+
+    def _is_regular(self, node: Node) -> bool:
+        inner = self.group.inner(node)
+        if not inner:
+            return True
+        alike = len(inner) == len(self.model) and all(
+            own.extent is other.extent for own, other in zip(inner, self.model, strict=True)
+        )
+        in_step = node not in self.kept or all(self.group.same_element(each, node) for each in node.readers)
+        return alike and in_step and len(inner) == len(self.spread[node])
+
+    def _streams(self, node: Node) -> list[Read]:
+        """Return the accesses that touch a new element in each iteration."""
+        axes = (*self.group.rows[node], *self.spread[node])
+        return [each for each in accesses(node) if each.free.issuperset(axes) and not _is_gather(each)]
+
+    def in_common(self, node: Node, access: Read) -> tuple[Expr, ...]:
+        """Return the indices of an access in the anchor's axes, so that members can be compared."""
+        own = (*self.group.rows[node], *self.spread[node])
+        theirs = (*self.group.rows[self.group.anchor], *self.model)
+        return substitute_all(access.indices, dict(zip(own, theirs, strict=True)))
+
+    def _sources(self) -> list[Source]:
+        passes, found = self.group.passes(), []
+        outside = {each: None for node in self.streams for each in node.reads if each not in self.group.rows}
+        for producer in outside if len(self.model) == 1 else ():
+            uses: dict[tuple[int, ...], list[tuple[Node, Read]]] = {}
+            for node, streams in self.streams.items():
+                match node.reads.get(producer):
+                    case [read] if read in set(streams) and _is_plain(read):
+                        key = (id(read.tensor), *map(id, self.in_common(node, read)))
+                        uses.setdefault(key, []).append((node, read))
+            for alike in uses.values():
+                if len({passes[node] for node, _ in alike}) > 1:
+                    node, read = alike[0]
+                    dimension = next(
+                        k for k, index in enumerate(read.indices) if index is self.spread[node][0]
+                    )
+                    if fold.index(read.tensor.shape[dimension]) is self.model[0].extent:
+                        found.append(Source(read.tensor, dimension, [node for node, _ in alike]))
+        return found
+
+    def held_bytes(self) -> int:
+        """Return what it takes to hold one element of a row."""
+        tensors = [each.tensor for each in self.sources]
+        tensors += [tensor for node in self.kept for tensor in node.stage.origin_op.outputs]
+        return sum(byte_size(working_dtype(tensor.dtype)) for tensor in tensors)
+
+    def is_across(self) -> bool:
+        anchor = self.group.anchor
+        streams = self.streams[anchor] or anchor.all_reads()
+        along = sum(runs_along(each, axis) for each in streams for axis in self.model)
+        return sum(runs_along(each, self.group.rows[anchor][-1]) for each in streams) > along
+
+    def has_one_layout(self) -> bool:
+        """Whether the rows of all streams start equally far from a vector's edge."""
+        layouts = {
+            (*map(id, self.in_common(node, each)), *(id(fold.index(extent)) for extent in each.tensor.shape))
+            for node, streams in self.streams.items()
+            for each in streams[:1]
+        }
+        sources = {read for each in self.sources for node in each.readers for read in self.streams[node]}
+        shapes = {tuple(id(fold.index(extent)) for extent in read.tensor.shape) for read in sources}
+        return len(layouts) == 1 and len(shapes) <= 1 and all(self.streams.values()) and self.regular
+
+
+def _is_gather(access: Read) -> bool:
+    return any(index.has & (Has.READ | Has.CHECKED) for index in access.indices)
+
+
+def _is_plain(read: Read) -> bool:
+    axes = [index for index in read.indices if index.free]
+    return all(isinstance(axis, Axis) and axis.dom.min is fold.index(0) for axis in axes) and len(
+        set(axes)
+    ) == len(axes)
+
+
+def longest_held_row(target: Target, element_bytes: int) -> int:
+    return target.max_cluster_size * (target.max_shared_bytes - _SHARED_RESERVE) // element_bytes
+
+
+def plan_rows(shape: RowShape, request: Request) -> RowPlan:
+    """Short rows share a warp, longer ones get a block, and the longest that can be held a cluster."""
+    name, choices = f"stage{shape.group.anchor.number}", request.choices
+    count, length = volume(shape.group.rows[shape.group.anchor]), shape.length
+    known = is_constant(axis for axes in shape.spread.values() for axis in axes)
+    passes_values = bool(shape.kept) and not shape.regular
+    if passes_values and (shape.is_across() or (known and length <= SMALL_PRIVATE)):
+        return RowPlan(power_of_two(count, WARP, BLOCK // 2), 1, across=True)
+    if shape.is_across():
+        return _plan_across(shape, request, known)
+
+    last = estimate(shape.model[-1].extent)
+    streams = [each for each in shape.streams[shape.group.anchor] if runs_along(each, shape.model[-1])]
+    lanes = access_lanes(streams) if not any(moving(node.reduced) for node in shape.kept) else 1
+    if known and length < _SHORT_ROW:
+        lanes = math.gcd(lanes, last)
+    aligned = lanes > 1 and (not known or length % lanes > 0) and shape.has_one_layout()
+    vectors = -(-(length + (lanes - 1) * aligned) // lanes)
+    # A few rows can fill the GPU only with more threads each.
+    share = _VECTORS_PER_THREAD if count * vectors > threads_to_fill(request.target) else 2
+    least = WARP if passes_values else min(power_of_two(vectors, 1, WARP), 8)
+    threads, blocks, scope = power_of_two(vectors / share, least, BLOCK), 1, None
+    if (
+        known
+        and shape.regular
+        and (size := shape.held_bytes() * lanes)
+        and choices.flag(f"{name}.hold", True)
+    ):
+        threads, blocks, scope = _hold(vectors, size, threads, request.target)
+    if blocks == 1 and scope != "shared":
+        fewest = -(-vectors * size // (2 * _REGISTER_BYTES)) if scope else least
+        options = [
+            each for each in (threads // 4, threads // 2, threads * 2) if fewest <= each <= _MOST_THREADS
+        ]
+        threads = choices.pick(f"{name}.threads", options, threads)
+    alone = blocks > 1 or scope == "shared" or passes_values
+    rows = 1 if alone else power_of_two(count, max(WARP // threads, 1), max(BLOCK // 2 // threads, 1))
+    return RowPlan(rows, threads, lanes, blocks, False, scope, aligned)
+
+
+def _hold(
+    vectors: int, vector_bytes: int, threads: int, target: Target
+) -> tuple[int, int, Literal["local", "shared"] | None]:
+    """Return the threads of a block, the blocks of a cluster and the memory that hold a row, if any do."""
+    needed = vectors / max(_REGISTER_BYTES // vector_bytes, 1)
+    if needed <= _MOST_THREADS * target.max_cluster_size:
+        blocks = power_of_two(needed / BLOCK, 1, target.max_cluster_size)
+        # A row that one warp can hold needs no barrier.
+        least = min(threads, WARP) if needed <= WARP else threads
+        return power_of_two(needed / blocks, least, _MOST_THREADS), blocks, "local"
+    blocks = target.max_cluster_size
+    steps = -(-vectors // (blocks * _MOST_THREADS))
+    if steps * _MOST_THREADS * vector_bytes <= target.max_shared_bytes - _SHARED_RESERVE:
+        return _MOST_THREADS, blocks, "shared"
+    return _MOST_THREADS, 1, None
+
+
+def _plan_across(shape: RowShape, request: Request, known: bool) -> RowPlan:
+    """A warp takes neighbouring rows. If there are too few, the warps of a block share each."""
+    count = volume(shape.group.rows[shape.group.anchor])
+    wanted = min(threads_to_fill(request.target) / max(count, 1), shape.length / _VECTORS_PER_THREAD)
+    holds = known and shape.regular and 0 < shape.length * shape.held_bytes() <= WARP * _REGISTER_BYTES
+    if holds:
+        wanted = max(wanted, shape.length * shape.held_bytes() / _REGISTER_BYTES)
+    threads = power_of_two(wanted, 1, WARP if holds else 16)
+    rows = power_of_two(count, 1, max(BLOCK // threads, WARP // (1 + (threads == WARP))))
+    return RowPlan(rows, threads, across=True, scope="local" if holds else None)
