@@ -78,7 +78,9 @@ def check_gpu_races(survey: Survey, launch: Launch, searches: Sequence[Search]) 
                 fixed.append(index)
         for spot, group in itertools.groupby(accesses, lambda access: access.spot):
             own, inner = list(group), spot.place.loops[len(survey.home(buffer).loops) :]
-            loops = [loop for loop in inner if loop.thread and loop.thread not in blocks]
+            # Each block of a cluster has its own shared memory.
+            rivals = ("threadIdx", "clusterIdx") if buffer.scope == "global" else ("threadIdx",)
+            loops = [loop for loop in inner if loop.thread and loop.thread.startswith(rivals)]
             free = {survey.indices[loop.variable] for loop in loops}
             every = {survey.indices.get(loop.variable, loop.variable) for loop in spot.place.loops}
             still = (every | set(THREAD_INDICES.values())) - free
