@@ -14,6 +14,7 @@ from tedsl.codegen.dependences import find_predecessors, lodge, overwrite_error
 from tedsl.codegen.distribute import distribute
 from tedsl.codegen.homes import Homes
 from tedsl.codegen.passes.check_first import check_first
+from tedsl.codegen.passes.drop_repeated_checks import drop_repeated_checks
 from tedsl.codegen.passes.hoist_guards import hoist_guards
 from tedsl.codegen.passes.partition import partition_loops
 from tedsl.codegen.passes.simplify import simplify_loops
@@ -34,6 +35,7 @@ Pass = Callable[[Function, Target], Function]
 Observer = Callable[[str, Function], Any]
 
 PASSES: tuple[Pass, ...] = (
+    drop_repeated_checks,
     check_first,
     strip_mine,
     limit_unrolling,

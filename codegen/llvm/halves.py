@@ -66,9 +66,8 @@ def _convert_natively(words: _Words, value: str) -> str:
     found = functools.reduce(lambda a, b: builder.value(f"or {flags} {a}, {b}"), tests)
     some = builder.value(f"icmp ne i16 {builder.convert('bitcast', flags, found, 'i16')}, 0")
     slow, fast, done = (builder.fresh(label) for label in ("subnormal", "normal", "converted"))
-    builder.effect(
-        f"br i1 {builder.call('i1', 'llvm.expect.i1', ('i1', some), ('i1', 'false'))}, label %{slow}, label %{fast}"
-    )
+    rarely = builder.call("i1", "llvm.expect.i1", ("i1", some), ("i1", "false"))
+    builder.effect(f"br i1 {rarely}, label %{slow}, label %{fast}")
     builder.start(slow)
     exact = _convert_by_bits(words, value)
     builder.effect(f"br label %{done}")

@@ -11,9 +11,11 @@ from tedsl.lang.tensor import ComputeOp, LoopOp, Tensor
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.costs import arithmetic_cost, moving, volume
+from tedsl.schedules.templates.costs import arithmetic_cost, estimate, moving, volume
 
 _MOST_FACTORS = 6
+
+_LEAST_TRANSPOSED_SIDE = 16
 
 
 @dataclass(eq=False)
@@ -73,7 +75,7 @@ def flow_graph(schedule: Schedule) -> list[Node]:
 
 
 def private_readers(tensor: Tensor, stored: Sequence[Stage]) -> list[Stage]:
-    """Return the stages that read ``tensor`` on behalf of ``stored`` alone: those, or stages inlined into them."""
+    """Return the readers of ``tensor`` that serve ``stored`` alone: those, or stages inlined into them."""
     schedule = stored[0]._schedule
     private = dict.fromkeys(stored, True)
     for stage in reversed(schedule.stages):
@@ -112,6 +114,19 @@ def contraction_operands(stage: Stage) -> tuple[Read, Read] | None:
     if not (a.free - b.free) & set(spatial) or not (b.free - a.free) & set(spatial):
         return None
     return (b, a) if spatial[-1] in a.free - b.free else (a, b)
+
+
+def transposed_read(node: Node) -> Read | None:
+    """Return a read whose contiguous axis is another than the result's, if both are long."""
+    if not isinstance(node.stage.op, ComputeOp) or node.reduced or not (axes := moving(node.spatial)):
+        return None
+    for read in node.all_reads():
+        along = read.indices[-1] if read.indices else None
+        if not isinstance(along, Axis) or along is axes[-1] or axes[-1] not in read.free:
+            continue
+        if min(estimate(along.extent), estimate(axes[-1].extent)) >= _LEAST_TRANSPOSED_SIDE:
+            return read
+    return None
 
 
 def _uncast(value: Expr) -> Expr:

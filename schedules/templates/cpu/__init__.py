@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from tedsl.ir.dtypes import byte_size
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
+from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.chunks import Chunks, open_chunks
 from tedsl.schedules.templates.costs import TRANSCENDENTAL, is_constant, moving, volume
 from tedsl.schedules.templates.cpu.chunk_edges import BUDGET, schedule_chunk_edge
 from tedsl.schedules.templates.cpu.contraction import schedule_contraction
+from tedsl.schedules.templates.cpu.merged_rows import flow_with_merged_rows
 from tedsl.schedules.templates.cpu.recurrences import schedule_scan, schedule_scatter
 from tedsl.schedules.templates.cpu.rows import schedule_group
 from tedsl.schedules.templates.cpu.storage import CHEAPER_THAN_MEMORY, shrink_whole_tensors
-from tedsl.schedules.templates.cpu.transpose import schedule_transpose, transposed_read
-from tedsl.schedules.templates.flow import Node, contraction_operands, flow_graph
+from tedsl.schedules.templates.cpu.transpose import schedule_transpose
+from tedsl.schedules.templates.flow import Node, contraction_operands, transposed_read
 from tedsl.schedules.templates.groups import Group
 from tedsl.schedules.templates.inline import inline_cheap_stages
 from tedsl.schedules.templates.request import Request
@@ -23,6 +26,11 @@ _SMALL_CONTRACTION = 2**12
 
 def schedule_for_cpu(request: Request) -> None:
     schedule = request.schedule
+    longest = max(map(_reduced_bytes, schedule.stages))
+    if longest > request.target.l2_bytes and request.choices.flag(
+        "online", longest > request.target.l3_bytes
+    ):
+        request.rewrite("online")
     recompute = request.choices.flag("recompute", False)
     inline_cheap_stages(
         schedule.stages, request.is_custom, CHEAPER_THAN_MEMORY if recompute else TRANSCENDENTAL - 1
@@ -50,8 +58,18 @@ def schedule_for_cpu(request: Request) -> None:
     chunks.close()
 
 
+def _reduced_bytes(stage: Stage) -> int:
+    """Return the size of a row that ``stage`` takes the maximum of, which the online form reads once."""
+    reduction = stage.op.reduction if isinstance(stage.op, ComputeOp) else None
+    if reduction is None or reduction.reducer.operator != "max" or not is_constant(reduction.axes):
+        return 0
+    return volume(reduction.axes) * byte_size(reduction.dtype)
+
+
 def _grouped(request: Request, chunks: Chunks) -> tuple[list[Node], list[Group]]:
-    nodes = flow_graph(request.schedule)
+    nodes = flow_with_merged_rows(
+        request.schedule, lambda each: each not in chunks.parts and not request.is_custom(each)
+    )
 
     def eligible(node: Node) -> bool:
         stage = node.stage

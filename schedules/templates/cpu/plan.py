@@ -39,13 +39,17 @@ class Plan:
         return self.request.choices.flag(f"stage{self.group.anchor.number}.{knob}", default)
 
     def registers(self, nodes: Sequence[Node]) -> int:
-        """Return how many vectors one iteration takes: enough to hide latency, and few enough not to spill."""
+        """Return how many vectors one iteration takes: enough to hide latency, too few to spill."""
         cost = sum(node.cost for node in nodes) * 32 // self.request.target.vector_registers
         return 1 if cost > 6 * TRANSCENDENTAL else 2 if cost > 2 * TRANSCENDENTAL else 4
 
     def accesses(self, node: Node) -> list[Read]:
         """Return a member's reads, and for one that is not a reduction its write, as a read."""
-        own = [] if node.reduced else [Read(node.stage.output(), node.spatial)]
+        own = (
+            []
+            if node.reduced or len(node.spatial) != len(node.stage.op.axis)
+            else [Read(node.stage.output(), node.spatial)]
+        )
         return own + node.all_reads()
 
     def streams(self, node: Node) -> bool:

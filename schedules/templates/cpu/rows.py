@@ -23,6 +23,8 @@ from tedsl.schedules.templates.groups import Group
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
+_ENOUGH_LINES = 64
+
 
 class _Shared(NamedTuple):
     """A stage with the loops that the group shares, and its own after them."""
@@ -46,6 +48,7 @@ class _Rows(Plan):
         self.lanes = self._lanes_across_rows()
         if part and self.lanes and self.rows[-1] is part.axis:
             self.lanes = math.gcd(self.lanes, part.size)
+        self.whole_lines = self._takes_whole_lines()
 
     def apply(self) -> None:
         grain = self._grain()
@@ -97,11 +100,18 @@ class _Rows(Plan):
         extent = volume(self.rows[self.group.kept :] if self.flat else self.rows[-1:])
         return fitted(self.native * self.pick("registers", (1, 2, 4), registers), extent)
 
+    def _takes_whole_lines(self) -> bool:
+        """Whether a task runs the last row axis from end to end, which keeps divisions out of the hot loop."""
+        *leading, last = self.rows[self.group.kept :]
+        many = volume(leading) >= _ENOUGH_LINES and estimate(last.extent) > self.lanes
+        return bool(self.lanes) and not self.flat and not self.part and many
+
     def _grain(self) -> int | Expr:
-        """Return how many rows, or vectors of rows, make one task."""
+        """Return how many rows, vectors of rows, or whole lines make one task."""
         work = TASK_WORK * self.pick("grain", (1, 2, 4, 8, 16, 32, 64), 8) // 8
-        steps = -(-volume(self.rows[self.group.kept :]) // max(self.lanes, 1))
-        grain = max(work // (self.row_work * max(self.lanes, 1)), 1)
+        rows_a_step = max(estimate(self.rows[-1].extent) if self.whole_lines else self.lanes, 1)
+        steps = -(-volume(self.rows[self.group.kept :]) // rows_a_step)
+        grain = max(work // (self.row_work * rows_a_step), 1)
         inner = self.group.inner(self.group.anchor)
         if not self.part and not is_constant(inner):
             return grain * volume(inner) // fold.maximum(fold.product(axis.extent for axis in inner), 1)
@@ -123,7 +133,8 @@ class _Rows(Plan):
             if len(self.members) == 1 and self.streams(node) and not self.group.inner(node):
                 last = stage.align(last, self.lanes)
             outer, lane = stage.split(last, self.lanes)
-            rest, lanes = (*(() if self.flat else rest[:-1]), outer), (lane,)
+            leading = () if self.flat else rest[:-1]
+            rest, lanes = (leading, (outer, lane)) if self.whole_lines else ((*leading, outer), (lane,))
         task, row = stage.split(fused(stage, rest), grain)
         if self.group.reduces_across_rows(node):
             places = {axis: position for position, axis in enumerate(stage.op.axis)}

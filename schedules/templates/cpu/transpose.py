@@ -3,27 +3,13 @@
 from __future__ import annotations
 
 from tedsl.ir.expr import Axis, Read
-from tedsl.lang.tensor import ComputeOp
-from tedsl.schedules.templates.costs import estimate, moving, volume
+from tedsl.schedules.templates.costs import moving, volume
 from tedsl.schedules.templates.cpu.machine import LEAST_PARALLEL_WORK, register_lanes
 from tedsl.schedules.templates.flow import Node, private_readers
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
-_LEAST_SIDE = 16
 _BLOCK_TILES = 4
-
-
-def transposed_read(node: Node) -> Read | None:
-    """Return a read whose contiguous axis is another than the result's, if both are long."""
-    if not isinstance(node.stage.op, ComputeOp) or node.reduced or not (axes := moving(node.spatial)):
-        return None
-    for read in node.all_reads():
-        along = read.indices[-1] if read.indices else None
-        crosses = isinstance(along, Axis) and along is not axes[-1] and axes[-1] in read.free
-        if crosses and min(estimate(along.extent), estimate(axes[-1].extent)) >= _LEAST_SIDE:  # type: ignore[union-attr]
-            return read
-    return None
 
 
 def schedule_transpose(node: Node, read: Read, request: Request) -> None:

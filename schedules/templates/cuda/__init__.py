@@ -8,7 +8,9 @@ from tedsl.ir.dtypes import byte_size, working_dtype
 from tedsl.ir.expr import Read
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
 from tedsl.schedules.stage import Stage
+from tedsl.schedules.templates.chunks import Chunks, open_chunks
 from tedsl.schedules.templates.costs import TRANSCENDENTAL, is_constant, moving, volume
+from tedsl.schedules.templates.cuda.chunk_edges import BUDGET, deal_depth, schedule_chunk_edge
 from tedsl.schedules.templates.cuda.columns import deal_columns
 from tedsl.schedules.templates.cuda.contraction import find_contraction, schedule_contraction
 from tedsl.schedules.templates.cuda.machine import runs_along
@@ -19,7 +21,7 @@ from tedsl.schedules.templates.cuda.rows import schedule_rows
 from tedsl.schedules.templates.cuda.totals import Hosts, schedule_scalar
 from tedsl.schedules.templates.cuda.transpose import schedule_transpose, tileable
 from tedsl.schedules.templates.flow import Node, flow_graph, transposed_read
-from tedsl.schedules.templates.groups import Group, Order, find_groups
+from tedsl.schedules.templates.groups import Group, Order
 from tedsl.schedules.templates.inline import inline_cheap_stages
 from tedsl.schedules.templates.request import Request
 
@@ -35,17 +37,20 @@ def schedule_for_cuda(request: Request) -> None:
         request.rewrite("online")
     recompute = request.choices.flag("recompute", True)
     inline_cheap_stages(schedule.stages, request.is_custom, _CHEAPER_THAN_A_REGISTER if recompute else 0)
+    chunks = open_chunks(request, BUDGET)
     nodes = flow_graph(schedule)
-    dealt = {node.stage for node in nodes if _is_ordinary(node, request) and deal_columns(node, request)}
+    unchunked = [node for node in nodes if node.stage not in chunks.parts]
+    dealt = [node for node in unchunked if _is_ordinary(node, request) and deal_columns(node, request)]
+    dealt += [node for node in nodes if deal_depth(node, chunks, request)]
     nodes = flow_graph(schedule) if dealt else nodes
 
-    groups = find_groups(
+    groups = chunks.groups(
         nodes, lambda node: _is_ordinary(node, request), lambda node: _has_enough_rows(node, request)
     )
     grouped = {node for group in groups for node in group.rows}
     # Found first, since scheduling a stage may redefine its neighbours.
     contractions = {node: find_contraction(node) for node in nodes if node not in grouped}
-    _schedule_groups(groups, Order(nodes), request)
+    _schedule_groups(groups, chunks, nodes, request)
     for node, contraction in contractions.items():
         stage = node.stage
         if node.is_input or request.is_custom(stage) or stage._scan:
@@ -55,17 +60,30 @@ def schedule_for_cuda(request: Request) -> None:
         elif isinstance(stage.op, ScatterOp):
             schedule_scatter(node)
         elif contraction is not None:
-            schedule_contraction(node, contraction, request)
+            schedule_contraction(node, contraction, request, chunks.parts.get(stage))
+        elif chunks.shares_loop(stage):
+            schedule_chunk_edge(node, chunks.parts[stage])
         elif (read := _tiled_read(node)) is not None:
             schedule_transpose(node, read, request)
+    chunks.close()
 
 
-def _schedule_groups(groups: Sequence[Group], order: Order, request: Request) -> None:
+def _schedule_groups(groups: Sequence[Group], chunks: Chunks, nodes: Sequence[Node], request: Request) -> None:
     hosts: Hosts = {}
+    order = Order(nodes)
+    for members in chunks.members(nodes):
+        order.merge(members)
     for group in groups:
         order.merge(list(group.rows))
-        if group.rows[group.anchor]:
-            hosts |= (schedule_rows if group.inner(group.anchor) else schedule_map)(group, request)
+        part = chunks.parts.get(group.anchor.stage)
+        if group.rows[group.anchor] and group.inner(group.anchor):
+            hosts |= schedule_rows(group, request, part.size if part else 0)
+        elif part:
+            # The last block of a map runs past the chunk, and would compute a fused producer there.
+            for node, rows in group.rows.items():
+                schedule_map(Group(node, {node: rows}, group.kept), request)
+        elif group.rows[group.anchor]:
+            hosts |= schedule_map(group, request)
     for node in (group.anchor for group in groups if not group.rows[group.anchor]):
         hosts[node] = schedule_scalar(node, hosts, order)
 
