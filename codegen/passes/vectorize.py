@@ -49,7 +49,7 @@ def vectorize(function: Function, target: Target) -> Function:
         for statement in body:
             match statement:
                 case For(variable, _, Const(count), inner, LoopKind.VECTOR):
-                    result += _Vectorizer(variable, count, private).body(inner, TRUE, facts)
+                    result += _Vectorizer(variable, count, private, target).body(inner, TRUE, facts)
                 case For(variable, begin, end, inner, kind):
                     inside = frozenset() if kind is LoopKind.PARALLEL else private
                     result.append(
@@ -69,7 +69,8 @@ def vectorize(function: Function, target: Target) -> Function:
 
 
 class _Vectorizer:
-    def __init__(self, variable: Var, count: int, private: frozenset[Buffer]) -> None:
+    def __init__(self, variable: Var, count: int, private: frozenset[Buffer], target: Target) -> None:
+        self.on_cpu = target.kind == "llvm"
         self.lanes = Lanes(count)
         self.values: dict[Expr, Expr] = {variable: self.lanes}
         self.private = set(private)
@@ -85,7 +86,7 @@ class _Vectorizer:
                 wide = self.widened[buffer] = replace(
                     buffer, shape=(*buffer.shape, fold.index(self.lanes.count))
                 )
-                self.private.update([] if buffer.scope == "shared" else [wide])
+                self.private.update([wide] if self.on_cpu or buffer.scope == "local" else [])
                 return (Allocate(wide, origin),)
             case For(variable, begin, end, inner):
                 return (replace(statement, body=self.body(inner, mask, facts.within(variable, begin, end))),)
