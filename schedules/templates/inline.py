@@ -59,7 +59,7 @@ def inline_cheap_stages(
         paths = paths_to(op.expressions, lambda node: node.has & Has.READ) if lazy else {}
         for read in op.reads:
             producer = stage._schedule[read.tensor]
-            path = tuple(min(paths.get(read, [ALWAYS]), key=len))
+            path = min(paths.get(read, [ALWAYS]), key=len)
             for use, outer in uses[stage].items() if trail else [(_Use(stage, op.axis), ALWAYS)]:
                 moved = substitute_all((*read.indices, *path), _point(op, use))
                 key, inner = _Use(use.reader, moved[: len(read.indices)]), moved[len(read.indices) :]

@@ -104,10 +104,9 @@ class _Lister:
         later = {each.variable for each in inside if isinstance(each, For | Let)}
         uses: collections.Counter[Expr] = collections.Counter()
         for statement in inside:
-            stored = [statement] if isinstance(statement, Store) else []
-            uses.update(
-                index for access in (*stored, *loads(expressions(statement))) for index in access.indices
-            )
+            accesses: list[Load | Store] = [statement] if isinstance(statement, Store) else []
+            accesses += loads(expressions(statement))
+            uses.update(index for access in accesses for index in access.indices)
         for index, count in uses.items():
             ready = loop.variable in index.free and later.isdisjoint(index.free)
             if count >= _LEAST_USES and ready and index.operands and not index.has & Has.READ:

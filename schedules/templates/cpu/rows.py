@@ -101,7 +101,7 @@ class _Rows(Plan):
         return fitted(self.native * self.pick("registers", (1, 2, 4), registers), extent)
 
     def _takes_whole_lines(self) -> bool:
-        """Whether a task runs the last row axis from end to end, which keeps divisions out of the hot loop."""
+        """Whether a task runs the last row axis from end to end, so that the hot loop has no division."""
         *leading, last = self.rows[self.group.kept :]
         many = volume(leading) >= _ENOUGH_LINES and estimate(last.extent) > self.lanes
         return bool(self.lanes) and not self.flat and not self.part and many
