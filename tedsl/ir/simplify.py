@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -25,7 +26,12 @@ def simplify(root: Expr, facts: Facts | None = None) -> Expr:
     """Return an expression with the same value wherever ``facts`` hold."""
     if type(root) is Const:
         return root
-    return simplify_all((root,), facts)[0]
+    return _simplify_anywhere(root) if facts is None else simplify_all((root,), facts)[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _simplify_anywhere(root: Expr) -> Expr:
+    return simplify_all((root,))[0]
 
 
 def _simplify_node(node: Expr, facts: Facts) -> Expr | None:
