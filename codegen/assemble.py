@@ -42,23 +42,31 @@ def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, ta
                 if len(nest.outer) == depth
                 for buffer in homes.allocations[nest]
             ]
-            starts_kernel = not in_kernel and _is_kernel(unit, depth)
+            on_host = isinstance(key, Loop) and key.on_host
+            starts_kernel = not in_kernel and not on_host and _is_kernel(unit, depth)
             inner = (
                 looped((key,), build(unit, depth + 1, in_kernel or starts_kernel))
                 if isinstance(key, Loop)
                 else codes[key].core
             )
+            first = [each.before.get(level, ()) for each, level in own]
+            if on_host:
+                first = [_launched(part, unit[-1]) for part in first if part]
             code = (
-                *(statement for each, level in own for statement in each.before.get(level, ())),
+                *(statement for part in first for statement in part),
                 *inner,
                 *(statement for each, level in own for statement in each.after.get(level, ())),
             )
             if starts_kernel:
-                code = (For(Var("kernel"), ZERO, ONE, code, LoopKind.KERNEL, None, unit[-1].origin),)
+                code = _launched(code, unit[-1])
             body += [*allocations, *code]
         return tuple(body)
 
     return build(everything, 0, False)
+
+
+def _launched(code: Sequence[Stmt], nest: Nest) -> Body:
+    return (For(Var("kernel"), ZERO, ONE, tuple(code), LoopKind.KERNEL, None, nest.origin),)
 
 
 def _is_kernel(unit: Sequence[Nest], depth: int) -> bool:

@@ -32,6 +32,8 @@ class Loop:
     extent: Expr = ZERO
     facts: Facts | None = None
     """The ranges of this loop and of those around it."""
+    on_host: bool = False
+    """Whether a whole grid of GPU blocks computes a stage inside it, so that the host must run it."""
 
 
 @dataclass(eq=False)
@@ -89,6 +91,13 @@ def place_stages(
                 nests[each] = _nest(
                     each, expressions[each], _host(each, unplaced), each not in unplaced, nests
                 )
+    for nest in nests.values():
+        grid = nest.scope == "global" and any(
+            (loop.thread or "").startswith("blockIdx") for loop in nest.loops
+        )
+        if grid and not nest.stage._scan and all(loop.kind is LoopKind.SERIAL for loop in nest.outer):
+            for loop in nest.outer:
+                loop.on_host = True
     return {stage: nests[stage] for stage in expressions}
 
 

@@ -74,7 +74,7 @@ class ReductionCode(StageCode):
         """Return the depth of the outermost reduction loop whose inner loops make a small tile."""
         loops, outputs = self.nest.loops, self.nest.stage.origin_op.outputs
         start = len(loops)
-        for loop in self.reducing:
+        for loop in (each for each in self.reducing if not each.on_host):
             inner = [each for each in self._spatial(loops.index(loop)) if not each.thread]
             extents = [each.extent.value if isinstance(each.extent, Const) else math.inf for each in inner]
             if math.prod(extents) <= _LARGEST_TILE and all(

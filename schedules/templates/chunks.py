@@ -60,11 +60,19 @@ class Chunks:
     def shares_loop(self, stage: Stage) -> bool:
         return stage in self.parts and bool(self.parts[stage].shared)
 
+    def add(self, stage: Stage, part: Part, beside: Stage) -> None:
+        """Take in a stage that was split off a member before grouping."""
+        self.parts[stage] = part
+        next(members for members in self.loops if beside in members).insert(0, stage)
+
+    def members(self, nodes: Sequence[Node]) -> list[list[Node]]:
+        return [[node for node in nodes if node.stage in stages] for stages in self.loops]
+
     def groups(
         self, nodes: Sequence[Node], eligible: Callable[[Node], bool], by_rows: Callable[[Node], bool]
     ) -> list[Group]:
         """Do as ``find_groups``, with each group wholly outside the loops, or wholly inside one."""
-        loops = [[node for node in nodes if node.stage in members] for members in self.loops]
+        loops = self.members(nodes)
         found = find_groups(
             nodes, lambda node: node.stage not in self.parts and eligible(node), by_rows, loops
         )

@@ -51,7 +51,7 @@ class _Contraction:
         *self.sums, self.depth = sorted(stage.op.reduce_axis, key=self.size)
 
     def _chunk(self, axis: Axis) -> int:
-        """Return the size of a chunk on ``axis``, or 0. Blocks must divide it, or they would pack the next."""
+        """Return a chunk's size on ``axis``, or 0. Blocks must divide it, or they would pack the next."""
         return self.part.size if self.part and axis is self.part.axis else 0
 
     def size(self, axis: Axis) -> int:
@@ -93,7 +93,7 @@ class _Contraction:
             return
         if self.size(self.row) >= _LEAST_PACKED_ROWS or not self._lies_along(self.right, self.column):
             self._pack(self.right, self.column, column_tile)
-        if crosswise or self.left.dtype in HALVES and block_panels > 1:
+        if crosswise or (self.left.dtype in HALVES and block_panels > 1):
             self._pack(self.left, self.row if crosswise else self.depth, (task, *sums)[-1])
 
     def _volume(self, axes: list[Axis]) -> int:

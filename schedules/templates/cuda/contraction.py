@@ -9,7 +9,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tedsl.ir.expr import Axis, Has, Read
+from tedsl.ir.simplify import simplify
 from tedsl.schedules.stage import Stage
+from tedsl.schedules.templates.chunks import Part
 from tedsl.schedules.templates.costs import estimate, is_constant, moving, volume
 from tedsl.schedules.templates.cuda.machine import BLOCK_X, THREAD_X, THREAD_Y, bind, power_of_two
 from tedsl.schedules.templates.flow import Node, contraction_operands
@@ -51,10 +53,13 @@ def _usefulness(axis: Axis) -> int:
     return min(estimate(axis.extent), 2 * _SIDE)
 
 
-def schedule_contraction(node: Node, found: Contraction, request: Request) -> None:
+def schedule_contraction(node: Node, found: Contraction, request: Request, part: Part | None = None) -> None:
+    """Schedule all of a contraction, or the ``part`` of it that one chunk covers."""
     schedule, stage, pick = request.schedule, node.stage, request.choices.pick
     name = f"stage{node.number}"
     blocks = volume(node.spatial) / (8 * _SIDE) ** 2
+    if part and not part.shared:
+        blocks *= part.size / estimate(part.axis.extent)
     most = 8 if blocks >= request.target.sm_count and is_constant(node.spatial) and _is_narrow(node) else 4
     height, width = (
         pick(f"{name}.{knob}", (1, 2, 4, 8), power_of_two(estimate(axis.extent) / _SIDE, 1, most))
@@ -64,26 +69,33 @@ def schedule_contraction(node: Node, found: Contraction, request: Request) -> No
     tiled = (found.row, found.column, found.depth)
     cached = [read for read in found.factors if _has_slab(node, read, tiled)]
     slabs = [(schedule[schedule.cache_read(read.tensor, "shared", [stage])], read) for read in cached]
-    total = schedule[schedule.cache_write(stage.output(), "local")]
+    # A sum across chunks has no stage for its registers: each launch adds its tile to the result.
+    shared = part.shared if part else ()
+    total = stage if shared else schedule[schedule.cache_write(stage.output(), "local")]
 
     others = [axis for axis in node.spatial if axis is not found.row and axis is not found.column]
     row_block, column_block, rows, columns = stage.tile(
         found.row, found.column, _SIDE * height, _SIDE * width
     )
     thread_row, thread_column, rows, columns = stage.tile(rows, columns, height, width)
-    order_first(stage, (*others, row_block, column_block, thread_row, thread_column, rows, columns))
+    order_first(stage, (*shared, *others, row_block, column_block, thread_row, thread_column, rows, columns))
     bind(stage, fused(stage, (*others, row_block, column_block)), BLOCK_X)
     bind(stage, thread_row, THREAD_Y)
     bind(stage, thread_column, THREAD_X)
     stage.unroll(rows)
-    stage.vectorize(columns)
 
-    total.compute_at(stage, thread_column)
-    step, term = total.split(found.depth, slab)
-    order_first(total, (*(axis for axis in node.reduced if axis is not found.depth), step, term))
-    for own, axis in zip(total.op.axis, node.spatial, strict=True):
-        if axis is found.row or axis is found.column:
-            total.unroll(own)
+    sums = {axis: part.inner if part and axis is part.axis else axis for axis in node.reduced}
+    step, term = total.split(sums.pop(found.depth), slab)
+    if shared:
+        stage.reorder(*sums.values(), step, term, rows, columns)
+        stage.unroll(columns)
+    else:
+        stage.vectorize(columns)
+        total.compute_at(stage, thread_column)
+        order_first(total, (*sums.values(), step, term))
+        for own, axis in zip(total.op.axis, node.spatial, strict=True):
+            if axis is found.row or axis is found.column:
+                total.unroll(own)
     for copy, read in slabs:
         copy.compute_at(total, step)
         _fetch_together(copy, read, found.depth)
@@ -97,14 +109,17 @@ def _has_slab(node: Node, read: Read, tiled: tuple[Axis, ...]) -> bool:
     """Whether one small box of the factor serves a step."""
     once = sum(each.tensor is read.tensor for each in node.all_reads()) == 1
     spans = [index for index in read.indices if not index.free.isdisjoint(tiled)]
-    boxed = all(isinstance(index, Axis) for index in spans) and len(set(spans)) == len(spans)
+    moved = [axis for index in spans for axis in index.free.intersection(tiled)]
+    boxed = len(set(moved)) == len(moved) == len(spans) and all(
+        simplify(index - axis).free.isdisjoint(tiled) for index, axis in zip(spans, moved, strict=True)
+    )
     return once and boxed and not any(index.has & (Has.READ | Has.CHECKED) for index in read.indices)
 
 
 def _fetch_together(copy: Stage, read: Read, depth: Axis) -> None:
     """Read along memory, and store with the summed axis outermost, as the products will walk it."""
     axes = copy.op.axis
-    summed = [axis for axis, index in zip(axes, read.indices, strict=True) if index is depth]
+    summed = [axis for axis, index in zip(axes, read.indices, strict=True) if depth in index.free]
     if summed and summed[0] is axes[-1]:
         copy.reorder_storage(axes[-1], *axes[:-1])
     rest, column = copy.split(fused(copy, axes), _SIDE)

@@ -13,7 +13,7 @@ from tedsl.ir.stmt import Allocate, statements
 from tedsl.schedules.templates import apply_template
 from tedsl.schedules.templates.choices import Choices
 
-TARGETS = ["llvm"]
+TARGETS = ["llvm", "cuda -emulate"]
 pytestmark = pytest.mark.filterwarnings("error")
 
 
@@ -106,6 +106,13 @@ def test_results_for_each_row_leave_the_loop(target):
     assert_all_close(in_chunks(statistics, target, hidden, weight, labels)(hidden, weight, labels), expected)
 
 
+def test_on_a_gpu_a_chunks_deep_sum_is_dealt_to_more_blocks():
+    arrays = layer(rows=130, width=8, classes=530)[:3]
+    kernel = in_chunks(te.value_and_grad(nn.linear_cross_entropy, (0, 1)), "cuda -emulate", *arrays)
+    assert_all_close(kernel(*arrays), reference(lambda h, w, t: F.cross_entropy(h @ w.T, t), arrays, (0, 1)))
+    assert "d_hidden_sum_rf" in kernel.get_source()
+
+
 def test_one_chunked_kernel_serves_any_number_of_rows_and_refuses_a_bad_label():
     rows = te.var("rows")
     symbolic = te.placeholder((rows, 20)), te.placeholder((83, 20)), te.placeholder((rows,), "int64")
@@ -131,14 +138,16 @@ def test_half_gradients_are_summed_across_chunks_in_float32():
 @pytest.mark.parametrize(
     "loss", [nn.linear_cross_entropy, lambda h, w, t: nn.focal_loss(h @ w.T, t)], ids=["library", "own"]
 )
-def test_a_language_model_head_needs_under_64_megabytes_and_three_products(loss):
+@pytest.mark.parametrize("target", ["llvm", "cuda"])
+def test_a_language_model_head_needs_under_64_megabytes_and_three_products(loss, target):
     shapes = te.placeholder((4096, 768)), te.placeholder((50257, 768)), te.placeholder((4096,), "int64")
-    program = te.jit(te.value_and_grad(loss, (0, 1))).program(*shapes)
+    program = te.jit(te.value_and_grad(loss, (0, 1)), target).program(*shapes)
     assert sum(scratch_bytes(program.lower())) < 64e6
     axes = [
         [*stage.op.axis, *stage.op.reduce_axis] for stage in program.schedule().stages if stage.leaf_iter_vars
     ]
-    assert [math.prod(axis.extent.value for axis in each) for each in axes].count(4096 * 768 * 50257) == 3
+    work = [math.prod(axis.extent.value for axis in each) / (4096 * 768 * 50257) for each in axes]
+    assert [round(each, 1) for each in work if each > 0.5] == [1, 1, 1]
 
 
 def test_logits_that_are_needed_after_a_total_are_kept_whole():
