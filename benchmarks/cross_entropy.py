@@ -41,7 +41,7 @@ def prepare(name: str, shape: Sequence[int]) -> Callable[[], Any] | None:
     t = data.labels(shape)
     step = _ours(name, x, t) if name in OURS else _peer(name, x, t)
     if step is not None and name != "copy":
-        _check(step(), data.logits(shape, dtype=x.dtype) if name.endswith("donated") else x, t)
+        check_loss(step(), data.logits(shape, dtype=x.dtype) if name.endswith("donated") else x, t)
     return step
 
 
@@ -83,7 +83,7 @@ def _peer(name: str, x: np.ndarray, t: np.ndarray) -> Callable[[], Any] | None:
     return lambda: kernel(x, t)
 
 
-def _check(result: Any, x: np.ndarray, t: np.ndarray) -> None:
+def check_loss(result: Any, x: np.ndarray, t: np.ndarray) -> None:
     """Compare the loss and the whole gradient with float64, some rows at a time."""
     loss, gradient, total = float(np.asarray(result[0]).reshape(())), np.asarray(result[1]), 0.0
     tolerance = 1e-3 if x.dtype == np.float32 else 1e-2

@@ -1,0 +1,156 @@
+"""Formulas as nodes of PyTorch's autograd graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tedsl.torch._dispatch import evaluate, is_eager, launch, merged, run
+from tedsl.torch._formulas import Formula, Layout, formula_from, is_float
+
+
+def apply(
+    formula: Formula, inputs: Sequence[Any], layout: Layout, overwrites: bool
+) -> Sequence[torch.Tensor]:
+    """Return a formula's outputs. With ``overwrites``, the first input's gradient may take its memory."""
+    wanted = _requiring_gradients(inputs) if torch.is_grad_enabled() else ()
+    eager = is_eager(inputs)
+    if not wanted and eager:
+        return launch(formula.kernel, inputs)
+    if not wanted or not _can_fuse([inputs[k] for k in wanted], layout):
+        return Evaluate.apply(formula, *inputs)  # type: ignore[no-any-return]
+    overwrites = overwrites and eager and wanted[0] == 0 and inputs[0].is_contiguous()
+    loss = Loss.apply(formula, wanted, overwrites, *inputs)
+    if overwrites:
+        # After autograd has noted the old version, so that whatever needs the old values raises.
+        torch.autograd.graph.increment_version(inputs[0])
+    return (loss,)
+
+
+def _requiring_gradients(inputs: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(k for k, each in enumerate(inputs) if type(each) is not float and each.requires_grad)
+
+
+def _can_fuse(variables: Sequence[torch.Tensor], layout: Layout) -> bool:
+    """Whether to form the gradients with the loss, before the upstream gradient is known."""
+    return (
+        len(layout.outputs) == 1
+        and not layout.outputs[0][0]
+        and is_float(layout.outputs[0])
+        # A loss scale is there to lift float16 gradients clear of underflow, so it cannot come after.
+        and all(each.dtype is not torch.float16 for each in variables)
+        # Checkpointing and offloading ask to keep nothing between the passes.
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+    )
+
+
+def _save(context: Any, formula: Formula, inputs: Sequence[Any]) -> None:
+    context.formula, context.scalars = formula, [each for each in inputs if type(each) is float]
+    context.save_for_backward(*(each for each in inputs if type(each) is not float))
+
+
+def _saved(context: Any) -> list[Any]:
+    return merged(context.formula, context.saved_tensors, context.scalars)
+
+
+def _pull_back(context: Any, needed: Sequence[bool], upstream: Sequence[Any]) -> list[Any]:
+    """Return a gradient or None for each input, themselves differentiable."""
+    wanted = tuple(k for k, needs in enumerate(needed) if needs)
+    heads = {k: each for k, each in enumerate(upstream) if each is not None and each.is_floating_point()}
+    if not heads or not wanted:
+        return [None] * len(needed)
+    formula = context.formula.derived(("pullback", wanted, tuple(heads)))
+    return _spread(Evaluate.apply(formula, *_saved(context), *heads.values()), wanted, len(needed))
+
+
+def _spread(values: Sequence[Any], positions: Sequence[int], count: int) -> list[Any]:
+    return list(map(dict(zip(positions, values, strict=True)).get, range(count)))
+
+
+class Evaluate(torch.autograd.Function):
+    """Any formula. The backward pass is another formula, of the inputs and the upstream gradients."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(formula: Formula, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        return run(formula, inputs)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+        _save(context, inputs[0], inputs[1:])
+        context.save_for_forward(*(each for each in inputs[1:] if type(each) is not float))
+        context.outputs = [(each.shape, each.dtype) for each in outputs]
+        context.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Any) -> tuple[Any, ...]:
+        return None, *_pull_back(context, context.needs_input_grad[1:], upstream)
+
+    @staticmethod
+    def jvp(context: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+        """The pullback is linear in the upstream gradients, so its own pullback pushes tangents forward."""
+        inputs = _saved(context)
+        given = {k: each for k, each in enumerate(tangents) if each is not None}
+        heads = tuple(k for k, (_, dtype) in enumerate(context.outputs) if dtype.is_floating_point)
+        if not heads:
+            return (None,) * len(context.outputs)
+        device = context.saved_tensors[0].device
+        zeros = [
+            torch.zeros(context.outputs[k][0], dtype=context.outputs[k][1], device=device) for k in heads
+        ]
+        backward = context.formula.derived(("pullback", tuple(given), heads))
+        upstream = tuple(range(len(inputs), len(inputs) + len(heads)))
+        forward = backward.derived(("pullback", upstream, tuple(range(len(given)))))
+        pushed = Evaluate.apply(forward, *inputs, *zeros, *given.values())
+        return tuple(_spread(pushed, heads, len(context.outputs)))
+
+
+class Loss(torch.autograd.Function):
+    """A formula whose one output has no axes: the same kernel forms its gradients.
+
+    The first backward pass takes them over, so that they need no copy. A second one, or one that
+    builds a graph, computes them from the inputs.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, formula: Formula, wanted: tuple[int, ...], overwrites: bool, *inputs: Any
+    ) -> Any:
+        fused = formula.derived(("with gradients", wanted))
+        loss, *gradients = launch(fused.overwriting_kernel, inputs) if overwrites else run(fused, inputs)
+        context.wanted, context.gradients = wanted, [each.detach() for each in gradients]
+        _save(context, formula, inputs)
+        return loss
+
+    @staticmethod
+    def backward(context: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
+        needed = context.needs_input_grad[3:]
+        gradients = vars(context).pop("gradients", None)
+        if gradients is None or torch.is_grad_enabled():
+            return None, None, None, *_pull_back(context, needed, [upstream])
+        if not is_eager([upstream, *gradients]):
+            gradients = [each * upstream for each in gradients]
+        elif not upstream.is_cpu or upstream.item() != 1:  # On a GPU, to look would be to wait.
+            for each in gradients:
+                each.mul_(upstream)
+        return None, None, None, *_spread(gradients, context.wanted, len(needed))
+
+
+def _set_up_operator(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    formula = formula_from(inputs[0])
+    _save(ctx, formula, merged(formula, *inputs[1:]))
+    ctx.needed = [type(each) is not float and each.requires_grad for each in merged(formula, *inputs[1:])]
+
+
+def _operator_backward(context: Any, upstream: Sequence[Any]) -> tuple[Any, ...]:
+    pairs = zip(_pull_back(context, context.needed, upstream), context.formula.is_tensor, strict=True)
+    # PyTorch takes an empty list of floats for one of tensors, and wants a list back for it.
+    return None, [gradient for gradient, is_tensor in pairs if is_tensor], None if context.scalars else []
+
+
+evaluate.register_autograd(_operator_backward, setup_context=_set_up_operator)

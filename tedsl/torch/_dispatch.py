@@ -1,0 +1,138 @@
+"""``torch.ops.tedsl.evaluate``: the operator through which tracers, modes and transforms see a formula."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from tedsl.errors import TedslError
+from tedsl.ir.expr import Binary, Const, Expr
+from tedsl.lang.declare import size_var
+from tedsl.torch._errors import TRANSLATIONS, translated
+from tedsl.torch._formulas import Formula, Layout, formula_from
+from tedsl.torch._templates import PLAIN
+
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+}
+
+
+def is_eager(inputs: Sequence[Any]) -> bool:
+    """Whether these are real tensors and nothing is watching, so that the dispatcher can be skipped."""
+    for each in inputs:
+        if type(each) is not float and (type(each) not in PLAIN or each.is_meta or _is_batched(each)):
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def launch(kernel: Callable[..., Any], inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+    try:
+        outputs: tuple[torch.Tensor, ...] = kernel(*inputs)
+    except tuple(TRANSLATIONS) as error:
+        raise translated(error) from None
+    return outputs
+
+
+def run(formula: Formula, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+    """Return a formula's outputs, with no autograd of their own."""
+    if is_eager(inputs):
+        return launch(formula.kernel, inputs)
+    tensors = [each for each in inputs if type(each) is not float]
+    return tuple(evaluate(formula.text, tensors, [each for each in inputs if type(each) is float]))
+
+
+def merged(formula: Formula, tensors: Sequence[Any], scalars: Sequence[float]) -> list[Any]:
+    sources = iter(scalars), iter(tensors)
+    return [next(sources[is_tensor]) for is_tensor in formula.is_tensor]
+
+
+@torch.library.custom_op(
+    "tedsl::evaluate", mutates_args=(), schema="(str formula, Tensor[] tensors, float[] scalars) -> Tensor[]"
+)
+def evaluate(formula: str, tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
+    found = formula_from(formula)
+    return list(launch(found.kernel, merged(found, tensors, scalars)))
+
+
+def _without_data(formula: str, tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> list[Any]:
+    found = formula_from(formula)
+    inputs = merged(found, tensors, scalars)
+    if found.step:
+        # A gradient is like its variable. A trace would have to see how the upstream sizes follow from those.
+        gradients = [inputs[k].new_empty(inputs[k].shape) for k in found.step[1]]
+        if found.step[0] == "pullback":
+            return gradients
+        return [*_without_data(repr(found.origin[:-1]), tensors, scalars), *gradients]
+    outputs = layout_of(found, inputs).outputs
+    return [tensors[0].new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in outputs]
+
+
+evaluate.register_fake(_without_data)
+
+
+@evaluate.register_vmap
+def _one_by_one(info: Any, axes: Any, formula: str, tensors: Sequence[Any], scalars: Sequence[float]) -> Any:
+    def sample(number: int) -> list[torch.Tensor]:
+        pairs = zip(tensors, axes[1], strict=True)
+        return [each if axis is None else each.select(axis, number) for each, axis in pairs]
+
+    results = [evaluate(formula, sample(number), scalars) for number in range(info.batch_size)]
+    outputs = [torch.stack(each) for each in zip(*results, strict=True)]
+    return outputs, [0] * len(outputs)
+
+
+def layout_of(formula: Formula, inputs: Sequence[Any]) -> Layout:
+    """Check a call and return its layout. A tracer's symbolic sizes stay so, if the function allows."""
+    described = [each if type(each) is float else (each.shape, each.dtype) for each in inputs]
+    try:
+        return formula.layout(*described)
+    except TypeError:  # A symbolic size has no hash.
+        if all(type(size) is int for each in described if type(each) is tuple for size in each[0]):
+            raise
+    sizes: dict[Expr, torch.SymInt] = {}
+
+    def variable(size: Any) -> Any:
+        if type(size) is int:
+            return size
+        known = next((each for each, other in sizes.items() if guard_or_false(size == other)), None)
+        sizes[known := size_var("size") if known is None else known] = size
+        return known
+
+    def with_sizes(convert: Callable[[Any], Any]) -> list[Any]:
+        return [
+            each if type(each) is float else (tuple(map(convert, each[0])), each[1]) for each in described
+        ]
+
+    try:
+        structure, outputs = formula.trace_layout(*with_sizes(variable))
+        return Layout(structure, tuple((tuple(_size(n, sizes) for n in shape), d) for shape, d in outputs))
+    except (TedslError, TypeError, KeyError):
+        # It needs real extents. Taking them makes the tracer guard on them, and raises any true error.
+        return formula.layout(*with_sizes(int))
+
+
+def _size(extent: Any, sizes: Mapping[Expr, torch.SymInt]) -> Any:
+    match extent:
+        case int():
+            return extent
+        case Const(value):
+            return value
+        case Binary(symbol, left, right):
+            return _ARITHMETIC[symbol](_size(left, sizes), _size(right, sizes))
+    return sizes[extent]

@@ -1,0 +1,187 @@
+"""The losses of ``torch.nn.functional``, with its signatures."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tedsl import nn
+from tedsl.errors import located
+from tedsl.nn._reduction import chosen
+from tedsl.torch._dispatch import is_eager
+from tedsl.torch._errors import TorchBoundsError, TorchDTypeError, TorchShapeError
+from tedsl.torch._formulas import FUNCTIONS
+from tedsl.torch._operators import call, is_autocast
+
+FUNCTIONS.update({f"tedsl.nn.{name}": getattr(nn, name) for name in nn.__all__})
+
+
+def cross_entropy(
+    input: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    inplace: bool = False,
+) -> torch.Tensor:
+    """Do as ``torch.nn.functional.cross_entropy``, forming the gradient in the same pass as the loss.
+
+    ``z_loss`` and ``softcap`` are those of ``tedsl.nn.softmax_cross_entropy``. With ``inplace``, the
+    gradient may be written over ``input``, which must then not be used again.
+    """
+    target, reduction = _checked(input, target, weight), chosen(reduction, size_average, reduce)
+    options = reduction, ignore_index, label_smoothing, z_loss, softcap
+    return call("tedsl.nn.softmax_cross_entropy", (input, target, weight, *options), {}, inplace)
+
+
+def nll_loss(
+    input: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> torch.Tensor:
+    """Do as ``torch.nn.functional.nll_loss``, which takes **log-probabilities**."""
+    target, reduction = _checked(input, target, weight), chosen(reduction, size_average, reduce)
+    return call("tedsl.nn.nll_loss", (input, target, weight, reduction, ignore_index), {})
+
+
+def linear_cross_entropy(
+    input: torch.Tensor,
+    linear_weight: torch.Tensor,
+    target: torch.Tensor,
+    *,
+    linear_bias: torch.Tensor | None = None,
+    weight: torch.Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+) -> torch.Tensor:
+    """Return ``cross_entropy(linear(input, linear_weight, linear_bias), target)``, a chunk of rows at a time.
+
+    PyTorch's chunking ``options`` are accepted and not used: the schedule chooses.
+    """
+    target = _checked(input, target, weight, linear_weight=linear_weight, linear_bias=linear_bias)
+    if target.is_floating_point() and ignore_index is not None:
+        raise TorchShapeError(
+            located("the target holds probabilities, so ignore_index has no label to match")
+        )
+    rest = reduction, -100 if ignore_index is None else ignore_index, label_smoothing, z_loss, softcap
+    return call(
+        "tedsl.nn.linear_cross_entropy", (input, linear_weight, target, linear_bias, weight, *rest), {}
+    )
+
+
+def _checked(input: Any, target: Any, weight: Any, **parameters: Any) -> torch.Tensor:
+    """Refuse what PyTorch refuses and ``tedsl.nn`` would convert, and return the target."""
+    if not isinstance(input, torch.Tensor) or not isinstance(target, torch.Tensor):
+        kinds = f"{type(input).__name__} and {type(target).__name__}"
+        raise TorchDTypeError(located(f"the input and the target must be torch.Tensors, not {kinds}"))
+    if not input.ndim:
+        raise _NoClasses(located("the input has no axes, but needs (C,), (N, C) or (N, C, d1, ...)"))
+    if not target.is_floating_point():
+        if target.dtype not in (torch.int64, torch.uint8):
+            raise TorchDTypeError(
+                located(f"labels must be torch.int64, not {target.dtype}; use target.long()")
+            )
+        parameters["weight"] = weight
+    for name, value in parameters.items():
+        if isinstance(value, torch.Tensor) and value.dtype != input.dtype and not is_autocast(input):
+            message = f"the input is {input.dtype}, but {name} is {value.dtype}; convert one, or use autocast"
+            raise TorchDTypeError(located(message))
+    return target.long() if target.dtype == torch.uint8 else target
+
+
+class _NoClasses(TorchShapeError, TorchBoundsError):
+    """To PyTorch's cross-entropy, the missing axis is an index out of range."""
+
+
+def _drop_in(function: Callable[..., Any], check: Callable[..., None] | None = None) -> Callable[..., Any]:
+    """Return one of ``tedsl.nn``'s losses for PyTorch's tensors. ``check`` sees the arguments' values, if
+    they are on the host.
+    """
+    name, signature = f"tedsl.nn.{function.__name__}", inspect.signature(function)
+
+    @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
+    def loss(*args: Any, **keywords: Any) -> torch.Tensor:
+        result = call(name, args, keywords)
+        if check and not torch.compiler.is_compiling() and is_eager([result]) and result.is_cpu:
+            check(signature.bind(*args, **keywords).arguments)
+        return result
+
+    return loss
+
+
+def _check_probabilities(arguments: dict[str, Any]) -> None:
+    for name in "input", "target":
+        values = arguments[name].detach()
+        low, high = torch.aminmax(values) if values.numel() else (0, 1)
+        if not 0 <= low <= high <= 1:
+            message = (
+                f"binary_cross_entropy takes probabilities, but the {name} runs from {low:g} to {high:g}"
+            )
+            raise TorchShapeError(located(f"{message}; for logits, use binary_cross_entropy_with_logits"))
+
+
+def _check_variance(arguments: dict[str, Any]) -> None:
+    if isinstance(variance := arguments["var"], torch.Tensor) and (variance < 0).any():
+        raise TorchShapeError(located("var has a negative entry, but it is a variance"))
+
+
+binary_cross_entropy = _drop_in(nn.binary_cross_entropy, _check_probabilities)
+binary_cross_entropy_with_logits = _drop_in(nn.binary_cross_entropy_with_logits)
+cosine_embedding_loss = _drop_in(nn.cosine_embedding_loss)
+dice_loss = _drop_in(nn.dice_loss)
+focal_loss = _drop_in(nn.focal_loss)
+gaussian_nll_loss = _drop_in(nn.gaussian_nll_loss, _check_variance)
+hinge_embedding_loss = _drop_in(nn.hinge_embedding_loss)
+huber_loss = _drop_in(nn.huber_loss)
+js_div = _drop_in(nn.js_div)
+kl_div = _drop_in(nn.kl_div)
+l1_loss = _drop_in(nn.l1_loss)
+margin_ranking_loss = _drop_in(nn.margin_ranking_loss)
+mse_loss = _drop_in(nn.mse_loss)
+multi_margin_loss = _drop_in(nn.multi_margin_loss)
+multilabel_margin_loss = _drop_in(nn.multilabel_margin_loss)
+multilabel_soft_margin_loss = _drop_in(nn.multilabel_soft_margin_loss)
+poisson_nll_loss = _drop_in(nn.poisson_nll_loss)
+sigmoid_focal_loss = _drop_in(nn.sigmoid_focal_loss)
+smooth_l1_loss = _drop_in(nn.smooth_l1_loss)
+soft_margin_loss = _drop_in(nn.soft_margin_loss)
+triplet_margin_loss = _drop_in(nn.triplet_margin_loss)
+
+
+def triplet_margin_with_distance_loss(
+    anchor: torch.Tensor,
+    positive: torch.Tensor,
+    negative: torch.Tensor,
+    *,
+    distance_function: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
+    margin: float = 1.0,
+    swap: bool = False,
+    reduction: str = "mean",
+) -> torch.Tensor:
+    """Do as PyTorch's function of this name. A ``distance_function`` is PyTorch code, and runs there."""
+    if distance_function is None:
+        return triplet_margin_loss(anchor, positive, negative, margin, swap=swap, reduction=reduction)
+    if margin <= 0:
+        raise TorchShapeError(located(f"margin must be above 0, not {margin}"))
+    near, far = distance_function(anchor, positive), distance_function(anchor, negative)
+    if swap:
+        far = torch.minimum(far, distance_function(positive, negative))
+    return margin_ranking_loss(far, near, torch.ones_like(near), margin, reduction=reduction)
