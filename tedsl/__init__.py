@@ -25,6 +25,7 @@ from tedsl.lang.functions import (
     abs, acos, acosh, all, any, asin, asinh, atan, atan2, atanh, ceil, copysign, cos, cosh, erf, exp, exp2,
     expm1, floor, floordiv, floormod, fmod, if_then_else, isfinite, isinf, isnan, log, log1p, log2, log10,
     maximum, minimum, power, round, rsqrt, sigmoid, sin, sinh, sqrt, tan, tanh, trunc,
+    indexdiv, indexmod, nearbyint, truncdiv, truncmod,
 )  # fmt: skip
 from tedsl.lang.graph import dataflow_graph
 from tedsl.lang.reducers import comm_reducer, max, min, prod, sum
@@ -48,6 +49,10 @@ _LAZY = {
     "PlacementWarning": "tedsl.codegen.lower",
     "register_template": "tedsl.schedules.templates.registry",
     "thread_axis": "tedsl.schedules.threads",
+    "tune": "tedsl.tuning.tuner",
+    "Tuning": "tedsl.tuning.result",
+    "template": "tedsl.tuning.templates",
+    "Knobs": "tedsl.tuning.templates",
 }
 _SUBMODULES = ("nn", "onnx", "report", "testing", "torch")
 
@@ -63,6 +68,7 @@ __all__ = [
     "cos", "cosh", "erf", "exp", "exp2", "expm1", "floor", "floordiv", "floormod", "fmod", "if_then_else",
     "isfinite", "isinf", "isnan", "log", "log1p", "log2", "log10", "maximum", "minimum", "power", "round",
     "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh", "trunc",
+    "indexdiv", "indexmod", "nearbyint", "truncdiv", "truncmod",
 ]  # fmt: skip
 __all__ += _LAZY
 

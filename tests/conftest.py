@@ -14,4 +14,5 @@ settings.load_profile("seeded")
 os.environ.setdefault("TEDSL_NUM_THREADS", "2")
 # Tests neither see nor touch the user's kernels and tuning records.
 os.environ["TEDSL_CACHE_DIR"] = tempfile.mkdtemp(prefix="tedsl-tests-")
+os.environ.pop("TEDSL_RECORDS", None)
 atexit.register(shutil.rmtree, os.environ["TEDSL_CACHE_DIR"], ignore_errors=True)

@@ -26,6 +26,8 @@ COMMANDS = {
     "show": "print what the compiler makes of a kernel, or write it all to one page",
     "check": "run the verifier and the gradient checker",
     "bench": "time a kernel against the memory floor",
+    "tune": "search for a faster schedule, and record it",
+    "records": "list, export and import the tuning records",
     "doctor": "say what this machine can compile and run",
 }
 _PIPE_CLOSED = 141

@@ -16,6 +16,7 @@ from tedsl.driver.batching import Extents, Pattern, accepts, family_and_extents,
 from tedsl.driver.calls import Array, Call, Constant, Convention, Kind, Symbol
 from tedsl.driver.program import Program
 from tedsl.driver.pytree import flatten, only_tuples, unflatten
+from tedsl.driver.scheduling import has_records
 from tedsl.driver.targets import resolve_target
 from tedsl.driver.tracing import Answer, Trace, trace
 from tedsl.errors import DTypeError
@@ -193,6 +194,8 @@ class Jitted:
         """Compile for symbolic leading extents, if they have changed and the function allows it."""
         if not self._dynamic_batch or not family.seen or family.needs_constant_shapes:
             return None
+        if has_records() and self._program(call, trace(self._function, call, call.kinds)).recorded_choices():
+            return None  # This very shape has been tuned.
         pattern = generalise([*family.seen, extents])
         try:
             variant = self._variant(call, with_pattern(call.kinds, pattern), pattern)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tedsl.driver.build import cached_kernel, compile_function
-from tedsl.driver.scheduling import recorded_choices
+from tedsl.driver.scheduling import computation_key, or_default, recorded_choices
 from tedsl.errors import ScheduleError, VerificationError
 from tedsl.ir.expr import Var
 from tedsl.lang import tag
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tedsl.codegen.verify import Finding
     from tedsl.ir.stmt import Function
     from tedsl.schedules.schedule import Schedule
+    from tedsl.schedules.templates.choices import Choices
 
 _Result = TypeVar("_Result")
 _BUILT_IN_TAGS = {"", *(getattr(tag, name) for name in tag.__all__)}
@@ -47,8 +48,16 @@ class Program:
         """The argument list for ``lower``, ``verify`` and ``build``."""
         return [*self.inputs, *self.outputs]
 
+    @property
+    def computation(self) -> str:
+        """What its tuning records are filed under."""
+        return computation_key(self.outputs, self.rewrites, self.donated)
+
+    def recorded_choices(self) -> Mapping[str, Any] | None:
+        return recorded_choices(lambda: self.computation, self.target)
+
     def schedule(self, choices: Mapping[str, Any] | None = None) -> Schedule:
-        return self._schedule(self._chosen(choices), self._overwrites())
+        return self._with(choices, lambda chosen: self._schedule(chosen, self._overwrites()))
 
     def lower(
         self, choices: Mapping[str, Any] | None = None, observe: Callable[[str, Function], None] | None = None
@@ -56,19 +65,23 @@ class Program:
         """Return the loop IR. ``observe`` is called with the name and the result of each pass."""
         from tedsl.codegen.lower import lower
 
-        return self._lower(self._chosen(choices), functools.partial(lower, observe=observe))
+        return self._with(
+            choices, lambda chosen: self._lower(chosen, functools.partial(lower, observe=observe))
+        )
 
     def verify(self, choices: Mapping[str, Any] | None = None) -> list[Finding]:
         """Return the reasons for which ``build`` would refuse."""
         from tedsl.driver.verification import findings_of
 
-        return self._lower(self._chosen(choices), findings_of)
+        return self._with(choices, lambda chosen: self._lower(chosen, findings_of))
 
     def build(self, choices: Mapping[str, Any] | None = None) -> Kernel:
         """Return the kernel, from the disk cache if it is there: the compiler is then not even imported."""
-        chosen = self._chosen(choices)
+        return self._with(choices, self._build)
+
+    def _build(self, chosen: Mapping[str, Any]) -> Kernel:
         donated = [position for position, each in enumerate(self.inputs) if each in set(self.donated)]
-        options = ascii([sorted((chosen or {}).items()), self.rewrites, donated])
+        options = ascii([sorted(chosen.items()), self.rewrites, donated])
         key = ["jit", self.name, fingerprint(self.outputs, self.args), options]
         if not {op.tag for op in topological_order(each.op for each in self.outputs)} <= _BUILT_IN_TAGS:
             # A user's template may schedule this tag, and only the schedule shows what it does.
@@ -81,8 +94,10 @@ class Program:
 
         return cached_kernel(key, self.target, make)
 
-    def _chosen(self, choices: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-        return recorded_choices(self.outputs, self.target) if choices is None else choices
+    def _with(
+        self, choices: Mapping[str, Any] | None, step: Callable[[Mapping[str, Any]], _Result]
+    ) -> _Result:
+        return or_default(self.recorded_choices(), step) if choices is None else step(choices)
 
     def _overwrites(self) -> dict[Tensor, Tensor]:
         """Pair each donated input with the first output that fits in it."""
@@ -98,7 +113,7 @@ class Program:
                     break
         return pairs
 
-    def _schedule(self, choices: Mapping[str, Any] | None, overwrites: dict[Tensor, Tensor]) -> Schedule:
+    def _schedule(self, choices: Mapping[str, Any] | Choices, overwrites: dict[Tensor, Tensor]) -> Schedule:
         from tedsl.schedules.templates import apply_template
 
         donated = tuple(overwrites.values())
@@ -106,7 +121,7 @@ class Program:
             list(self.outputs), self.target, choices=choices, rewrites=self.rewrites, donated=donated
         )
 
-    def _lower(self, choices: Mapping[str, Any] | None, lower: Callable[..., _Result]) -> _Result:
+    def _lower(self, choices: Mapping[str, Any], lower: Callable[..., _Result]) -> _Result:
         def attempt(overwrites: dict[Tensor, Tensor]) -> _Result:
             schedule = self._schedule(choices, overwrites)
             return lower(schedule, self.args, self.target, name=self.name, overwrites=overwrites)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tedsl.driver.targets import resolve_target
+from tedsl.lang.fingerprint import fingerprint
 from tedsl.lang.graph import as_operations
 from tedsl.lang.tensor import Tensor
+from tedsl.runtime.cache import make_key
+from tedsl.runtime.records import records_path
 from tedsl.target import Target
 
 if TYPE_CHECKING:
     from tedsl.schedules.schedule import Schedule
+
+_Result = TypeVar("_Result")
 
 
 def auto_schedule(outputs: Any, target: str | Target = "llvm", *, rewrites: Any = True) -> Schedule:
@@ -25,12 +31,44 @@ def auto_schedule(outputs: Any, target: str | Target = "llvm", *, rewrites: Any 
     listed = outputs if isinstance(outputs, (list, tuple)) else [outputs]
     tensors = [tensor for each in listed for tensor in ([each] if isinstance(each, Tensor) else each.outputs)]
     resolved = resolve_target(target)
-    return apply_template(tensors, resolved, choices=recorded_choices(tensors, resolved), rewrites=rewrites)
+    recorded = recorded_choices(lambda: computation_key(tensors, rewrites), resolved)
+    return or_default(
+        recorded, lambda choices: apply_template(tensors, resolved, choices=choices, rewrites=rewrites)
+    )
 
 
-def recorded_choices(outputs: Sequence[Tensor], target: Target) -> Mapping[str, Any] | None:
-    """Return the template's choices that tuning found best for this computation, if any.
+def computation_key(outputs: Sequence[Tensor], rewrites: Any, donated: Sequence[Tensor] = ()) -> str:
+    """Return what a computation's tuning records are filed under: all that a template sees, but names."""
+    allowed = sorted(map(str, rewrites)) if isinstance(rewrites, list | tuple | set | frozenset) else rewrites
+    return make_key(fingerprint(outputs, donated, names=False), ascii(allowed))
 
-    ``auto_schedule`` and ``jit`` both ask here, ``jit`` before it looks in the disk cache.
+
+def has_records() -> bool:
+    return os.path.exists(records_path())
+
+
+def recorded_choices(computation: Callable[[], str], target: Target) -> Mapping[str, Any] | None:
+    """Return the template's choices that tuning found best for a computation, if any.
+
+    ``jit`` asks here before it looks in the disk cache, so without a records file nothing is worked out.
     """
-    return None
+    if not has_records():
+        return None
+    from tedsl.runtime.records.lookup import winning_choices
+
+    return winning_choices(computation(), target)
+
+
+def or_default(recorded: Mapping[str, Any] | None, make: Callable[[Mapping[str, Any]], _Result]) -> _Result:
+    """Call ``make`` with the recorded choices. They may predate a change to the template, and now fail."""
+    if not recorded:
+        return make({})
+    try:
+        return make(recorded)
+    except Exception as error:
+        from tedsl.runtime.records.lookup import complain
+
+        result = make({})
+        cause = str(error).partition("\n")[0]
+        complain(f"tedsl is using the default schedule, since the tuned one fails ({cause}); tune it again")
+        return result

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
-
 from tedsl.driver.program import Program
+from tedsl.runtime.records import records_path
+from tedsl.runtime.records.lookup import find_winner
+from tedsl.runtime.records.store import Store
+from tedsl.runtime.records.values import Trial
 
-
-class Trial(NamedTuple):
-    seconds: float | None
-    """None if the trial failed."""
-    choices: Mapping[str, Any]
+__all__ = ["Trial", "tuning_history"]
 
 
 def tuning_history(program: Program | None) -> list[Trial]:
-    """Return the recorded trials in their order, the default schedule first."""
-    return []
+    """Return the trials behind its schedule in their order, the default first. A damaged file is an error."""
+    if program is None:
+        return []
+    with Store(records_path()) as store:
+        found = find_winner(store, program.computation, program.target)
+        return [trial for _, trial in store.trials(found[0])] if found else []

@@ -18,7 +18,7 @@ _FOLDER = "kernels-v1"
 _MAX_BYTES = 512 * 1024**2
 _DIGEST_BYTES = 32
 # These parts of the package only use the compiler, so they cannot change what it makes.
-_NOT_THE_COMPILER = ("cli", "report", "tune", "testing", "torch", "onnx")
+_NOT_THE_COMPILER = ("cli", "report", "tuning", "testing", "torch", "onnx")
 
 
 def cache_directory() -> str:

@@ -1,0 +1,78 @@
+"""Records as a JSON file, to carry to another machine or to keep beside a program."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from tedsl.runtime.files import write_atomically
+from tedsl.runtime.records.store import SQLITE_MAGIC, Store
+from tedsl.runtime.records.values import Fields, Record, RecordsError, parse_json
+
+FORMAT = "tedsl-records"
+FORMAT_VERSION = 1
+_MOST_BYTES = 256 * 2**20
+
+
+def as_data(record: Record) -> dict[str, Any]:
+    return {
+        "name": record.name,
+        "shapes": record.shapes,
+        **record.key._asdict(),
+        "winner": record.winner and record.winner._asdict(),
+        "trials": [trial._asdict() for trial in record.trials],
+    }
+
+
+def encode(records: Iterable[Record]) -> str:
+    data = {"format": FORMAT, "version": FORMAT_VERSION, "records": [as_data(each) for each in records]}
+    return json.dumps(data, indent=1) + "\n"
+
+
+def write_records(path: str, records: Iterable[Record]) -> None:
+    write_atomically(path, encode(records).encode())
+
+
+def read_records(path: str) -> list[Record]:
+    """Read an exported file, or another machine's records file as it is."""
+    with open(path, "rb") as file:
+        data = file.read(len(SQLITE_MAGIC))
+        if data != SQLITE_MAGIC:
+            return decode(data + file.read(_MOST_BYTES), repr(path))
+    with Store(path) as store:
+        return store.records()
+
+
+def decode(data: bytes, origin: str) -> list[Record]:
+    """Read what ``encode`` wrote. Fields that it does not know are passed over."""
+    try:
+        if len(data) > _MOST_BYTES:
+            raise ValueError(f"it is longer than the limit of {_MOST_BYTES // 2**20} MiB")
+        try:
+            document = parse_json(data)
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise ValueError(f"it is not JSON ({error})") from None
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError(f'it lacks "format": "{FORMAT}"')
+        fields = Fields(document, "the file")
+        if (version := fields.count("version")) != FORMAT_VERSION:
+            raise RecordsError(
+                f"{origin} has version {version}, and this tedsl reads version {FORMAT_VERSION}; "
+                "upgrade tedsl"
+            )
+        return [_record(each, number) for number, each in enumerate(fields.items("records"), 1)]
+    except ValueError as error:
+        raise RecordsError(
+            f"cannot read the records in {origin}: {error}; write the file again with `tedsl records export`"
+        ) from None
+
+
+def _record(data: Any, number: int) -> Record:
+    fields = Fields(data, f"record {number}")
+    trials = [
+        Fields(each, f"trial {position} of record {number}").trial()
+        for position, each in enumerate(fields.items("trials"), 1)
+    ]
+    winner = fields.part("winner").winner() if fields.has("winner") else None
+    return Record(fields.key(), fields.text("name"), fields.text("shapes"), winner, tuple(trials))

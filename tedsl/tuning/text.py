@@ -1,0 +1,49 @@
+"""Times, tables and a plot of the trials, as plain text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+_PLOT_WIDTH, _PLOT_HEIGHT = 64, 10
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "us")
+    value = seconds * scale
+    return f"{value:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f} {unit}"
+
+
+def machine_name(processor: str, threads: int) -> str:
+    """A GPU has no count of threads."""
+    return f"{processor}, {threads} thread{'s' * (threads > 1)}" if threads else processor
+
+
+def columns(rows: Sequence[Sequence[str]], sides: str) -> str:
+    """Align ``rows``. ``sides`` has ``<`` or ``>`` for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (zip(row, sides, widths, strict=True) for row in rows)
+    return "\n".join(
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in line).rstrip() for line in lines
+    )
+
+
+def chart(times: Sequence[float | None]) -> str:
+    """Plot each trial's time on a log scale: ``*`` for a new best, and ``x`` on top for a failure."""
+    logs = [math.log(each) for each in times if each]
+    if len(times) < 2 or not logs:
+        return ""
+    low, span = min(logs), max(max(logs) - min(logs), 0.01)
+    width = min(_PLOT_WIDTH, 4 * (len(times) - 1) + 1)
+    grid = [[" "] * width for _ in range(_PLOT_HEIGHT)]
+    best = math.inf
+    for number, seconds in enumerate(times):
+        height = (math.log(seconds) - low) / span if seconds else 1.0
+        row, column = grid[round(height * (_PLOT_HEIGHT - 1))], number * (width - 1) // (len(times) - 1)
+        if row[column] != "*":
+            row[column] = "x" if not seconds else "*" if seconds < best else "."
+        best = min(best, seconds or math.inf)
+    labels = {0: duration(math.exp(low)), _PLOT_HEIGHT - 1: duration(math.exp(low + span))}
+    lines = [f"{labels.get(level, ''):>8} |{''.join(row)}".rstrip() for level, row in enumerate(grid)][::-1]
+    key = f"trials 1 to {len(times)}; * best so far" + (", x failed" if None in times else "")
+    return "\n".join([*lines, f"{'':8} +{'-' * width}", f"{'':10}{key}"])
