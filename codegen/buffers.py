@@ -1,12 +1,15 @@
-"""Move a buffer's elements to another buffer, in every statement that touches them."""
+"""Find a buffer's elements, and move them to another buffer in every statement that touches them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tedsl.ir.expr import Expr, Has, Load
+from tedsl.ir import fold
+from tedsl.ir.expr import TRUE, Binary, Const, Expr, Has, Load
+from tedsl.ir.facts import Facts
+from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import (
     Allocate,
     Body,
@@ -18,7 +21,7 @@ from tedsl.ir.stmt import (
     map_statements,
     with_expressions,
 )
-from tedsl.ir.walk import rewrite_all
+from tedsl.ir.walk import post_order, rewrite_all
 
 
 class Relocation(NamedTuple):
@@ -26,6 +29,14 @@ class Relocation(NamedTuple):
 
     buffer: Buffer
     place: Callable[[tuple[Expr, ...]], tuple[Expr, ...]]
+
+
+def flat_offset(buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> Expr:
+    """Return the simplest offset of an element that exists, and so of a buffer that is not empty."""
+    offset = simplify(buffer.offset(indices), facts)
+    divides = any(isinstance(node, Binary) and node.operator == "%" for node in post_order((offset,)))
+    not_empty = fold.conjunction(extent > 0 for extent in buffer.shape) if divides else TRUE
+    return offset if isinstance(not_empty, Const) else simplify(offset, facts.assuming(not_empty))
 
 
 def relocate(body: Body, moves: Mapping[Buffer, Relocation]) -> Body:

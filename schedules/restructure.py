@@ -69,9 +69,15 @@ def _reading(reader: Stage, tensor: Tensor) -> tuple[Expr, ...]:
     """Return the reader's expressions, with inlined stages written in if they read ``tensor``."""
     if not isinstance(reader.op, LoopOp):
         return ()
-    own, whole = reader.op.expressions, expanded(reader)
-    direct = set(reads(own))
-    return whole if any(read.tensor is tensor and read not in direct for read in reads(whole)) else own
+    stages, pending, inlined = reader._schedule._stages, [reader], set()
+    while pending:
+        fresh = {
+            each for read in pending.pop().op.reads if (each := stages[read.tensor.op])._inlined
+        } - inlined
+        inlined |= fresh
+        pending += fresh
+    through = any(read.tensor is tensor for stage in inlined for read in stage.op.reads)
+    return expanded(reader) if through else reader.op.expressions
 
 
 def _check_splittable(stage: Stage, primitive: str) -> ComputeOp:

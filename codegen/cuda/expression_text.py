@@ -7,6 +7,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
+from tedsl.codegen.buffers import flat_offset
 from tedsl.codegen.cuda.operators import Operators
 from tedsl.codegen.cuda.prelude import VALUE_TYPES, CudaNames
 from tedsl.codegen.cuda.shared_memory import Peers
@@ -76,7 +77,7 @@ class ExpressionText:
         self.line("}")
 
     def offset(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-        return simplify(buffer.offset(indices), self.facts)
+        return flat_offset(buffer, indices, self.facts)
 
     def element(self, buffer: Buffer, offset: Term) -> str:
         if buffer.scope == "global":

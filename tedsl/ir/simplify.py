@@ -66,9 +66,14 @@ def _rejoin(value: Polynomial, facts: Facts) -> Polynomial:
     for atom in poly.atoms(value):
         if isinstance(atom, Binary) and atom.operator == "%" and facts.proves(atom.right > 0):
             scale, _ = poly.factor_out(value, atom)
-            nothing = to_polynomial(atom.left - (atom.left // atom.right) * atom.right - atom)
+            quotient = atom.left // atom.right
+            match quotient:
+                case Binary("//", Binary("//", inner, Const(first)), Const(second)) if first > 0:
+                    if quotient not in poly.atoms(value):
+                        quotient = inner // (first * second)  # As `_divide` writes it.
+            nothing = to_polynomial(atom.left - quotient * atom.right - atom)
             joined = poly.add(value, poly.multiply(scale, nothing))
-            if not any(part is atom.left // atom.right for part in poly.atoms(joined)):
+            if not any(part is quotient for part in poly.atoms(joined)):
                 return _rejoin(joined, facts)
     return value
 

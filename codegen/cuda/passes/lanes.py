@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tedsl.codegen.buffers import flat_offset
 from tedsl.codegen.cuda.program import ALIGNMENT
 from tedsl.codegen.stage_code import named
 from tedsl.ir import fold
@@ -15,6 +16,7 @@ from tedsl.ir.facts import Facts, slack
 from tedsl.ir.simplify import simplify, simplify_all
 from tedsl.ir.stmt import (
     Allocate,
+    Barrier,
     Body,
     Buffer,
     Combine,
@@ -39,40 +41,36 @@ def expand_lanes(function: Function, target: Target) -> Function:
     The only vectors left are plain copies between consecutive, aligned elements. Where a mask or the
     alignment is in doubt, a test chooses between such a copy and one lane at a time.
     """
-    return function.with_body(_visit(function.body, Facts(), {}))
+    partners = {one: other for pair in function.overwrites for one, other in (pair, pair[::-1])}
+    arrays: dict[Expr, Expr] = {}
 
+    def visit(body: Body, facts: Facts) -> Body:
+        result: list[Stmt] = []
+        fetched: dict[Load, Expr] = {}
+        for statement in body:
+            match statement:
+                case For(variable, begin, end, inner):
+                    result.append(replace(statement, body=visit(inner, facts.within(variable, begin, end))))
+                case If(condition, inner, otherwise):
+                    result.append(If(condition, visit(inner, facts), visit(otherwise, facts)))
+                case _ if (count := max((each.lanes for each in expressions(statement)), default=1)) > 1:
+                    result += _Expansion(count, facts, arrays, fetched).of(statement)
+                case _:
+                    result.append(statement)
+            if isinstance(statement, Store):
+                changed = {statement.buffer, partners.get(statement.buffer)}
+                fetched = {load: held for load, held in fetched.items() if load.buffer not in changed}
+            elif isinstance(statement, For | If | Barrier):
+                fetched = {}
+        return tuple(result)
 
-def _visit(body: Body, facts: Facts, arrays: dict[Expr, Expr]) -> Body:
-    """``arrays`` maps each vector variable to a load of the array that holds it."""
-    result: list[Stmt] = []
-    fetched: dict[Expr, Expr] = {}
-    for statement in body:
-        match statement:
-            case For(variable, begin, end, inner):
-                inside = facts.within(variable, begin, end)
-                result.append(replace(statement, body=_visit(inner, inside, arrays)))
-            case If(condition, inner, otherwise):
-                result.append(If(condition, _visit(inner, facts, arrays), _visit(otherwise, facts, arrays)))
-            case _ if (count := max((each.lanes for each in expressions(statement)), default=1)) > 1:
-                result += _Expansion(count, facts, arrays, fetched).of(statement)
-            case _:
-                result.append(statement)
-        if not _is_private(statement):
-            fetched.clear()
-    return tuple(result)
-
-
-def _is_private(statement: Stmt) -> bool:
-    """Whether shared and global memory are surely the same after ``statement``."""
-    return isinstance(statement, Let | Allocate) or (
-        isinstance(statement, Store) and statement.buffer.scope == "local"
-    )
+    return function.with_body(visit(function.body, Facts()))
 
 
 class _Expansion:
-    """``fetched`` has the loads that earlier statements have brought into registers."""
+    """``arrays`` maps each vector variable to the array that holds it, and ``fetched`` each earlier load."""
 
-    def __init__(self, count: int, facts: Facts, arrays: dict[Expr, Expr], fetched: dict[Expr, Expr]) -> None:
+    def __init__(self, count: int, facts: Facts, arrays: dict[Expr, Expr], fetched: dict[Load, Expr]) -> None:
         self.lanes, self.facts, self.arrays = Lanes(count), facts, arrays
         self.fetched = fetched
         self.code: list[Stmt] = []
@@ -182,7 +180,7 @@ class _Expansion:
 
     def is_wide(self, buffer: Buffer, indices: Sequence[Expr], mask: Expr) -> Expr:
         """Return when an access can be one aligned move."""
-        line = poly.linear_in(simplify(buffer.offset(indices), self.facts), self.lanes)
+        line = poly.linear_in(flat_offset(buffer, indices, self.facts), self.lanes)
         if line is None or line[0] is not fold.index(1):
             return FALSE
         step = min(self.lanes.count, ALIGNMENT // byte_size(buffer.dtype))

@@ -68,7 +68,9 @@ def schedule_for_cuda(request: Request) -> None:
     chunks.close()
 
 
-def _schedule_groups(groups: Sequence[Group], chunks: Chunks, nodes: Sequence[Node], request: Request) -> None:
+def _schedule_groups(
+    groups: Sequence[Group], chunks: Chunks, nodes: Sequence[Node], request: Request
+) -> None:
     hosts: Hosts = {}
     order = Order(nodes)
     for members in chunks.members(nodes):

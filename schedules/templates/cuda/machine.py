@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from tedsl.ir import fold
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Axis, Read
 from tedsl.schedules.stage import Stage
@@ -55,6 +56,14 @@ def runs_along(access: Read, axis: Axis) -> bool:
     """Whether ``axis`` moves through the last dimension that has more than one element."""
     moving = [index for index in access.indices if index.free]
     return bool(moving) and axis in moving[-1].free
+
+
+def is_one_run(access: Read, axes: Sequence[Axis]) -> bool:
+    """Whether ``axes`` are the whole of the last dimensions of an access, in order."""
+    last = zip(access.indices[::-1], access.tensor.shape[::-1], axes[::-1], strict=False)
+    return sum(index is axis and fold.index(extent) is axis.extent for index, extent, axis in last) == len(
+        axes
+    )
 
 
 def access_lanes(streams: Iterable[Read]) -> int:

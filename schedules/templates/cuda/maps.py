@@ -6,6 +6,8 @@ several blocks leaves one partial result for each, which a second launch adds up
 
 from __future__ import annotations
 
+import math
+
 from tedsl.ir.expr import Axis
 from tedsl.schedules.legality import is_movable
 from tedsl.schedules.stage import Place, Stage
@@ -50,9 +52,10 @@ class _Map:
             for access in accesses(node)
             if runs_along(access, own[-1]) and access.free.issuperset(own)
         ]
-        self.lanes = pick(
-            f"{name}.lanes", (1, 2, 4, 8), min(access_lanes(streams), power_of_two(run / WARP, 1, 8))
-        )
+        lanes = min(access_lanes(streams), power_of_two(run / WARP, 1, 8))
+        if group.kept and is_constant(rows[group.kept :]):
+            lanes = math.gcd(lanes, run)  # Each row must start where a vector does.
+        self.lanes = pick(f"{name}.lanes", (1, 2, 4, 8), lanes)
         self.threads = pick(
             f"{name}.threads", (128, 256, 512, 1024), power_of_two(run / self.lanes, WARP, BLOCK)
         )

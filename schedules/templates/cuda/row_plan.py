@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 
 from tedsl.ir import fold
 from tedsl.ir.dtypes import byte_size, working_dtype
-from tedsl.ir.expr import Axis, Expr, Has, Read
+from tedsl.ir.expr import Axis, Const, Expr, Has, Read
+from tedsl.ir.simplify import simplify, simplify_all
 from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import Tensor
 from tedsl.schedules.legality import is_movable
@@ -18,6 +19,7 @@ from tedsl.schedules.templates.cuda.machine import (
     WARP,
     access_lanes,
     accesses,
+    is_one_run,
     power_of_two,
     runs_along,
     threads_to_fill,
@@ -54,10 +56,10 @@ class RowPlan(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A tensor from outside the group that several passes read, and the dimension along its rows."""
+    """A tensor from outside the group that several passes read, and the dimensions along its rows."""
 
     tensor: Tensor
-    dimension: int
+    dimensions: list[int]
     readers: list[Node]
 
 
@@ -109,27 +111,25 @@ class RowShape:
         """Return the indices of an access in the anchor's axes, so that members can be compared."""
         own = (*self.group.rows[node], *self.spread[node])
         theirs = (*self.group.rows[self.group.anchor], *self.model)
-        return substitute_all(access.indices, dict(zip(own, theirs, strict=True)))
+        units = {axis: axis.dom.min for axis in node.axes if not moving([axis])}
+        return simplify_all(substitute_all(access.indices, units | dict(zip(own, theirs, strict=True))))
 
     def _sources(self) -> list[Source]:
-        passes, found = self.group.passes(), []
-        outside = {each: None for node in self.streams for each in node.reads if each not in self.group.rows}
-        for producer in outside if len(self.model) == 1 else ():
-            uses: dict[tuple[int, ...], list[tuple[Node, Read]]] = {}
-            for node, streams in self.streams.items():
-                match node.reads.get(producer):
-                    case [read] if read in set(streams) and _is_plain(read):
-                        key = (id(read.tensor), *map(id, self.in_common(node, read)))
-                        uses.setdefault(key, []).append((node, read))
-            for alike in uses.values():
-                if len({passes[node] for node, _ in alike}) > 1:
-                    node, read = alike[0]
-                    dimension = next(
-                        k for k, index in enumerate(read.indices) if index is self.spread[node][0]
-                    )
-                    if fold.index(read.tensor.shape[dimension]) is self.model[0].extent:
-                        found.append(Source(read.tensor, dimension, [node for node, _ in alike]))
-        return found
+        passes = self.group.passes()
+        uses: dict[tuple[int, ...], tuple[Source, set[int]]] = {}
+        for node, streams in self.streams.items():
+            for read in streams:
+                dimensions = _dimensions(read, self.spread[node])
+                outside = any(
+                    read in set(each) for source, each in node.reads.items() if source not in passes
+                )
+                once = sum(each.tensor is read.tensor for each in node.all_reads()) == 1
+                if dimensions and outside and once:
+                    key = (id(read.tensor), *map(id, self.in_common(node, read)))
+                    source, seen = uses.setdefault(key, (Source(read.tensor, dimensions, []), set()))
+                    source.readers.append(node)
+                    seen.add(passes[node])
+        return [source for source, seen in uses.values() if len(seen) > 1]
 
     def held_bytes(self) -> int:
         """Return what it takes to hold one element of a row."""
@@ -159,11 +159,15 @@ def _is_gather(access: Read) -> bool:
     return any(index.has & (Has.READ | Has.CHECKED) for index in access.indices)
 
 
-def _is_plain(read: Read) -> bool:
-    axes = [index for index in read.indices if index.free]
-    return all(isinstance(axis, Axis) and axis.dom.min is fold.index(0) for axis in axes) and len(
-        set(axes)
-    ) == len(axes)
+def _dimensions(read: Read, axes: Sequence[Axis]) -> list[int]:
+    """Return the dimension along which each of ``axes`` alone moves a read, one element at a time."""
+    found = []
+    for axis in axes:
+        places = [k for k, index in enumerate(read.indices) if axis in index.free]
+        if len(places) != 1 or not isinstance(simplify(read.indices[places[0]] - axis), Const):
+            return []
+        found += places
+    return found
 
 
 def longest_held_row(target: Target, element_bytes: int) -> int:
@@ -181,12 +185,7 @@ def plan_rows(shape: RowShape, request: Request) -> RowPlan:
     if shape.is_across():
         return _plan_across(shape, request, known)
 
-    last = estimate(shape.model[-1].extent)
-    streams = [each for each in shape.streams[shape.group.anchor] if runs_along(each, shape.model[-1])]
-    lanes = access_lanes(streams) if not any(moving(node.reduced) for node in shape.kept) else 1
-    if known and length < _SHORT_ROW:
-        lanes = math.gcd(lanes, last)
-    aligned = lanes > 1 and (not known or length % lanes > 0) and shape.has_one_layout()
+    lanes, aligned = _vector_lanes(shape, known)
     vectors = -(-(length + (lanes - 1) * aligned) // lanes)
     # A few rows can fill the GPU only with more threads each.
     share = _VECTORS_PER_THREAD if count * vectors > threads_to_fill(request.target) else 2
@@ -210,16 +209,31 @@ def plan_rows(shape: RowShape, request: Request) -> RowPlan:
     return RowPlan(rows, threads, lanes, blocks, False, scope, aligned)
 
 
+def _vector_lanes(shape: RowShape, known: bool) -> tuple[int, bool]:
+    """Return the lanes of a vector, and whether the rows must be aligned to them."""
+    last = shape.model[-1]
+    streams = [each for each in shape.streams[shape.group.anchor] if runs_along(each, last)]
+    lanes = 1 if any(moving(node.reduced) for node in shape.kept) else access_lanes(streams)
+    whole = all(is_one_run(each, shape.model) for each in streams)
+    if not known:
+        return lanes, lanes > 1 and (whole or len(shape.model) == 1) and shape.has_one_layout()
+    run = shape.length if whole else estimate(last.extent)
+    ragged = run % lanes > 0 if whole else len(shape.model) == 1
+    if lanes > 1 and ragged and run >= _SHORT_ROW and shape.has_one_layout():
+        return lanes, True
+    return math.gcd(lanes, run), False
+
+
 def _hold(
     vectors: int, vector_bytes: int, threads: int, target: Target
 ) -> tuple[int, int, Literal["local", "shared"] | None]:
     """Return the threads of a block, the blocks of a cluster and the memory that hold a row, if any do."""
-    needed = vectors / max(_REGISTER_BYTES // vector_bytes, 1)
-    if needed <= _MOST_THREADS * target.max_cluster_size:
+    needed = vectors / max(_REGISTER_BYTES // vector_bytes, min(2 * _REGISTER_BYTES // vector_bytes, 4), 1)
+    if needed <= BLOCK * target.max_cluster_size:
         blocks = power_of_two(needed / BLOCK, 1, target.max_cluster_size)
         # A row that one warp can hold needs no barrier.
         least = min(threads, WARP) if needed <= WARP else threads
-        return power_of_two(needed / blocks, least, _MOST_THREADS), blocks, "local"
+        return power_of_two(needed / blocks, least, BLOCK), blocks, "local"
     blocks = target.max_cluster_size
     steps = -(-vectors // (blocks * _MOST_THREADS))
     if steps * _MOST_THREADS * vector_bytes <= target.max_shared_bytes - _SHARED_RESERVE:

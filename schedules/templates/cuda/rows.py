@@ -6,6 +6,7 @@ own loop along the row in the same way, so a thread meets the same elements in e
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tedsl.ir.expr import Axis
@@ -29,17 +30,19 @@ Marks = list[tuple[Axis, str]]
 """Loops, each with its thread tag or the name of the primitive that marks it."""
 
 
-def schedule_rows(group: Group, request: Request) -> Hosts:
-    _Rows(group, request).apply()
+def schedule_rows(group: Group, request: Request, chunk: int = 0) -> Hosts:
+    """If the group runs in chunks of ``chunk`` rows, a block's rows must divide that."""
+    _Rows(group, request, chunk).apply()
     sums = [node for node in group.rows if group.reduces_across_rows(node)]
     return finish_sums(sums, request.schedule, may_be_long=True)
 
 
 class _Rows:
-    def __init__(self, group: Group, request: Request) -> None:
+    def __init__(self, group: Group, request: Request, chunk: int) -> None:
         self.group, self.schedule = group, request.schedule
         self.shape = RowShape(group)
-        self.plan = plan = plan_rows(self.shape, request)
+        plan = plan_rows(self.shape, request)
+        self.plan = plan._replace(rows=math.gcd(plan.rows, chunk))
         rows_first = plan.across or plan.threads == 1
         self.row_tag, self.element_tag = (THREAD_X, THREAD_Y) if rows_first else (THREAD_Y, THREAD_X)
         self.stages = {node: node.stage for node in group.rows}
@@ -70,7 +73,7 @@ class _Rows:
             self._sweep(sweep)
         for stage, source in held:
             stage.compute_at(leader, loops[-1])
-            _mark(stage, self._split(stage, [stage.op.axis[source.dimension]], source.tensor))
+            _mark(stage, self._split(stage, [stage.op.axis[k] for k in source.dimensions], source.tensor))
 
     def _row_loops(self, node: Node) -> tuple[Axis, ...]:
         """Give a stored member the shared loops. A sum over the rows leaves one partial result for each."""
