@@ -16,7 +16,7 @@ from tedsl.ir.expr import ONE, TRUE, ZERO, Address, Axis, Const, Expr, Has, Read
 from tedsl.ir.facts import Facts
 from tedsl.ir.interval import Interval, constant_upper_bound, interval, union
 from tedsl.ir.simplify import simplify
-from tedsl.ir.stmt import Buffer
+from tedsl.ir.stmt import Buffer, LoopKind
 from tedsl.ir.walk import reads, substitute, substitute_all
 from tedsl.lang.tensor import ComputeOp, ScanOp, Tensor
 from tedsl.schedules import legality
@@ -68,6 +68,8 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer]) 
     for leaf, loop in zip(stage._leaves, nest.loops, strict=True):
         if loop.facts is None:
             loop.extent = nest.extents[leaf]
+            if loop.extent is ONE and leaf.kind == "spatial" and _has_own_copy(nest, loop.thread):
+                loop.kind, loop.thread = LoopKind.SERIAL, None
             loop.facts = facts.within(loop.variable, ZERO, loop.extent)
         elif loop.extent is not nest.extents[leaf]:
             raise Conflict(
@@ -87,6 +89,12 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer]) 
         if others and facts.assuming(fold.conjunction(others)).proves(guard):
             del nest.guards[guard]
     nest.facts = facts.assuming(fold.conjunction(nest.guards))
+
+
+def _has_own_copy(nest: Nest, tag: str | None) -> bool:
+    """Whether the threads along ``tag`` do not share the stage's memory, so that each must fill its own."""
+    in_kernel = tag is not None and any(loop.thread for loop in nest.outer)
+    return in_kernel and (nest.scope == "local" or (nest.scope == "shared" and "threadIdx" not in str(tag)))
 
 
 def facts_inside(loops: Sequence[Loop]) -> Facts:
@@ -134,19 +142,19 @@ class _Sweep(NamedTuple):
 def _sweep(reader: Nest, loops: Sequence[Loop]) -> _Sweep:
     """An axis whose loops all run covers just its region, however far past the end they count."""
     stage, facts = reader.stage, facts_inside(reader.path)
-    point, running = dict(reader.point), [loop.variable for loop in loops]
-    fixed = {leaf for leaf, loop in zip(stage._leaves, reader.loops, strict=True) if loop not in loops}
-    for axis in reader.point:
-        start, extent, made = (
-            reader.starts[axis],
-            reader.extents[axis],
-            descendants(stage._relations, (axis,)),
-        )
+    running = [loop.variable for loop in loops]
+    own = dict(zip(stage._leaves, reader.loops, strict=True))
+    fixed = {leaf for leaf, loop in own.items() if loop not in loops}
+    given: dict[Axis, Expr] = {leaf: loop.variable for leaf, loop in own.items()}
+    for axis, extent in reader.extents.items():
         if extent is ONE:
-            point[axis] = start
-        elif len(made) > 1 and fixed.isdisjoint(made):
-            running.append(offset := Var(axis.name))
-            point[axis], facts = start + offset, facts.within(offset, ZERO, extent)
+            given[axis] = ZERO
+        elif axis not in own and fixed.isdisjoint(descendants(stage._relations, (axis,))):
+            given[axis] = offset = Var(axis.name)
+            running.append(offset)
+            facts = facts.within(offset, ZERO, extent)
+    values, _ = values_up(stage._relations, reader.extents, given, reader.shift)
+    point = {axis: start + values[axis] for axis, start in reader.starts.items()}
     return _Sweep(point, running, facts)
 
 

@@ -110,18 +110,22 @@ def values_up(
     leaves: Mapping[Axis, Expr],
     shift: Expr = ZERO,
 ) -> tuple[dict[Axis, Expr], dict[Expr, Axis]]:
-    """Return the value of every axis, and the guards that keep an axis within its extent."""
+    """Return the value of every axis, and the guards that keep an axis within its extent.
+
+    ``leaves`` may also hold other axes, whose values then stand in for those of their descendants.
+    """
     values = dict(leaves)
     guards: dict[Expr, Axis] = {}
     for relation in reversed(relations):
         match relation:
             case Split(parent, outer, inner):
-                values[parent] = values[outer] * extents[inner] + values[inner]
+                values.setdefault(parent, values[outer] * extents[inner] + values[inner])
             case Fuse(outer, inner, fused):
-                values[outer], values[inner] = values[fused] // extents[inner], values[fused] % extents[inner]
+                values.setdefault(outer, values[fused] // extents[inner])
+                values.setdefault(inner, values[fused] % extents[inner])
                 continue
             case Align(parent, aligned):
-                values[parent] = values[aligned] - shift
+                values.setdefault(parent, values[aligned] - shift)
                 guards[values[parent] >= 0] = parent
         guards[values[parent] < extents[parent]] = parent
     return values, guards

@@ -73,6 +73,21 @@ maximum = _operator("maximum", "max", "the greater value, or NaN if either is")
 minimum = _operator("minimum", "min", "the lesser value, or NaN if either is")
 
 
+def _truncated_remainder(x: Any, y: Any) -> Expr:
+    x, y = fold.unify(x, y)
+    if x.dtype in FLOATS:
+        return fold.call("fmod", x, y)
+    rest = x % y
+    return fold.select((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
+
+
+truncmod = _mapped("truncmod", _truncated_remainder, 2, "C's ``x % y``, which has the sign of ``x``")
+truncdiv = _mapped(
+    "truncdiv", lambda x, y: (x - _truncated_remainder(x, y)) // y, 2, "``x / y``, rounded towards zero"
+)
+indexdiv, indexmod, nearbyint = floordiv, floormod, round
+
+
 def _is_nan(x: Any) -> Expr:
     x = fold.as_expr(x)
     return x != x

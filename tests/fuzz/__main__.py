@@ -46,7 +46,10 @@ def main():
             report.add(case, verdict)
             if verdict.failed:
                 seen[verdict.kind] += 1
-                print(describe(case, verdict, seen[verdict.kind] <= options.shrink), flush=True)
+                brief = seen[verdict.kind] > options.shrink
+                print(
+                    f"# seed {case.seed}: {verdict.kind}\n" if brief else describe(case, verdict), flush=True
+                )
             if not report.verdicts.total() % 1000:
                 print(f"# {report.verdicts.total()} cases so far\n", file=sys.stderr, flush=True)
     print(report)

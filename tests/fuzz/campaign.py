@@ -128,8 +128,8 @@ class Report:
         return "\n".join(lines)
 
 
-def describe(case, verdict, shrinking=True):
+def describe(case, verdict):
     """Return a failure as a script that ``python -m tests.fuzz --script`` runs."""
-    lines, verdict = shrink(case.lines, verdict) if shrinking else (case.lines, verdict)
+    lines, verdict = shrink(case.lines, verdict)
     notes = [f"seed {case.seed}: {verdict.kind}", *verdict.detail.splitlines()[-24:]]
     return "\n".join([*(f"# {note}" for note in notes), *lines, ""])

@@ -42,7 +42,7 @@ class Disagreement(Exception):
 def internal_error(error):
     last = traceback.extract_tb(error.__traceback__)[-1]
     kind = f"{type(error).__name__} in {last.name}"
-    return Verdict(kind, "".join(traceback.format_exception(error, limit=-6)))
+    return Verdict(kind, "".join(traceback.format_exception(error, limit=-3)))
 
 
 def check(script):
@@ -53,6 +53,8 @@ def check(script):
     except (te.ScheduleError, te.VerificationError) as error:
         if script.from_template:
             return Verdict("a template's schedule was refused", str(error))
+        if isinstance(error, te.VerificationError) and script["target"].startswith("llvm"):
+            return Verdict("the primitives accepted what the verifier refused", str(error))
         return Verdict(FINE[2] if isinstance(error, te.ScheduleError) else FINE[3], str(error))
     except Disagreement as error:
         return Verdict(*error.args)

@@ -20,7 +20,7 @@ class ScheduleWriter:
     def __init__(self, script, random):
         self.script, self.random = script, random
         self.on_gpu = script["target"].startswith("cuda")
-        self.serial = itertools.count()
+        self.counter = itertools.count()
         self.made = {}
 
     def chance(self, probability):
@@ -65,7 +65,7 @@ class ScheduleWriter:
         if any(argument is None for argument in arguments):
             return None
         texts = [each if isinstance(each, str) else self.text(stage, each) for each in arguments]
-        names = [f"a{next(self.serial)}" for _ in range(results)]
+        names = [f"a{next(self.counter)}" for _ in range(results)]
         line = f"{_stage(stage)}.{primitive}({', '.join(texts)})"
         if not self.script.run(f"{', '.join(names)} = {line}" if names else line):
             return None
