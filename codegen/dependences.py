@@ -11,9 +11,9 @@ from tedsl.ir.dtypes import HALVES
 from tedsl.ir.expr import Axis, Expr, Has, Read
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Buffer
-from tedsl.ir.walk import substitute_all
+from tedsl.ir.walk import substitute, substitute_all
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
-from tedsl.schedules.relations import counterparts
+from tedsl.schedules.relations import Align, Fuse, counterparts, descendants
 from tedsl.schedules.stage import Stage
 
 Predecessors = dict[Nest, dict[Nest, None]]
@@ -59,7 +59,7 @@ def _same_iteration(reader: Nest, read: Read, writer: Nest) -> bool:
     private = {loop.variable for loop in writer.loops[len(shared) :]}
     if not isinstance(writer.stage.op, ComputeOp) or not private.isdisjoint(writer.shift.free):
         return False
-    if _scheduled_alike(reader, read, writer, len(shared)):
+    if _scheduled_alike(reader, read, writer, len(shared)) or _is_current(reader, read, writer, len(shared)):
         return True
     written = iteration_of(writer, substitute_all(read.indices, reader.point))
     return all(
@@ -85,6 +85,30 @@ def _scheduled_alike(reader: Nest, read: Read, writer: Nest, count: int) -> bool
     loops: dict[Expr | None, Loop] = dict(zip(reader.stage._leaves, reader.loops, strict=True))
     own = zip(writer.stage._leaves[:count], writer.loops, strict=False)
     return all(loops.get(paired.get(leaf)) is loop for leaf, loop in own)
+
+
+def _is_current(reader: Nest, read: Read, writer: Nest, count: int) -> bool:
+    """Whether the read names, term for term, the row that the writer's first ``count`` loops stand at.
+
+    Loops that come from fusing and at most one split reach each row once, so that iteration writes it.
+    """
+    stage, shared = writer.stage, {loop.variable for loop in writer.loops[:count]}
+    rows = {
+        axis: index
+        for axis, index in zip(stage.op.axis, read.indices, strict=True)
+        if shared & writer.point[axis].free
+    }
+    derived = descendants(stage._relations, rows)
+    cuts = [each for each in stage._relations if not isinstance(each, Fuse) and each.parent in derived]
+    if len(cuts) > 1 or [leaf in derived for leaf in stage._leaves] != [
+        k < count for k in range(len(stage._leaves))
+    ]:
+        return False
+    facts = reader.facts
+    return not any(isinstance(each, Align) for each in cuts) and all(
+        simplify(substitute(index, reader.point), facts) is simplify(writer.point[axis], facts)
+        for axis, index in rows.items()
+    )
 
 
 def _order_overwrite(writer: Nest, old: Tensor, before: Predecessors) -> bool:
