@@ -28,6 +28,8 @@ from tedsl.ir.expr import Expr, Role, Var
 from tedsl.lang.declare import placeholder, size_var
 from tedsl.lang.tensor import PlaceholderOp, Tensor
 from tedsl.report.inspection import Inspection
+from tedsl.runtime.records import records_path
+from tedsl.runtime.records.store import Store
 from tedsl.schedules.schedule import Schedule
 
 _USUAL_SIZE = 256
@@ -59,6 +61,9 @@ class Workload:
         usual_size: int = _USUAL_SIZE,
         resized: Mapping[int, int] | None = None,
     ) -> None:
+        # jit would go on with the default schedule, and the command would describe the wrong kernel.
+        with Store(records_path()) as store:
+            store.check()
         self.plain = self.function = find_function(options.kernel)
         """``function`` has the gradient that was asked for, and ``plain`` has not."""
         self.name: str = options.kernel.rpartition(":")[2].rpartition(".")[2]
