@@ -87,6 +87,8 @@ _LAZY = {
     "load": "tedsl.runtime.kernel",
     "get_num_threads": "tedsl.runtime.cpu.threads",
     "set_num_threads": "tedsl.runtime.cpu.threads",
+    "synchronize": "tedsl.runtime.cuda",
+    "use_stream": "tedsl.runtime.cuda",
     "create_schedule": "tedsl.schedules.schedule",
     "Trace": "tedsl.schedules.trace",
     "PlacementWarning": "tedsl.codegen.lower",
