@@ -40,13 +40,8 @@ def check_gpu(survey: Survey, searches: Sequence[Search], target: Target) -> Ite
     yield from check_barriers(survey, searches)
 
 
-def _loop(spot: Spot) -> For:
-    assert isinstance(spot.statement, For)
-    return spot.statement
-
-
 def _length(spot: Spot) -> int | None:
-    end = _loop(spot).end
+    end = spot.loop.end
     return end.value if isinstance(end, Const) else None
 
 
@@ -55,10 +50,10 @@ def _bound_on_cpu(survey: Survey) -> Iterator[Defect]:
     for spot in survey.bound:
         stages.setdefault(spot.origin, []).append(spot)
     for spots in stages.values():
-        origin, tags = spots[0].origin, dict.fromkeys(str(_loop(spot).thread) for spot in spots)
+        origin, tags = spots[0].origin, dict.fromkeys(str(spot.loop.thread) for spot in spots)
         message = f"{named(origin)} is bound to {' and '.join(tags)}, but the target is a CPU"
         marks = [(spot, "only a GPU has this index") for spot in spots]
-        yield Defect("gpu-loop", origin, message, marks, [_loop(spot) for spot in spots])
+        yield Defect("gpu-loop", origin, message, marks, [spot.loop for spot in spots])
 
 
 def _on_host(survey: Survey, reported: set[object]) -> Iterator[Defect]:
@@ -95,7 +90,7 @@ def _bound_twice(survey: Survey, launch: Launch) -> Iterator[Defect]:
     for tag, spots in launch.bound.items():
         around = {spot.statement: spot for spot in spots}
         for spot in spots:
-            outer, inner = next((each for each in spot.place.loops if each.thread == tag), None), _loop(spot)
+            outer, inner = next((each for each in spot.place.loops if each.thread == tag), None), spot.loop
             if outer is None:
                 continue
             body = list(statements(inner.body))
@@ -103,7 +98,7 @@ def _bound_twice(survey: Survey, launch: Launch) -> Iterator[Defect]:
             private = any(
                 isinstance(each, Store)
                 and outer in survey.home(each.buffer).loops
-                and not (each.buffer.scope == "shared" and tag.startswith("threadIdx"))
+                and not (each.buffer.scope != "local" and tag.startswith("threadIdx"))
                 and any(inner.variable in index.free for index in each.indices)
                 for each in body
             )
@@ -130,7 +125,7 @@ def _differing_extents(launch: Launch) -> Iterator[Defect]:
                     f"but {named(first.origin)} binds {wanted} in the same launch"
                 )
                 marks = [(first, f"{wanted} along {tag}"), (spot, f"{_length(spot)} along {tag}")]
-                yield Defect("extent-mismatch", spot.origin, message, marks, [_loop(spot)], wanted or 1)
+                yield Defect("extent-mismatch", spot.origin, message, marks, [spot.loop], wanted or 1)
 
 
 def _too_many_threads(launch: Launch, target: Target) -> Iterator[Defect]:
@@ -143,9 +138,9 @@ def _too_many_threads(launch: Launch, target: Target) -> Iterator[Defect]:
     limits["blockIdx.x"] //= sizes.get("clusterIdx.x", 1)
     for spot in launch.bound.get("clusterIdx.x", ()):
         if _length(spot) is None:
-            message = f"{named(spot.origin)} binds {_loop(spot).end} blocks to a cluster, whose size must be constant"
+            message = f"{named(spot.origin)} has clusters of {spot.loop.end} blocks, which is no constant"
             marks = [(spot, "not a constant")]
-            yield Defect("grid-limit", spot.origin, message, marks, [_loop(spot)], target.max_cluster_size)
+            yield Defect("grid-limit", spot.origin, message, marks, [spot.loop], target.max_cluster_size)
     for tag in sorted(sizes, key=lambda tag: -sizes[tag]):
         unit = "threads" if tag in threads else "blocks"
         need, limit, room = f"{sizes[tag]} {unit} along {tag}", limits[tag], limits[tag]
@@ -160,7 +155,7 @@ def _too_many_threads(launch: Launch, target: Target) -> Iterator[Defect]:
         spots = sorted(launch.bound[tag], key=lambda spot: len(spot.place.loops))
         message = f"{named(spots[0].origin)} needs {need}, and sm_{target.arch} allows {limit}"
         marks = [(spots[0], f"{sizes[tag]} {unit}")]
-        loops = [_loop(spot) for spot in spots]
+        loops = [spot.loop for spot in spots]
         yield Defect(
             "thread-limit" if tag in threads else "grid-limit", spots[0].origin, message, marks, loops, room
         )

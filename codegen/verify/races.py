@@ -12,8 +12,8 @@ from tedsl.codegen.verify.intervals import Span
 from tedsl.codegen.verify.owners import has_one_owner
 from tedsl.codegen.verify.search import Search
 from tedsl.codegen.verify.survey import Access, Launch, Spot, Survey
-from tedsl.ir.expr import Binary, Const, Expr
-from tedsl.ir.stmt import THREAD_INDICES, For, LoopKind
+from tedsl.ir.expr import ONE, Binary, Const, Expr
+from tedsl.ir.stmt import THREAD_INDICES, LoopKind
 from tedsl.target import Target
 
 _FAR = 2**62
@@ -36,8 +36,7 @@ class _Contest(NamedTuple):
 def check_cpu_races(survey: Survey, searches: Sequence[Search], target: Target) -> Iterator[Defect]:
     """Check the parallel and the vector loops."""
     for spot, buffers in survey.concurrent.items():
-        loop, depth = spot.statement, len(spot.place.loops)
-        assert isinstance(loop, For)
+        loop, depth = spot.loop, len(spot.place.loops)
         is_vector = loop.kind is LoopKind.VECTOR
         lanes = lane_count(loop.end - loop.begin, target) if is_vector else 0
         if target.kind == "cuda" and not is_vector:
@@ -61,7 +60,8 @@ def _by_lane(accesses: Sequence[Access], variable: Expr, lanes: int) -> bool:
 
 def check_gpu_races(survey: Survey, launch: Launch, searches: Sequence[Search]) -> Iterator[Defect]:
     """Blocks must not meet at all. Threads get barriers between statements, so they race only within one."""
-    blocks = [tag for tag in launch.bound if tag.startswith("blockIdx")]
+    several = [tag for tag, spots in launch.bound.items() if any(each.loop.end is not ONE for each in spots)]
+    blocks = [tag for tag in several if tag.startswith("blockIdx")]
     for buffer, accesses in launch.accesses.items():
         if buffer.scope == "local" or not any(access.writes for access in accesses):
             continue
@@ -69,7 +69,11 @@ def check_gpu_races(survey: Survey, launch: Launch, searches: Sequence[Search]) 
         fixed = [survey.indices.get(loop.variable, loop.variable) for loop in outside]
         for tag in blocks if buffer.scope == "global" else ():
             index = THREAD_INDICES[tag]
-            if index not in set(fixed):
+            # Of what a launch allocates, each block has its own, unless the blocks fill it together.
+            together = any(access.writes and access.spot.place.is_under(tag) for access in accesses)
+            if index in set(fixed) or (survey.home(buffer).launch and not together):
+                fixed.append(index)
+            else:
                 loop = next(
                     (each for each in launch.bound[tag] if each.statement in accesses[0].spot.place.loops),
                     launch.bound[tag][0],
@@ -80,7 +84,7 @@ def check_gpu_races(survey: Survey, launch: Launch, searches: Sequence[Search]) 
             own, inner = list(group), spot.place.loops[len(survey.home(buffer).loops) :]
             # Each block of a cluster has its own shared memory.
             rivals = ("threadIdx", "clusterIdx") if buffer.scope == "global" else ("threadIdx",)
-            loops = [loop for loop in inner if loop.thread and loop.thread.startswith(rivals)]
+            loops = [loop for loop in inner if loop.thread in several and loop.thread.startswith(rivals)]
             free = {survey.indices[loop.variable] for loop in loops}
             every = {survey.indices.get(loop.variable, loop.variable) for loop in spot.place.loops}
             still = (every | set(THREAD_INDICES.values())) - free
@@ -139,8 +143,7 @@ def _defect(
     contest: _Contest, a: tuple[Access, int], b: tuple[Access, int], element: Sequence[int], search: Search
 ) -> Defect:
     (writer, one), (other, two) = (a, b) if a[0].writes else (b, a)
-    loop, what = contest.loop.statement, element_text(writer.buffer, element)
-    assert isinstance(loop, For)
+    loop, what = contest.loop.loop, element_text(writer.buffer, element)
     clash = f"{one} writes {what}, and {two} reads it"
     if other.writes:
         clash = f"{min(one, two)} and {max(one, two)} both write {what}"

@@ -8,8 +8,10 @@ from tedsl.codegen.verify.defect import Defect, element_text, named
 from tedsl.codegen.verify.owners import has_one_owner
 from tedsl.codegen.verify.search import Search, Undecided
 from tedsl.codegen.verify.survey import Access, Launch, Survey
-from tedsl.ir.expr import Expr
+from tedsl.ir.expr import Expr, Var
+from tedsl.ir.fold import conjuncts
 from tedsl.ir.stmt import THREAD_INDICES, Buffer, For
+from tedsl.ir.walk import substitute_all
 
 
 def check_lifetimes(survey: Survey) -> Iterator[Defect]:
@@ -54,8 +56,36 @@ def check_visibility(survey: Survey, launch: Launch, searches: Sequence[Search])
 
 def _depends(access: Access, loop: For) -> bool:
     """Whether the iterations of ``loop`` write different parts."""
-    conditions = (getattr(header, "condition", access.mask) for header in access.spot.place.headers())
-    return any(loop.variable in value.free for value in (*access.indices, access.mask, *conditions))
+    return any(loop.variable in value.free for value in (*access.indices, *_guards(access)))
+
+
+def _guards(access: Access) -> list[Expr]:
+    place, found = access.spot.place, conjuncts(access.mask)
+    while place.parent:
+        place, found = place.parent, found + ([] if place.condition is None else conjuncts(place.condition))
+    return found
+
+
+def _retraces(write: Access, read: Access, variable: Expr) -> bool:
+    """Whether a thread reads only what it wrote itself, in loops and under guards like those of the write."""
+    if any(
+        type(index) is not Var and index is not other
+        for index, other in zip(write.indices, read.indices, strict=True)
+    ):
+        return False
+    threads = {loop.thread: loop.variable for loop in read.spot.place.loops}
+    twins: dict[Expr, Expr] = {
+        loop.variable: threads[loop.thread]
+        for loop in write.spot.place.loops
+        if loop.thread and loop.thread in threads
+    }
+    if any(index in twins for index in write.indices):
+        return False
+    twins |= {
+        index: other for index, other in zip(write.indices, read.indices, strict=True) if type(index) is Var
+    }
+    own = [guard for guard in _guards(write) if variable in guard.free]
+    return set(substitute_all(own, twins)) <= set(_guards(read))
 
 
 def _unseen(
@@ -65,7 +95,9 @@ def _unseen(
     writes = {access: search.region_of(access) for access in accesses if access.writes}
     index, buffer = search.key(loop.variable), accesses[0].buffer
     for read in (access for access in accesses if not access.writes):
-        if has_one_owner((accesses[0], read), index, fixed - {index}, search):
+        if _retraces(accesses[0], read, loop.variable) or has_one_owner(
+            (accesses[0], read), index, fixed - {index}, search
+        ):
             continue
         for point in search.examples(search.region_of(read, lazily=True)):
             if (element := search.element(read, point)) is None:

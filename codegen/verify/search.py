@@ -7,6 +7,8 @@ rules out. Its steps are rationed, so the time stays linear in the size of the p
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -29,9 +31,12 @@ _STEPS_AT_LEAST, _STEPS_FOR_EACH_ACCESS = 3000, 10
 _SIZE_FAMILIES = ((1103, 587, 331, 151, 71, 37), (5, 3, 2, 7, 4, 1))
 """Odd sizes that overrun any usual tile, and sizes that fit within one."""
 _ADDRESS = 1027
+_FEW_POINTS = 32
 _AIMS: tuple[Callable[[int, int], int], ...] = (
     lambda length, _: 0,
     lambda length, _: length - 1,
+    lambda length, k: (length - 1) * (k % 2),
+    lambda length, k: (length - 1) * (1 - k % 2),
     lambda length, _: min(1, length - 1),
     lambda length, _: length // 2,
     lambda length, k: (7919 * (k + 3) ** 3) % length,
@@ -141,7 +146,7 @@ class Search:
         box = dict(outside.box)
         if place.launch and place.launch.spot.statement is loop:
             for tag, index in THREAD_INDICES.items():
-                ends = (self.span(each.statement.end, box)[1] for each in place.launch.bound.get(tag, ()))  # type: ignore[union-attr]
+                ends = (self.span(each.loop.end, box)[1] for each in place.launch.bound.get(tag, ()))
                 box[index] = 0, max(ends, default=1) - 1
         begin, end = self.span(loop.begin, box), self.span(loop.end, box)
         low, high = (
@@ -164,13 +169,20 @@ class Search:
         return (_ADDRESS, _ADDRESS) if isinstance(node, Address) else None
 
     def examples(self, region: Region) -> Iterator[Point]:
-        """Yield a few points of ``region``, from its ends and its middle."""
+        """Yield all points of a small region, and of any other a few from its corners and its middle."""
+        ranges = {
+            variable: range(low, high + 1) for variable, (low, high) in region.box.items() if low < high
+        }
+        if math.prod(each.stop - each.start for each in ranges.values()) <= _FEW_POINTS:
+            targets: Iterable[Sequence[int]] = itertools.product(*ranges.values())
+        else:
+            targets = (
+                [each[aim(each.stop - each.start, k)] for k, each in enumerate(ranges.values())]
+                for aim in _AIMS
+            )
         seen = []
-        for aim in _AIMS:
-            target = {
-                variable: low + aim(max(high - low + 1, 1), k)
-                for k, (variable, (low, high)) in enumerate(region.box.items())
-            }
+        for values in targets:
+            target = dict(zip(ranges, values, strict=True))
             point = self.witness(region, target)
             if point is not None and point not in seen:
                 seen.append(point)

@@ -52,6 +52,11 @@ class Spot(NamedTuple):
     place: Place
 
     @property
+    def loop(self) -> For:
+        assert isinstance(self.statement, For)
+        return self.statement
+
+    @property
     def origin(self) -> Origin | None:
         for statement in self.statement, *reversed(self.place.loops):
             if origin := getattr(statement, "origin", None):

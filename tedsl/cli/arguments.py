@@ -18,7 +18,7 @@ from tedsl.ir.dtypes import BITS, FLOATS, integer_range
 from tedsl.ir.signature import MAX_RANK
 
 _DTYPES = {name: name for name in BITS} | {
-    re.sub(r"loat|int(?=\d)", lambda match: "" if name[0] != "i" else "i", name): name for name in BITS
+    name.replace("float", "f").replace("uint", "u").replace("int", "i"): name for name in BITS
 }
 _NAME = r"[^\W\d]\w*"
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
@@ -94,7 +94,7 @@ def _spec(text: str) -> ArraySpec:
             shape.append(extent)
         else:
             raise UsageError(
-                f"{text!r} has the extent {extent!r}; an extent is a whole number up to 2**40, or a name such as n"
+                f"{text!r} has the extent {extent!r}; use a whole number up to 2**40, or a name such as n"
             )
     if len(shape) > MAX_RANK:
         raise UsageError(f"{text!r} has {len(shape)} axes, and the limit is {MAX_RANK}")

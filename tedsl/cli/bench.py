@@ -77,6 +77,10 @@ def _times(inspection: Inspection, seconds: float) -> tuple[dict[str, Any], _Pai
     return data | {"threads": threads}, pairs
 
 
+def _of(moved: int, needed: int) -> str:
+    return f"{format_amount(moved, 'B')}, of {format_amount(needed, 'B')} needed"
+
+
 def _traffic(inspection: Inspection, workload: Workload) -> tuple[dict[str, Any], _Pairs]:
     traffic = inspection.kernel.traffic(*workload.kernel_inputs())  # type: ignore[attr-defined]
     work = inspection.work()
@@ -88,11 +92,11 @@ def _traffic(inspection: Inspection, workload: Workload) -> tuple[dict[str, Any]
         ("launches", str(len(traffic.launches))),
         (
             "read",
-            f"{format_amount(traffic.bytes_read, 'B')}, of {format_amount(work.bytes_read, 'B')} needed",
+            _of(traffic.bytes_read, work.bytes_read),
         ),
         (
             "written",
-            f"{format_amount(traffic.bytes_written, 'B')}, of {format_amount(work.bytes_written, 'B')} needed",
+            _of(traffic.bytes_written, work.bytes_written),
         ),
         ("ratio", f"{ratio:.2f} times the floor's bytes"),
     ]

@@ -56,7 +56,7 @@ def _check_room(shapes: Mapping[Tensor, tuple[int, ...]]) -> None:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if 2 * needed > memory:
         raise UsageError(
-            f"the arrays would take {needed >> 20:,} MiB, more than half of this machine's memory; use smaller shapes"
+            f"the arrays would take {needed >> 20:,} MiB, over half of all memory; use smaller shapes"
         )
 
 
@@ -65,7 +65,7 @@ def _draw(
 ) -> np.ndarray:
     if dtype not in FLOATS:
         return np.asarray(random.integers(int(low), int(high), shape, numpy_dtype(dtype)))
-    values = np.asarray(random.random(shape, np.float64 if dtype == "float64" else np.float32))
+    values: Any = np.asarray(random.random(shape, np.float64 if dtype == "float64" else np.float32))
     values *= high / 2 - low / 2
     values += low / 2
     values *= 2

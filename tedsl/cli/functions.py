@@ -31,7 +31,8 @@ def find_function(name: str) -> Callable[..., Any]:
             known[each] = known[prefix + each] = getattr(module, each)
     if name not in known:
         raise UsageError(
-            f"unknown kernel {name!r}; {_suggestion(name, known)}KERNEL is a name from nn or ops, or file.py:function"
+            f"unknown kernel {name!r}; {_suggestion(name, known)}"
+            "KERNEL is a name from nn or ops, or file.py:function"
         )
     return known[name]
 

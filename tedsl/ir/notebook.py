@@ -21,8 +21,9 @@ def view(title: str, rows: Sequence[Sequence[object]] = (), folds: Mapping[str, 
     ]
     table = f"<table>{''.join(lines)}</table>" if rows else ""
     rest = f"<p>and {len(rows) - len(lines)} more</p>" if len(rows) > len(lines) else ""
+    opening = "<details>" if rows else "<details open>"
     details = "".join(
-        f"<details{'' if rows else ' open'}><summary>{text(name)}</summary><pre>{text(content)}</pre></details>"
+        f"{opening}<summary>{text(name)}</summary><pre>{text(content)}</pre></details>"
         for name, content in (folds or {}).items()
     )
     return f"<div><b><code>{text(title)}</code></b>{table}{rest}{details}</div>"

@@ -112,7 +112,7 @@ def history_chart(trials: Sequence[Trial]) -> Markup | None:
     marks = []
     for number, trial in enumerate(trials, 1):
         choices = ", ".join(f"{name}={value}" for name, value in trial.choices.items()) or "the default"
-        title = tag("title", f"{format_seconds(trial.seconds) if trial.seconds else 'failed'}: {choices}")
+        title = tag("title", f"{format_seconds(trial.seconds) if trial.seconds else trial.status}: {choices}")
         if trial.seconds:
             marks.append(tag("circle.trial", title, cx=x(number), cy=y(trial.seconds), r=3))
         else:

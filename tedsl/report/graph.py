@@ -24,6 +24,8 @@ class Node(NamedTuple):
     group: int | None
     """Which loop nest or launch computes it, from 1."""
     inputs: tuple[int, ...]
+    within: tuple[int, ...]
+    """For an inlined stage, the stored ones that evaluate its formula."""
     formula: str
     location: Location | None
 
@@ -35,7 +37,11 @@ def graph_nodes(schedule: Schedule, args: Sequence[Any], loops: Function) -> lis
     """Return a node for each stage, producers first."""
     stages, groups = schedule.stages, _groups(loops)
     outputs = {schedule[each] for each in args if isinstance(each, Tensor) and isinstance(each.op, LoopOp)}
+    within: dict[Stage, dict[int, None]] = {}
     for stage in reversed(stages):
+        if stage._inlined:
+            hosts = (within.get(each, (each._number,)) for each in schedule._readers(stage))
+            within[stage] = dict.fromkeys(number for each in hosts for number in each)
         # An inlined stage is shown with its first reader.
         readers = [groups[each._number] for each in schedule._readers(stage) if each._number in groups]
         if stage._inlined and readers:
@@ -50,6 +56,7 @@ def graph_nodes(schedule: Schedule, args: Sequence[Any], loops: Function) -> lis
             _role(stage, stage in outputs),
             groups.get(stage._number),
             tuple(dict.fromkeys(schedule._stages[each.op]._number for each in stage.op.input_tensors)),
+            tuple(within.get(stage, ())),
             formula(stage.op),
             stage.origin_op.location,
         )

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import difflib
-import functools
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from tedsl.codegen.lower import lower
@@ -15,6 +14,7 @@ from tedsl.driver.jit import Jitted, jit
 from tedsl.driver.program import Program
 from tedsl.driver.targets import resolve_target
 from tedsl.errors import DTypeError, ShapeError, TargetError
+from tedsl.ir.cached import cached_property
 from tedsl.ir.expr import Expr
 from tedsl.ir.stmt import Function
 from tedsl.lang.tensor import PlaceholderOp, Tensor
@@ -72,11 +72,11 @@ class Inspection:
         inspection.program = program
         return inspection
 
-    @functools.cached_property
+    @cached_property
     def findings(self) -> list[Finding]:
         return self.program.verify() if self.program else verify(self.schedule, self.args, self.target)
 
-    @functools.cached_property
+    @cached_property
     def kernel(self) -> Kernel:
         if self.program:
             return self.program.build()
@@ -94,7 +94,7 @@ class Inspection:
             raise refusal(self.findings)
         return self._compiled[1]
 
-    @functools.cached_property
+    @cached_property
     def _compiled(self) -> tuple[dict[str, Function], str]:
         passes: dict[str, Function] = {}
 
@@ -120,7 +120,7 @@ class Inspection:
     def _refused_late(self) -> bool:
         return any(finding.kind == "divergent-barrier" for finding in self.findings)
 
-    @functools.cached_property
+    @cached_property
     def nodes(self) -> list[Node]:
         return graph_nodes(self.schedule, self.args, self.passes[FIRST_PASS])
 
@@ -159,9 +159,9 @@ class Inspection:
         """Return the generated code: "llvm" or "asm" for a CPU, "cuda" or "ptx" for a GPU."""
         return self.kernel.get_source(kind)
 
-    def work(self, sizes: Mapping[Expr, int] | None = None) -> Work | None:
+    def work(self) -> Work | None:
         """Count the bytes and the operations that the result needs. None means that a size is unknown."""
-        return count_work(self.schedule, self.args, sizes or self._sizes())
+        return count_work(self.schedule, self.args, self.sizes)
 
     def measure(self, seconds: float = 1.0, with_peak: bool = True) -> Measurement:
         """Time the kernel in turns with one that only moves as many bytes, on this machine."""
@@ -171,7 +171,9 @@ class Inspection:
         assert work
         return measure(kernel, self._inputs, work, seconds, with_peak)
 
-    def _sizes(self) -> dict[Expr, int]:
+    @cached_property
+    def sizes(self) -> dict[Expr, int]:
+        """The value of each symbolic size in the arrays that were given."""
         sizes: dict[Expr, int] = {}
         if self._inputs is None or not self.schedule.sizes:
             return sizes
@@ -205,7 +207,8 @@ class Inspection:
 
         # A frame keeps the page's styles and the notebook's apart.
         content = html.escape(self.html(timed=False))
-        return f'<iframe sandbox="allow-scripts" style="width:100%;height:860px;border:0" srcdoc="{content}"></iframe>'
+        style = "width:100%;height:860px;border:0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{content}"></iframe>'
 
     def __repr__(self) -> str:
         return f"<Inspection of {self.name} for {str(self.target)!r}: {len(self.findings)} findings>"

@@ -19,6 +19,9 @@ function light(element) {
   shown = stages;
   for (const each of lit) each.classList.remove("lit");
   lit = stages ? stages.split(" ").flatMap((stage) => byStage.get(stage)) : [];
+  // An inlined stage has no code of its own: its formula stands in that of its readers.
+  const hosts = lit.flatMap((each) => each.dataset.within?.split(" ") ?? []);
+  lit = lit.concat(hosts.flatMap((stage) => byStage.get(stage)).filter((each) => each.closest("#ir, #code")));
   for (const each of lit) each.classList.add("lit");
   for (const pane of all(".pane .scroll")) if (element && !pane.contains(element)) reveal(pane, ".lit");
 }

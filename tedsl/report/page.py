@@ -88,11 +88,18 @@ def _header(inspection: Inspection) -> Markup:
         if count
         else tag("span.chip.good", "verified")
     )
+    sizes = ", ".join(f"{size} = {value}" for size, value in inspection.sizes.items())
     machine = f"sm_{target.arch}" if target.kind == "cuda" else target.cpu
     return tag(
         "header.top",
         tag("div.title", tag("h1", inspection.name), verdict, tag("span.chip", f"{target} · {machine}")),
-        tag("div.signature", map(argument, inputs), tag("span.arrow", "→"), map(argument, outputs)),
+        tag(
+            "div.signature",
+            map(argument, inputs),
+            tag("span.arrow", "→"),
+            map(argument, outputs),
+            sizes and tag("span", f"(figures for {sizes})"),
+        ),
     )
 
 

@@ -130,7 +130,8 @@ def _stages_of(function: Function) -> dict[Any, int]:
 
 
 def ir_pane(inspection: Inspection) -> Markup:
-    views, options = [], []
+    views: list[Markup] = []
+    options = []
     before: list[str] = []
     for name, function in inspection.passes.items():
         listed = listing(function)

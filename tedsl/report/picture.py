@@ -1,4 +1,4 @@
-"""Draw the dataflow graph as SVG: layers from top to bottom, and a box around each fused group."""
+"""Draw the dataflow graph as SVG: columns from left to right, and a box around each fused group."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def _extent(boxes: Sequence[_Box]) -> tuple[float, float]:
 def _layered(
     sizes: Mapping[_Item, tuple[float, float]], edges: Sequence[tuple[_Item, _Item]]
 ) -> dict[_Item, _Box]:
-    """Put each item in a column after all its sources, near their height, and a source just before its users."""
+    """Put each item in a column after its sources, near their height; an input, just before its users."""
     graph = networkx.DiGraph()
     graph.add_nodes_from(sizes)
     graph.add_edges_from(edges)
@@ -142,7 +142,8 @@ def _edge(source: _Box, sink: _Box, first: int, second: int) -> Markup:
     # An edge that skips columns bows out, so that it does not hide behind the nodes between.
     bow = min((x2 - x1) / 9, 46.0) * (1 if y1 + y2 >= 2 * min(y1, y2) + 1 else -1) if x2 - x1 > 90 else 0.0
     reach = min(max((x2 - x1) / 2, 10.0), 120.0)
-    path = f"M{x1:.0f},{y1:.0f} C{x1 + reach:.0f},{y1 + bow:.0f} {x2 - reach:.0f},{y2 + bow:.0f} {x2:.0f},{y2:.0f}"
+    points = x1, y1, x1 + reach, y1 + bow, x2 - reach, y2 + bow, x2, y2
+    path = "M{},{} C{},{} {},{} {},{}".format(*map(round, points))
     return tag("path.edge", d=path, data_stage=f"{first} {second}")
 
 
@@ -157,5 +158,6 @@ def _node(node: Node, box: _Box, faulty: bool) -> Markup:
         tag("text.name", name, x=middle, y=box.y + 15),
         tag("text.type", kind, x=middle, y=box.y + 27),
         data_stage=node.number,
+        data_within=" ".join(map(str, node.within)) or None,
         tabindex=0,
     )
