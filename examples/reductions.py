@@ -1,4 +1,4 @@
-"""Schedule reductions for the CPU and for a GPU. The GPU kernels run in the emulator unless --gpu is given."""
+"""Schedule reductions for the CPU and for a GPU. Without --gpu, the CUDA kernels run in the emulator."""
 
 import argparse
 

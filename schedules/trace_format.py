@@ -34,15 +34,15 @@ def parse(text: str | bytes) -> tuple[int, tuple[dict[str, Any], ...]]:
     if len(text) > MOST_BYTES:
         _refuse(f"it is longer than the limit of {MOST_BYTES // 2**20} MiB")
     try:
-        data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, parse_float=_number)
     except (ValueError, RecursionError) as error:
         _refuse(f"it is not JSON ({error}); save it again with trace.save")
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         _refuse(f'it lacks "format": "{FORMAT}"; save it again with trace.save')
-    if type(data.get("version")) is not int or data["version"] != VERSION:
-        _refuse(
-            f"it has version {data.get('version')!r}, and this tedsl reads version {VERSION}; upgrade tedsl"
-        )
+    if not _is_count(data.get("version")):
+        _refuse('it needs a whole number "version"')
+    if data["version"] != VERSION:
+        _refuse(f"it has version {data['version']}, and this tedsl reads version {VERSION}; upgrade tedsl")
     if not _is_count(data.get("stages")) or not isinstance(data.get("steps"), list):
         _refuse('it needs a number "stages" and a list "steps"')
     steps = data["steps"]
@@ -50,6 +50,11 @@ def parse(text: str | bytes) -> tuple[int, tuple[dict[str, Any], ...]]:
         if not _is_step(step, steps, number):
             _refuse(f"step {number} is not a call of a primitive: {json.dumps(step)[:200]}")
     return data["stages"], tuple(steps)
+
+
+def _number(text: str) -> int | float:
+    """Some tools write every number with a point."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def _is_count(value: Any) -> bool:

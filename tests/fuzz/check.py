@@ -1,5 +1,6 @@
 """Build a script's schedule, run it between guard pages, and compare it with the evaluator."""
 
+import re
 import traceback
 import warnings
 from typing import NamedTuple
@@ -32,7 +33,13 @@ class Verdict(NamedTuple):
         return self.kind not in FINE
 
 
-FINE = ("agreed", "reported the bad index", "refused by lowering", "refused by the verifier")
+FINE = (
+    "agreed",
+    "reported the bad index",
+    "refused by lowering",
+    "refused by the verifier",
+    "too large to launch",
+)
 
 
 class Disagreement(Exception):
@@ -116,6 +123,10 @@ def _run(script, kernel):
     except te.BoundsError as error:
         if expected is not None:
             raise Disagreement("a good index was reported", str(error)) from None
+    except te.ShapeError as error:
+        if script.from_template or not re.search("cannot run with .* the limit is", str(error)):
+            raise
+        return FINE[4]
     else:
         if expected is None:
             raise Disagreement("a bad index was not reported")

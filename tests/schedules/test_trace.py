@@ -69,7 +69,8 @@ def test_the_first_version_of_the_format_still_replays():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_trace_that_an_editor_saved_again_is_the_same_trace(encoding, tmp_path):
-    text = json.dumps(json.loads(SAMPLE.read_text()), indent="\t", sort_keys=True).replace("\n", "\r\n")
+    data = json.loads(SAMPLE.read_text(), parse_int=float)
+    text = json.dumps(data, indent="\t", sort_keys=True).replace("\n", "\r\n")
     (tmp_path / "edited.json").write_bytes(text.encode(encoding))
     assert te.Trace.load(tmp_path / "edited.json") == te.Trace.load(SAMPLE)
 
