@@ -140,7 +140,7 @@ class Session:
     def _format(self) -> finals.Format:
         """With only a count of trials for a budget, the finals get a share of what the search took."""
         whole = (
-            self._budget.seconds if math.isfinite(self._budget.seconds) else max(2 * self._budget.elapsed, 10)
+            self._budget.seconds if math.isfinite(self._budget.seconds) else max(2 * self._budget.elapsed, 5)
         )
         return finals.fitting_format(_SHARE_OF_FINALS * whole, self._build_seconds, self._default_seconds)
 

@@ -188,6 +188,10 @@ class Driver:
         require(narrow(ordinal) < len(self.ARCHS), INVALID_VALUE)
         put_int(result, ordinal)
 
+    def cuDeviceGetName(self, result, length, device):
+        name = b"Emulated sm_%d\0" % self.ARCHS[narrow(device)]
+        ctypes.memmove(result, name, min(len(name), narrow(length)))
+
     def cuDeviceGetAttribute(self, result, attribute, device):
         from cuda.bindings.driver import CUdevice_attribute
 
