@@ -1,0 +1,61 @@
+"""The public names and signatures are promised. ``public_surface.txt`` lists them.
+
+After adding a name, or an optional parameter, run this file to write the list again. A line that would
+vanish or change in any other way breaks somebody's program.
+"""
+
+import dataclasses
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+LIST = Path(__file__).with_name("public_surface.txt")
+MODULES = ["", ".tag", ".ops", ".nn", ".testing", ".torch", ".onnx", ".report"]
+
+
+def parameters(function):
+    signature = inspect.signature(function)
+    plain = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    text = str(signature.replace(parameters=plain, return_annotation=signature.empty))
+    return re.sub(r"<object object at \w+>", "...", text)
+
+
+def members(kind):
+    own = [base for base in kind.__mro__ if base.__module__.startswith("tedsl")]
+    names = {name for base in own for name in vars(base)}
+    names |= {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    return sorted(name for name in names if not name.startswith("_"))
+
+
+def describe(name, value):
+    if inspect.isclass(value):
+        bases = [base.__name__ for base in value.__mro__[1:-3]] if issubclass(value, Exception) else []
+        # Users construct PyTorch modules; the other classes come from functions.
+        built = hasattr(value, "forward")
+        yield f"class {name}{parameters(value) if built else ''}{f' < {bases}' if bases else ''}"
+        for member in members(value):
+            yield from describe(f"{name}.{member}", getattr(value, member, None))
+    elif callable(value):
+        yield name + parameters(value)
+    else:
+        yield name
+
+
+def surface():
+    for suffix in MODULES:
+        module = (
+            importlib.import_module("tedsl").tag
+            if suffix == ".tag"
+            else importlib.import_module("tedsl" + suffix)
+        )
+        for name in sorted(module.__all__):
+            yield from describe(f"tedsl{suffix}.{name}", getattr(module, name))
+
+
+def test_the_public_names_and_signatures_are_the_listed_ones():
+    assert list(surface()) == LIST.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    LIST.write_text("\n".join(surface()) + "\n")
