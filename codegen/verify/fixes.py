@@ -7,7 +7,6 @@ lowered and checked again, so the lines that a user sees are known to run and to
 from __future__ import annotations
 
 import collections
-import functools
 import itertools
 import json
 import warnings
@@ -31,8 +30,8 @@ Edit = Callable[[Script], Any]
 Remedy = tuple[str, Edit]
 
 _THREADS = 256
-_MOST_TRIED = 8
-"""Defects past this many get a remedy that runs, without the cost of lowering it."""
+_MOST_TRIED, _STAGES_TRIED = 8, 800
+"""Defects past this many, or past this many stages lowered, get a remedy that runs, without the cost of lowering it."""
 
 
 def suggest_fixes(
@@ -68,7 +67,7 @@ def suggest_fixes(
         if defect.kind == "out-of-bounds" or not defect.origin:
             fixes.append(Fix(""))
             continue
-        tried = lower_again is not None and position < _MOST_TRIED
+        tried = lower_again is not None and position < min(_MOST_TRIED, _STAGES_TRIED // len(stages) + 1)
         for advice, edit in _remedies(defect, stages[defect.origin.stage], target):
             script = Script(copy() if tried else shared)
             try:
@@ -205,9 +204,10 @@ def _free_loops(script: Script, stage: Stage, kinds: Sequence[str]) -> list[Axis
     return run[:held]
 
 
-def _bind_elements(script: Script, stage: Stage, reducing: bool = False) -> None:
+def _bind_elements(script: Script, stage: Stage) -> None:
     """One thread for each element. A reduction to a single number gets one block."""
     scatters = isinstance(stage.op, ScatterOp)
+    reducing = not scatters and all(axis.kind == "reduce" for axis in stage.leaf_iter_vars)
     axes = _free_loops(script, stage, ["reduce"] if reducing else ["spatial", *["reduce"] * scatters])
     axis = script.call(stage, "fuse", *axes, into="fused") if len(axes) > 1 else axes[0]
     into = "step, thread" if reducing else "block, thread"
@@ -217,12 +217,18 @@ def _bind_elements(script: Script, stage: Stage, reducing: bool = False) -> None
     script.call(stage, "bind", thread, thread_axis("threadIdx.x"))
 
 
-def _bind_blocks(script: Script, stage: Stage) -> None:
-    script.call(stage, "bind", _free_loops(script, stage, ["spatial"])[0], thread_axis("blockIdx.x"))
+def _bind_outermost(script: Script, stage: Stage) -> None:
+    """Take the first loop as it is, whatever its mark and whoever shares it."""
+    if not stage.leaf_iter_vars:
+        raise ScheduleError("no such loop")
+    axis = stage.leaf_iter_vars[0]
+    if axis in stage._kinds:
+        script.call(stage, "serial", axis)
+    script.call(stage, "bind", axis, thread_axis("threadIdx.x" if axis.kind == "reduce" else "blockIdx.x"))
 
 
 def _bind_once(script: Script, stage: Stage) -> None:
     script.call(stage, "bind", script.call(stage, "fuse", into="once"), thread_axis("blockIdx.x"))
 
 
-_BINDINGS = (_bind_elements, _bind_blocks, functools.partial(_bind_elements, reducing=True), _bind_once)
+_BINDINGS = (_bind_elements, _bind_outermost, _bind_once)

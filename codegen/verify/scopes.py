@@ -22,11 +22,14 @@ def check_lifetimes(survey: Survey) -> Iterator[Defect]:
         if buffer.scope == "global":
             continue
         writer = first.setdefault(buffer, access)
-        home = survey.home(buffer)
-        # On the host, a stage's own scratch and a buffer inside a loop are put right by binding the loop.
-        left_host = (
-            not home.loops and writer.spot.origin != access.spot.origin and not writer.spot.place.launch
+        # On the host, what stays within one loop nest is put right by binding that nest.
+        nests = writer.spot.place.loops[:1], access.spot.place.loops[:1]
+        together = (
+            writer.spot.origin == access.spot.origin
+            or survey.home(buffer).loops
+            or nests[0] == nests[1] != ()
         )
+        left_host = not writer.spot.place.launch and not together
         if left_host or writer.spot.place.launch is not access.spot.place.launch:
             message = (
                 f"{buffer.name!r} is in {buffer.scope} memory, which lasts for one launch, "

@@ -21,6 +21,7 @@ Extent: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Extent, ...]
 
 _serials = itertools.count()
+_LONGEST_FORMULA = 400
 
 IN_FORMULA = contextvars.ContextVar("IN_FORMULA", default=False)
 """Whether a compute's function is running. There ``x[-1]`` is out of bounds; elsewhere it is NumPy's."""
@@ -344,13 +345,23 @@ class Tensor:
 
 
 def formula(op: Operation) -> str:
-    """Return an operation's definition, on one line."""
+    """Return an operation's definition on one line, in which no two axes have the same name."""
+    from tedsl.ir.names import Names
+    from tedsl.ir.printer import Printer
+
+    axes = Names(())
+    printer = Printer(lambda each: axes.of(each, each.name) if isinstance(each, Axis) else each.name)
+
+    def listed(values: Sequence[Expr]) -> str:
+        return ", ".join(printer.text(value, _LONGEST_FORMULA) for value in values) or "()"
+
     match op:
         case ComputeOp():
-            values = op.body[:1] if op.reduction is not None else op.body
-            return f"{op.name}[{', '.join(map(str, op.axis)) or '()'}] = {', '.join(map(str, values))}"
+            return (
+                f"{op.name}[{listed(op.axis)}] = {listed(op.body if op.reduction is None else op.body[:1])}"
+            )
         case ScatterOp():
-            return f"{op.name}[{', '.join(map(str, op.indices)) or '()'}] += {op.value}"
+            return f"{op.name}[{listed(op.indices)}] += {listed((op.value,))}"
         case ScanOp():
             parts = (", ".join(each.name for each in group) for group in (op.init, op.update))
             return "{} = scan(init=[{}], update=[{}])".format(op.name, *parts)

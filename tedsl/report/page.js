@@ -27,7 +27,8 @@ function light(element) {
 }
 
 function reveal(pane, selector) {
-  const lines = all(`.view:not([hidden]) ${selector}`, pane);
+  // A stage's buffer is often allocated far from the loops that fill it.
+  const lines = all(`.view:not([hidden]) ${selector}`, pane).filter((line) => !line.textContent.includes("= allocate("));
   const visible = (line) => line.offsetTop >= pane.scrollTop && line.offsetTop < pane.scrollTop + pane.clientHeight - 20;
   if (lines.length && !lines.some(visible)) pane.scrollTop = lines[0].offsetTop - 40;
 }

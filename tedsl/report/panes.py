@@ -21,6 +21,8 @@ from tedsl.report.markup import Markup, escaped, tag
 from tedsl.report.terminal import LEXERS
 
 _MOST_LINES = 4000
+_MOST_EXACT = 1000
+"""Past this many lines, matching skips the commonest ones, or it would take quadratic time."""
 _CONTEXT_BEFORE, _CONTEXT_AFTER = 2, 1
 _STAGE_COMMENT = re.compile(r"\s*(?:;|//) stage (\d+): ")
 _CLASSES = (
@@ -139,7 +141,9 @@ def ir_pane(inspection: Inspection) -> Markup:
         if lines == before:
             options.append(tag("option", f"{name} (no change)", value=len(views) - 1, disabled=""))
             continue
-        blocks = difflib.SequenceMatcher(None, _bare(before), _bare(lines), False).get_matching_blocks()
+        blocks = difflib.SequenceMatcher(
+            None, _bare(before), _bare(lines), len(lines) > _MOST_EXACT
+        ).get_matching_blocks()
         kept = {block.b + k for block in blocks for k in range(block.size)}
         changed = frozenset(range(min(len(lines), _MOST_LINES))) - kept if before else frozenset()
         notes = _finding_notes(inspection) if name == (list(inspection.passes)[-1]) else None

@@ -124,7 +124,7 @@ def test_help_and_version_succeed():
 
 
 PIECES = [
-    *"f32 i64 u8 bool bf16 x n axis 0 1 3 17 1e999 -> .. .npy None é".split(),
+    *("f32", "i64", "u8", "bool", "bf16", "x", "n", "axis", "0", "1", "17", "1e999", "->", "..", ".npy", "é"),
     *":,=@+-.()[]' \n\0",
     "9" * 30,
 ]

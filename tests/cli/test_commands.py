@@ -63,7 +63,7 @@ def test_named_values_are_options_sizes_and_arrays():
     line = "show nll_loss f32:n,c i64:n c=7 --ir weights=f32:c reduction=none"
     assert "predictions: float32[n, 7], targets: int64[n], weights: float32[7], " in tedsl(line).out
     assert "factor: float64" in tedsl("show kernels.py:scaled f64:3 factor=2.5 flip=true --ir").out
-    assert "] * x[" in tedsl("show kernels.py:branching f32:n power=2.0 --ir").out
+    assert "multiply: float32[n]" in tedsl("show kernels.py:branching f32:n power=2.0 --ir").out
 
 
 def test_gradients_go_to_the_chosen_arguments_and_a_result_with_axes_gets_a_head():

@@ -40,6 +40,15 @@ def test_the_diffs_of_the_passes_lead_from_the_first_loops_to_the_last():
     assert "exp(" in seen.ir() and "exp(" not in seen.ir("last")
 
 
+def test_a_formula_tells_apart_axes_of_one_name():
+    x, across = te.placeholder((3, 4), name="x"), te.reduce_axis((0, 3), name="i")
+    y = te.compute((4,), lambda i: te.sum(x[across, i], axis=across), name="y")
+    assert (
+        report.inspect(te.create_schedule(y.op), [x, y]).nodes[-1].formula
+        == "y[i] = sum(x[i_1, i], axis=[i_1])"
+    )
+
+
 def test_a_refused_schedule_shows_its_loops_and_findings_but_no_code():
     x = te.placeholder((4,))
     y = x + 1

@@ -94,16 +94,46 @@ def test_a_schedule_for_the_cpu_is_mended_for_the_gpu_with_no_finding_for_its_in
     np.testing.assert_allclose(te.build(pasted(s, [finding]), [x, y], EMULATED)(values), expected, rtol=1e-5)
 
 
+def test_stages_that_share_a_vector_loop_are_bound_together():
+    s, x, y, z, values = two_stages((4, 1))
+    s[z].vectorize(z.op.axis[0])
+    s[y].compute_with(s[z], z.op.axis[0])
+    s[y].set_scope("local")
+    np.testing.assert_array_equal(mend(s, [x, z], "unbound")[1](values), values * 2 + 1)
+
+
+def test_a_tiled_matrix_product_with_cooperative_fetching_passes():
+    a, b = te.placeholder((70, 45), name="a"), te.placeholder((45, 50), name="b")
+    k = te.reduce_axis((0, 45), name="k")
+    c = te.compute((70, 50), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k), name="c")
+    s = te.create_schedule(c.op)
+    tiles = [s.cache_read(each, "shared", [c]) for each in (a, b)]
+    own = s.cache_write(c, "local")
+    by, bx, rows, columns = s[c].tile(*c.op.axis, 16, 16)
+    ty, tx, _, _ = s[c].tile(rows, columns, 2, 2)
+    bind(s[c], by=by, bx=bx, ty=ty, tx=tx)
+    s[own].compute_at(s[c], tx)
+    step, inner = s[own].split(s[own].op.reduce_axis[0], factor=8)
+    s[own].reorder(step, inner, *s[own].op.axis)
+    for tile in tiles:
+        s[tile].compute_at(s[own], step)
+        ty, tx = (s[tile].split(axis, nparts=8)[0] for axis in s[tile].op.axis)
+        bind(s[tile], ty=ty, tx=tx)
+    left, right = RANDOM.random((70, 45), np.float32), RANDOM.random((45, 50), np.float32)
+    np.testing.assert_allclose(te.build(s, [a, b, c], EMULATED)(left, right), left @ right, rtol=1e-5)
+
+
 def test_a_finding_reads_as_the_cause_the_users_line_the_loops_and_the_fix():
-    logits = te.placeholder((te.var("n"), 4), name="logits")
+    n = te.var("n")
+    logits = te.placeholder((n, 4), name="logits")
     line = inspect.currentframe().f_lineno + 1
-    first = te.compute(logits.shape[:1], lambda i: -logits[i, 0], name="first")
+    first = te.compute((n,), lambda i: -logits[i, 0], name="first")
     with pytest.raises(te.VerificationError) as refusal:
         te.build(te.create_schedule(first.op), [logits, first], target="cuda")
     assert str(refusal.value).splitlines() == [
         "'first' would run on the host, but 'logits' is in GPU memory",
         "",
-        f'  test_schedules.py:{line}   first = te.compute(logits.shape[:1], lambda i: -logits[i, 0], name="first")',
+        f'  test_schedules.py:{line}   first = te.compute((n,), lambda i: -logits[i, 0], name="first")',
         "",
         "    for i in range(n):    <- bound to no block or thread",
         "        first[i] = -logits[i, 0]",
@@ -137,7 +167,7 @@ def test_a_long_chain_gives_every_finding_a_fix_and_a_short_error():
 
 
 def test_a_bound_loop_is_refused_for_a_cpu_but_can_still_be_printed():
-    s, x, y, z, values = two_stages((4, 6))
+    s, x, _, z, values = two_stages((4, 6))
     bind(s[z], bx=z.op.axis[0], tx=z.op.axis[1])
     assert "threadIdx.x" in str(te.lower(s, [x, z]))
     _, kernel = mend(s, [x, z], "gpu-loop", "llvm")
