@@ -49,7 +49,7 @@ def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, ta
                 if isinstance(key, Loop)
                 else codes[key].core
             )
-            first = [each.before.get(level, ()) for each, level in own]
+            first: list[Sequence[Stmt]] = [each.before.get(level, ()) for each, level in own]
             if on_host:
                 first = [_launched(part, unit[-1]) for part in first if part]
             code = (

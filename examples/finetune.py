@@ -1,7 +1,7 @@
 """Fine-tune distilgpt2 with PyTorch's loss, with tedsl's, and with tedsl's fused output layer and loss.
 
 pip install torch transformers
-python examples/finetune.py [--steps 20] [--tokens 512] [--small]
+python examples/finetune.py [--steps 20] [--tokens 256] [--small]
 """
 
 import argparse
@@ -49,7 +49,7 @@ def train(name, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--tokens", type=int, default=512, help="in each step; at most 1024")
+    parser.add_argument("--tokens", type=int, default=256, help="in each step; at most 1024")
     parser.add_argument(
         "--small", action="store_true", help="use a tiny untrained model, and download nothing"
     )

@@ -9,7 +9,7 @@ MODEL = "distilbert/distilgpt2"
 
 
 def load(small):
-    """Return a model and a long run of tokens. A small one is untrained, reads bytes, and needs no download."""
+    """Return a model and many tokens. A small one is untrained, reads bytes, and needs no download."""
     text = "\n".join(pydoc_data.topics.topics.values())  # Python's language reference.
     torch.manual_seed(0)
     transformers.logging.set_verbosity_error()

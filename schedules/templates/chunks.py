@@ -27,7 +27,8 @@ from tedsl.schedules.templates.request import Request
 
 _MANY_ROWS = 2**15
 """What a symbolic number of rows is taken to be: to chunk a few costs little, and not to chunk many, much."""
-_MOST_STEPS = 64
+_STEPS = (0, 1, 2, 4, 8, 16, 32, 64)
+"""The sizes of a chunk that a tuner may try, in steps of the budget. With 0 there are no chunks."""
 
 
 class Budget(NamedTuple):
@@ -147,15 +148,20 @@ def _find(request: Request, budget: Budget) -> list[tuple[dict[Node, Axis], int]
     order, found = Order(nodes), []
     seeds = [node for node in nodes if node in free and contraction_operands(node.stage)]
     for seed in sorted(seeds, key=lambda node: -volume(node.spatial)):
-        for axis in moving(seed.spatial):
-            rows = _members(seed, axis, nodes, free) if seed in free else {}
-            if not rows or _is_exposed(seed, rows) or len(order.between(list(rows))) > len(rows):
-                continue
-            if size := _chunk_size(seed, rows, request, budget):
-                found.append((rows, size))
-                free.difference_update(rows)
-                order.merge(list(rows))
-            break
+        axes = [axis for axis in moving(seed.spatial) if seed in free and _count(axis) > budget.step]
+        plans = [
+            (rows, _chunk_size(seed, rows, budget))
+            for rows in (_members(seed, axis, nodes, free) for axis in axes)
+            if not _is_exposed(seed, rows) and len(order.between(list(rows))) == len(rows)
+        ]
+        if not plans:
+            continue
+        rows, size = max(plans, key=lambda plan: plan[1] > 0)
+        options = [each for steps in _STEPS if (each := steps * budget.step) < _count(rows[seed])]
+        if size := request.choices.pick(f"stage{seed.number}.chunk", options, size):
+            found.append((rows, size))
+            free.difference_update(rows)
+            order.merge(list(rows))
     return found
 
 
@@ -195,26 +201,26 @@ def _is_exposed(node: Node, rows: Collection[Node]) -> bool:
     return node.is_output or any(reader not in rows for reader in node.readers)
 
 
-def _chunk_size(seed: Node, rows: dict[Node, Axis], request: Request, budget: Budget) -> int:
+def _chunk_size(seed: Node, rows: dict[Node, Axis], budget: Budget) -> int:
     """Return how many rows to take at a time, or 0 if all of them fit."""
-    axis = rows[seed]
     held = [node for node in rows if not _is_exposed(node, rows) and _is_held(node, rows)]
     row_bytes = sum(
         volume(each for each in node.spatial if each is not rows[node]) * byte_size(working_dtype(dtype))
         for node in held
         for dtype in node.stage.op.dtypes
     )
-    count = estimate(axis.extent) if is_constant([axis]) else _MANY_ROWS
+    count = _count(rows[seed])
     fitting = budget.bytes // max(row_bytes, 1)
-    size = min(max(fitting, budget.least_rows) // budget.step, _MOST_STEPS) * budget.step
+    size = min(max(fitting, budget.least_rows) // budget.step, _STEPS[-1]) * budget.step
     if not all(is_constant(each for each in node.spatial if each is not rows[node]) for node in held):
         size = min(size, 2 * budget.least_rows)
     elif count <= fitting:
-        size = 0
-    options = [each for steps in (0, 1, 2, 4, 8, 16, 32) if (each := steps * budget.step) < count]
-    if len(options) < 2:
         return 0
-    return request.choices.pick(f"stage{seed.number}.chunk", options, size if size < count else 0)
+    return size if size < count else 0
+
+
+def _count(axis: Axis) -> int:
+    return estimate(axis.extent) if is_constant([axis]) else _MANY_ROWS
 
 
 def _is_held(node: Node, rows: Collection[Node]) -> bool:

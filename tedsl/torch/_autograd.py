@@ -20,7 +20,7 @@ def apply(
     if not wanted and eager:
         return launch(formula.kernel, inputs)
     if not wanted or not _can_fuse([inputs[k] for k in wanted], layout):
-        return Evaluate.apply(formula, *inputs)  # type: ignore[no-any-return]
+        return Evaluate.apply(formula, *inputs)
     overwrites = overwrites and eager and wanted[0] == 0 and inputs[0].is_contiguous()
     loss = Loss.apply(formula, wanted, overwrites, *inputs)
     if overwrites:

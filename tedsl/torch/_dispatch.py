@@ -99,7 +99,7 @@ def _one_by_one(info: Any, axes: Any, formula: str, tensors: Sequence[Any], scal
 
 def layout_of(formula: Formula, inputs: Sequence[Any]) -> Layout:
     """Check a call and return its layout. A tracer's symbolic sizes stay so, if the function allows."""
-    described = [each if type(each) is float else (each.shape, each.dtype) for each in inputs]
+    described: list[Any] = [each if type(each) is float else (each.shape, each.dtype) for each in inputs]
     try:
         return formula.layout(*described)
     except TypeError:  # A symbolic size has no hash.

@@ -80,7 +80,7 @@ def is_autocast(tensor: torch.Tensor) -> bool:
     )
 
 
-def _constant_floats(name: str, key: int | str) -> Callable[[float], bool]:
+def _constant_floats(name: str, key: Any) -> Callable[[float], bool]:
     """In the library's losses, whole numbers such as 0 and 2 are constants: they select cheaper formulas."""
     if name not in _STATIC:
         return float.is_integer

@@ -156,7 +156,7 @@ def test_an_operator_is_its_function_inside_tedsl():
 
 
 def test_op_refuses_what_it_cannot_run():
-    with pytest.raises(te.DTypeError, match="needs a torch.Tensor"):
+    with pytest.raises(te.DTypeError, match=r"needs a torch\.Tensor"):
         T.op(ops.exp)(1.0)
     with pytest.raises(te.DTypeError, match="must return tedsl tensors"):
         T.op(lambda x: None)(X)

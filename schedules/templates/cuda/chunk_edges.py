@@ -16,7 +16,7 @@ _LEAST_DEPTH = 256
 
 
 def deal_depth(node: Node, chunks: Chunks, request: Request) -> bool:
-    """Cut a deep sum in pieces if a chunk's tiles are too few to fill the GPU, and say whether that was done."""
+    """Cut a deep sum in pieces if a chunk's tiles are too few to fill the GPU, and say whether it was."""
     part, found = chunks.parts.get(node.stage), find_contraction(node)
     if part is None or part.shared or found is None or not is_constant([found.depth]):
         return False

@@ -78,6 +78,10 @@ LOSSES = {
         lambda h, w, t, b: ops.mean(ops.tanh(h @ w.T - b) ** 2),
         lambda h, w, t, b: torch.mean(torch.tanh(h @ w.T - b) ** 2),
     ),
+    "a batch of sequences": (
+        lambda h, w, t, b: ops.sum(ops.logsumexp(ops.stack([h, ops.tanh(h)]) @ w.T + b, 2)),
+        lambda h, w, t, b: torch.sum(torch.logsumexp(torch.stack([h, h.tanh()]) @ w.T + b, 2)),
+    ),
     "two products": (
         lambda *args: distillation(ops, ops.log_softmax, *args),
         lambda *args: distillation(torch, torch.log_softmax, *args),
@@ -85,8 +89,14 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(
+    "name, target",
+    [
+        pytest.param(name, target, marks=() if target == "llvm" or name == "library" else pytest.mark.slow)
+        for name in LOSSES
+        for target in TARGETS
+    ],
+)
 def test_a_loss_of_a_product_and_its_gradients_are_the_same_in_chunks(name, target):
     ours, theirs = LOSSES[name]
     arrays = layer(rows=77 if target == "llvm" else 141)
