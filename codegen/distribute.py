@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tedsl.codegen.buffers import Relocation, relocate
 from tedsl.ir import polynomial as poly
-from tedsl.ir.expr import Const, Expr, Has
+from tedsl.ir.expr import Const, Expr, Has, Load
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Allocate, Body, Buffer, For, Function, If, Store, expressions
@@ -76,10 +76,8 @@ def _walks(
     buffer: Buffer, body: Body, facts: Facts, loops: Mapping[Expr, For]
 ) -> Iterator[tuple[Indices, _Walk | None]]:
     for statement in body:
-        for access in (
-            *loads(expressions(statement)),
-            *([statement] if isinstance(statement, Store) else []),
-        ):
+        stores: list[Load | Store] = [statement] if isinstance(statement, Store) else []
+        for access in stores + list(loads(expressions(statement))):
             if access.buffer is buffer:
                 yield access.indices, _walk(simplify(buffer.offset(access.indices), facts), loops)
         match statement:

@@ -69,7 +69,8 @@ def _reading(reader: Stage, tensor: Tensor) -> tuple[Expr, ...]:
     """Return the reader's expressions, with inlined stages written in if they read ``tensor``."""
     if not isinstance(reader.op, LoopOp):
         return ()
-    stages, pending, inlined = reader._schedule._stages, [reader], set()
+    stages, pending = reader._schedule._stages, [reader]
+    inlined: set[Stage] = set()
     while pending:
         fresh = {
             each for read in pending.pop().op.reads if (each := stages[read.tensor.op])._inlined

@@ -57,14 +57,16 @@ class Operators:
                 exact = operands[0].to(VALUE_TYPES[value.dtype])
                 return unknown(self.call(f"bits_as<{VALUE_TYPES[dtype]}>", exact), dtype)
             case Call(function) if function == SHUFFLE:
-                value, bits, mask = operands
-                lanes = f"{mask.low:#x}" if mask.low == mask.high else mask.text
-                narrow = node.dtype not in FLOATS and BITS[node.dtype] < 32
-                moved = self.call("__shfl_xor_sync", lanes, value.to(INT) if narrow else value, bits)
-                return unknown(f"({value.ctype}){moved}" if narrow else moved, node.dtype, PREFIX)
+                return self._shuffle(node.dtype, *operands)
             case Call(function):
                 return self._function(function, node.dtype, operands)
         raise TypeError(f"{type(node).__name__} has no meaning in a CUDA kernel")
+
+    def _shuffle(self, dtype: str, value: Term, bits: Term, mask: Term) -> Term:
+        lanes = f"{mask.low:#x}" if mask.low == mask.high else mask.text
+        narrow = dtype not in FLOATS and BITS[dtype] < 32
+        moved = self.call("__shfl_xor_sync", lanes, value.to(INT) if narrow else value, bits)
+        return unknown(f"({value.ctype}){moved}" if narrow else moved, dtype, PREFIX)
 
     def _binary(self, operator: str, dtype: str, a: Term, b: Term) -> Term:
         if operator in COMPARISONS or dtype == BOOL:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from tedsl.codegen.cuda.launches import CLUSTER_TAG, THREAD_TAGS, launch_extents, map_kernels
+from tedsl.codegen.cuda.passes.single_writer import tested_tags
 from tedsl.ir import fold
-from tedsl.ir.expr import ONE, TRUE, Expr
+from tedsl.ir.expr import ONE, TRUE, Expr, Load, Var
 from tedsl.ir.stmt import (
-    THREAD_INDICES,
     Allocate,
     Barrier,
     Body,
@@ -35,21 +35,41 @@ class _Access(NamedTuple):
     """``owners`` says, for each tag, which loop or test picks the thread. With none, every thread acts."""
 
     buffer: Buffer
-    kind: Literal["read", "plain", "stream", "add"]
+    indices: tuple[Expr, ...]
+    kind: str
+    """The mode of a store, or else the word read."""
     owners: Mapping[str, Expr]
     settled: bool = False
     """Whether a block's barrier has followed, so that only other blocks can still collide with it."""
+    carrier: Var | None = None
+    """The loop in whose previous iteration it was made, with ``around`` the owners outside that loop."""
+    around: frozenset[Expr] = frozenset()
+
+    def has_same_thread(self, later: _Access, tag: str) -> bool:
+        """Whether ``later`` can meet this access's elements only in the same thread along ``tag``.
+
+        Lowering lets no value pass between the iterations of a loop that two accesses share. A scan may
+        pass one from step to step, though, so across steps the indices must agree as well.
+        """
+        owner = self.owners.get(tag)
+        if owner is None or owner is not later.owners.get(tag):
+            return False
+        passes_value = self.carrier is not None and "read" in (self.kind, later.kind)
+        if not passes_value or owner in self.around or not isinstance(owner, Var):
+            return True
+        pairs = zip(self.indices, later.indices, strict=True)
+        chosen = [(a, b) for a, b in pairs if owner in a.free or owner in b.free]
+        return all(a is b and self.carrier not in a.free for a, b in chosen)
 
 
 def insert_barriers(function: Function, target: Target) -> Function:
     """Separate two accesses to a buffer, one of them a write, unless each element stays with one thread.
 
-    It does stay when the same bound loops enclose both, since lowering lets no value pass between the
-    iterations of a loop that stages share. A barrier stands as far out as it can, and dependences that
-    a loop carries get one too. Needs ``choose_writers``.
+    A barrier stands as far out as it can, and dependences that a loop carries get one too. Needs
+    ``choose_writers``.
     """
     aliases = dict(function.overwrites)
-    return map_kernels(function, lambda kernel: _Kernel(kernel, aliases).place(kernel.body, (), [])[0])
+    return map_kernels(function, lambda kernel: _Kernel(kernel, aliases).place(kernel.body, ())[0])
 
 
 class _Kernel:
@@ -58,91 +78,94 @@ class _Kernel:
         self.tags = {tag for tag, extent in launch_extents(kernel).items() if extent is not ONE}
         stored = {each.buffer for each in statements(kernel.body) if isinstance(each, Store)}
         self.written = {aliases.get(buffer, buffer) for buffer in stored if buffer.scope != "local"}
-        self.born: dict[Buffer, Path] = {}
+        self.born: dict[Buffer, int] = {}
 
-    def place(self, body: Body, path: Path, pending: list[_Access]) -> tuple[Body, list[_Access]]:
+    def place(self, body: Body, path: Path) -> tuple[Body, list[_Access]]:
         """Return ``body`` with barriers, and the accesses that no barrier has followed by its end."""
         result: list[Stmt] = []
+        pending: list[_Access] = []
         for statement in body:
-            if level := self._needed(pending, list(self._exposed((statement,), path))):
+            left: list[_Access] = []
+            if isinstance(statement, For):
+                statement, left = self._loop(statement, path)
+            exposed = list(self._exposed((statement,), path))
+            if level := self._needed(pending, exposed):
                 result.append(Barrier(level))
                 pending = self._past(pending, level)
-            match statement:
-                case For():
-                    statement, inner = self._loop(statement, path)
-                    pending = inner + self._passed(statement, pending)
-                case _:
-                    pending = pending + list(self._exposed((statement,), path))
             result.append(statement)
+            pending = self._survivors(pending, statement) + (left if isinstance(statement, For) else exposed)
         return tuple(result), pending
 
     def _loop(self, loop: For, path: Path) -> tuple[For, list[_Access]]:
         inside = (*path, (loop.thread, loop.variable)) if loop.thread else path
-        body, pending = self.place(loop.body, inside, [])
-        if not loop.thread:
-            # Storage that each iteration allocates anew may be divided differently in the next.
-            fresh = {each.buffer for each in statements(body) if isinstance(each, Allocate)}
-            carried = [each._replace(owners={}) if each.buffer in fresh else each for each in pending]
-            for position, statement in enumerate(body):
-                if isinstance(statement, Barrier):
-                    carried = self._past(carried, statement.level)
-                elif level := self._needed(carried, list(self._exposed((statement,), inside))):
-                    if level == "cluster" or CLUSTER_TAG in self.tags:
-                        position, level = 0, "cluster"
-                    body = (*body[:position], Barrier(level), *body[position:])
-                    break
-        return replace(loop, body=body), pending
+        body, pending = self.place(loop.body, inside)
+        # Storage that each iteration allocates anew may be divided differently in the next.
+        fresh = {each.buffer for each in statements(body) if isinstance(each, Allocate)}
+        around = frozenset(owner for _, owner in path)
+        carried = [
+            each._replace(
+                owners={} if each.buffer in fresh else each.owners, carrier=loop.variable, around=around
+            )
+            for each in (() if loop.thread else pending)
+        ]
+        placed: list[Stmt] = []
+        for statement in body:
+            if carried and (level := self._needed(carried, list(self._exposed((statement,), inside)))):
+                placed.append(Barrier(level))
+                carried = self._past(carried, level)
+            placed.append(statement)
+            carried = self._survivors(carried, statement)
+        return replace(loop, body=tuple(placed)), pending
 
-    def _passed(self, loop: For, pending: list[_Access]) -> list[_Access]:
-        """Return what is left of earlier accesses after a loop, whose barriers count if it surely runs."""
-        if (loop.end > loop.begin) is TRUE:
-            for statement in loop.body:
-                if isinstance(statement, Barrier):
-                    pending = self._past(pending, statement.level)
+    def _survivors(self, pending: list[_Access], statement: Stmt) -> list[_Access]:
+        """Return what is left after ``statement``. The barriers of a loop count if it surely runs."""
+        if isinstance(statement, Barrier):
+            return self._past(pending, statement.level)
+        if pending and isinstance(statement, For) and (statement.end > statement.begin) is TRUE:
+            for inner in statement.body:
+                pending = self._survivors(pending, inner)
         return pending
 
     def _past(self, pending: list[_Access], level: Level) -> list[_Access]:
-        if level == "cluster" or CLUSTER_TAG not in self.tags:
+        if self._orders_everything(level):
             return []
         return [each._replace(settled=True) for each in pending if each.buffer.scope == "global"]
 
+    def _orders_everything(self, level: Level) -> bool:
+        return level == "cluster" or CLUSTER_TAG not in self.tags
+
     def _exposed(self, body: Body, path: Path) -> Iterator[_Access]:
-        """Yield the accesses in ``body`` to buffers that the kernel writes."""
+        """Yield the accesses to buffers that the kernel writes, up to the first barrier of each body."""
         for statement in body:
             for load in loads(expressions(statement)):
-                yield from self._access(load.buffer, "read", path)
+                yield from self._access(load, "read", path)
             match statement:
+                case Barrier(level) if self._orders_everything(level):
+                    return
                 case Allocate(buffer):
-                    self.born[buffer] = path
-                case Store(buffer, mode=mode):
-                    yield from self._access(buffer, mode, path)
+                    self.born[buffer] = len(path)
+                case Store(mode=mode):
+                    yield from self._access(statement, mode, path)
                 case For(variable, body=inner, thread=thread):
                     yield from self._exposed(inner, (*path, (thread, variable)) if thread else path)
                 case If(condition, inner, otherwise):
-                    tests = tuple(
-                        (tag, part)
-                        for part in fold.conjuncts(condition)
-                        for tag, index in THREAD_INDICES.items()
-                        if index in part.free
-                    )
-                    yield from self._exposed(inner, path + tests)
+                    tests = [(tag, part) for part in fold.conjuncts(condition) for tag in tested_tags(part)]
+                    yield from self._exposed(inner, (*path, *tests))
                     yield from self._exposed(otherwise, path)
 
-    def _access(
-        self, buffer: Buffer, kind: Literal["read", "plain", "stream", "add"], path: Path
-    ) -> Iterator[_Access]:
-        buffer = self.aliases.get(buffer, buffer)
+    def _access(self, access: Load | Store, kind: str, path: Path) -> Iterator[_Access]:
+        buffer = self.aliases.get(access.buffer, access.buffer)
         if buffer in self.written:
             # Shared memory serves all the threads of the loops around its allocation.
-            start = len(self.born.get(buffer, ())) if buffer.scope == "shared" else 0
-            yield _Access(buffer, kind, dict(path[start:]))
+            start = self.born.get(buffer, 0) if buffer.scope == "shared" else 0
+            yield _Access(buffer, access.indices, kind, dict(path[start:]))
 
-    def _needed(self, earlier: list[_Access], later: list[_Access]) -> Level | None:
+    def _needed(self, earlier: Sequence[_Access], later: Sequence[_Access]) -> Level | None:
         level: Level | None = None
         for a in earlier:
             for b in later:
-                if a.buffer is b.buffer and not a.kind == b.kind in ("read", "add"):
-                    apart = {t for t in self.tags if t not in a.owners or a.owners[t] is not b.owners.get(t)}
+                if a.buffer is b.buffer and not (a.kind == b.kind and a.kind in ("read", "add")):
+                    apart = {tag for tag in self.tags if not a.has_same_thread(b, tag)}
                     if CLUSTER_TAG in apart and a.buffer.scope == "global":
                         return "cluster"
                     if not a.settled and not apart.isdisjoint(THREAD_TAGS):

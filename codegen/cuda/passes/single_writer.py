@@ -8,7 +8,21 @@ from dataclasses import replace
 from tedsl.codegen.cuda.launches import THREAD_TAGS, launch_extents, map_kernels
 from tedsl.ir import fold
 from tedsl.ir.expr import ONE, Expr
-from tedsl.ir.stmt import THREAD_INDICES, Allocate, Body, Buffer, For, Function, If, Stmt, Store, guarded
+from tedsl.ir.stmt import (
+    THREAD_INDICES,
+    Allocate,
+    Body,
+    Buffer,
+    For,
+    Function,
+    If,
+    Let,
+    Stmt,
+    Store,
+    expressions,
+    guarded,
+    statements,
+)
 from tedsl.target import Target
 
 
@@ -50,5 +64,22 @@ def _visit(body: Body, tags: list[str], bound: tuple[str, ...], born: Mapping[Bu
                 fixed = bound[born.get(buffer, 0) :] if buffer.scope == "shared" else bound
                 first = fold.conjunction(THREAD_INDICES[tag] == 0 for tag in sharers if tag not in fixed)
                 (statement,) = guarded(first, (statement,))
+        result.append(statement)
+    return _with_their_values(result)
+
+
+def _with_their_values(body: list[Stmt]) -> Body:
+    """Join a writer's stores, and the values that only they need, so that no other thread reads for them."""
+    result: list[Stmt] = []
+    for position, statement in enumerate(body):
+        if isinstance(statement, If) and tested_tags(statement.condition) and result:
+            match result[-1]:
+                case If(condition, earlier, ()) if condition is statement.condition:
+                    statement = If(condition, earlier + statement.body)
+                    result.pop()
+            rest = statements(body[position + 1 :])
+            needed = {variable for each in rest for value in expressions(each) for variable in value.free}
+            while result and isinstance(last := result[-1], Let) and last.variable not in needed:
+                statement = If(statement.condition, (result.pop(), *statement.body))
         result.append(statement)
     return tuple(result)

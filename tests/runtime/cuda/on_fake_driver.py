@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import tedsl as te
 from tedsl.codegen.cuda.program import Launch
 from tedsl.errors import BoundsError, DTypeError, ShapeError, TargetError
 from tedsl.runtime.cuda import synchronize, use_stream
@@ -86,6 +87,20 @@ def test_numpy_arrays_are_copied_in_and_out(option):
     kernel(np.asfortranarray(LOGITS), LABELS, 2.0, loss, gradient)
     check_loss((loss, gradient), read=np.asarray)
     check_loss(build(DONATING_LOSS, option)(LOGITS.copy(), LABELS, 2.0), read=np.asarray)
+
+
+def test_a_generated_loss_and_gradient_run_and_a_bad_label_poisons_them(option, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEDSL_CACHE_DIR", str(tmp_path))  # The fake knows only what this process compiled.
+    step = te.jit(te.value_and_grad(te.nn.softmax_cross_entropy), target=f"cuda {option}")
+    check_loss(step(LOGITS, LABELS), scale=1.0, read=np.asarray)
+    results = step(*given(LOGITS, LABELS))
+    te.synchronize()
+    check_loss(results, scale=1.0)
+    loss, gradient = step(*given(LOGITS, np.array([0, 1, 70, 3, 4])))
+    with pytest.raises(BoundsError, match="70"):
+        te.synchronize()
+    assert np.isnan(read(loss))
+    assert np.isnan(read(gradient)).all(1).tolist() == [False, False, True, False, False]
 
 
 def test_a_call_on_device_arrays_neither_copies_nor_waits(option):
@@ -321,6 +336,21 @@ def test_cupy_arrays_stay_on_their_stream(monkeypatch):
 def test_pycuda_refuses_a_foreign_stream():
     with pytest.raises(TargetError, match="another library's stream"), use_stream(DRIVER.new_stream()):
         build(SCAN, "-launcher=pycuda")(LOGITS)
+
+
+def test_a_generated_loss_and_gradient_run_on_pycuda_arrays(tmp_path, monkeypatch):
+    from pycuda import driver, gpuarray
+
+    monkeypatch.setenv("TEDSL_CACHE_DIR", str(tmp_path))
+    step = te.jit(te.value_and_grad(te.nn.softmax_cross_entropy), target="cuda")
+    context = driver.Device(0).make_context()
+    try:
+        results = step(gpuarray.to_gpu(LOGITS), gpuarray.to_gpu(LABELS))
+        check_loss(results, scale=1.0, read=gpuarray.GPUArray.get)
+        del results, step
+    finally:
+        context.pop()
+        context.detach()
 
 
 def test_pycuda_arrays_run_in_their_context_and_on_their_streams():
