@@ -31,7 +31,7 @@ Remedy = tuple[str, Edit]
 
 _THREADS = 256
 _MOST_TRIED, _STAGES_TRIED = 8, 800
-"""Defects past this many, or past this many stages lowered, get a remedy that runs, without the cost of lowering it."""
+"""Past this many defects, or stages lowered, a remedy is only run, and its result is not verified."""
 
 
 def suggest_fixes(

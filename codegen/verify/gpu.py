@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -12,8 +13,9 @@ from tedsl.codegen.verify.scopes import check_lifetimes, check_visibility
 from tedsl.codegen.verify.search import Search
 from tedsl.codegen.verify.survey import Launch, Spot, Survey
 from tedsl.ir.dtypes import byte_size
-from tedsl.ir.expr import Const
-from tedsl.ir.stmt import Buffer, For, Store, expressions, statements
+from tedsl.ir.expr import Const, Expr
+from tedsl.ir.stmt import Buffer, Combine, For, Let, Stmt, Store, expressions, statements
+from tedsl.ir.walk import loads
 from tedsl.target import Target
 
 _LARGEST_CLUSTER = 16
@@ -94,7 +96,8 @@ def _bound_twice(survey: Survey, launch: Launch) -> Iterator[Defect]:
             if outer is None:
                 continue
             body = list(statements(inner.body))
-            differs = any(outer.variable in value.free for each in body for value in expressions(each))
+            varying = _varying(outer, inner)
+            differs = any(_uses(each, varying) for each in body)
             private = any(
                 isinstance(each, Store)
                 and outer in survey.home(each.buffer).loops
@@ -110,6 +113,27 @@ def _bound_twice(survey: Survey, launch: Launch) -> Iterator[Defect]:
                 )
                 marks = [(around[outer], f"takes {tag}"), (spot, f"takes {tag} again")]
                 yield Defect("bound-twice", spot.origin, message, marks, [inner])
+
+
+def _varying(outer: For, until: For) -> set[Expr | Buffer]:
+    """Return the variables and the private buffers that differ between iterations of ``outer``."""
+    found: set[Expr | Buffer] = {outer.variable}
+    for statement in itertools.takewhile(lambda each: each is not until, statements(outer.body)):
+        match statement:
+            case Store(buffer) if buffer.scope != "shared" and _uses(statement, found):
+                found.add(buffer)
+            case Let(variable) if _uses(statement, found):
+                found.add(variable)
+            case Combine(_, results, _, threads) if outer.thread not in threads and _uses(statement, found):
+                found.update(results)
+    return found
+
+
+def _uses(statement: Stmt, varying: set[Expr | Buffer]) -> bool:
+    values = expressions(statement)
+    return any(not varying.isdisjoint(value.free) for value in values) or any(
+        load.buffer in varying for load in loads(values)
+    )
 
 
 def _differing_extents(launch: Launch) -> Iterator[Defect]:

@@ -82,7 +82,9 @@ def _retraces(write: Access, read: Access, variable: Expr) -> bool:
         for loop in write.spot.place.loops
         if loop.thread and loop.thread in threads
     }
-    if any(index in twins for index in write.indices):
+    if any(
+        loop.thread and loop.variable is index for loop in write.spot.place.loops for index in write.indices
+    ):
         return False
     twins |= {
         index: other for index, other in zip(write.indices, read.indices, strict=True) if type(index) is Var

@@ -17,7 +17,7 @@ from tedsl.codegen.verify.survey import Access, Place, Survey
 from tedsl.ir import fold
 from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import BOOL, INDEX
-from tedsl.ir.expr import TRUE, Address, Binary, Const, Expr, Lanes, Load, Role, Var
+from tedsl.ir.expr import TRUE, Address, Binary, Const, Expr, Has, Lanes, Load, Role, Var
 from tedsl.ir.paths import path_condition, paths_to
 from tedsl.ir.stmt import THREAD_INDICES, Buffer, For, Store, expressions
 
@@ -131,6 +131,8 @@ class Search:
         region = Region(region.box | {n: (0, n.count - 1) for n in lanes if type(n) is Lanes}, region.goals)
         if lazily and access.load is not None:
             region = region.where(*_holding(path_condition(paths_to(expressions(statement))[access.load])))
+            # Some data will take the branch. Writes keep such guards, which may single out one writer.
+            region = Region(region.box, tuple(goal for goal in region.goals if not goal[0].has & Has.READ))
         if lazily and place.launch and isinstance(statement, Store) and statement.buffer.scope != "local":
             # Of the threads that would all make the same store, only the first does.
             tested = frozenset().union(*(goal.free for goal, _ in region.goals))

@@ -1,6 +1,7 @@
 """Say what this machine can compile and run, and how to get the rest.
 
-Each target is tried with a small kernel. The exit code is 1 if the CPU, or what --require names, fails.
+Each target is tried with a small kernel. The exit code is 1 if the CPU or what --require names
+fails, or if the tuning records are damaged.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 
 import tedsl as te
-from tedsl.cli.output import FAILED, OK, one_line, print_json
+from tedsl.cli.output import FAILED, OK, complain, one_line, print_json
 from tedsl.errors import TargetError
 from tedsl.target import parse_target
 
@@ -71,6 +72,15 @@ def _cache() -> str:
         return cache_directory()
 
 
+def _records() -> str:
+    from tedsl.runtime.records import records_path
+    from tedsl.runtime.records.store import Store
+
+    with Store(records_path()) as store:
+        store.check()
+    return records_path()
+
+
 def _installed(module: str) -> Callable[[], str]:
     def probe() -> str:
         if importlib.util.find_spec(module) is None:
@@ -86,6 +96,7 @@ _PROBES: dict[str, tuple[Callable[[], str], str]] = {
     "nvrtc": (_nvrtc, _extra("cuda")),
     "gpu": (_gpu, f"it needs an NVIDIA GPU and driver, and {_extra('cuda')}"),
     "cache": (_cache, "set TEDSL_CACHE_DIR to a folder that you can write to"),
+    "records": (_records, "move the file away, or set TEDSL_RECORDS to another"),
     "tune": (_installed("optuna"), _extra("tune")),
     "dask": (_installed("distributed"), _extra("tune")),
     "torch": (_installed("torch"), _extra("torch")),
@@ -109,7 +120,7 @@ def run(options: argparse.Namespace) -> int:
             results[name] = {"ok": False, "detail": one_line(str(error)), "remedy": remedy}
     versions = {"tedsl": te.__version__, "python": platform.python_version()}
     versions |= {name: importlib.metadata.version(name) for name in ("numpy", "llvmlite")}
-    passed = all(results[name]["ok"] for name in ("cpu", *options.require))
+    passed = all(results[name]["ok"] for name in ("cpu", "records", *options.require))
     if options.json:
         print_json({"ok": passed, "versions": versions, "capabilities": results})
     else:
@@ -124,4 +135,7 @@ def run(options: argparse.Namespace) -> int:
             )
             for name, each in results.items()
         )
+    for name in dict.fromkeys(("cpu", "records", *options.require)):
+        if not results[name]["ok"]:
+            complain(f"error: {results[name]['detail']}")
     return OK if passed else FAILED

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from tedsl.errors import Location
 from tedsl.ir.stmt import Allocate, Function, statements
 from tedsl.lang.tensor import LoopOp, Tensor, formula
+from tedsl.runtime.records.values import printable
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 
@@ -85,11 +86,6 @@ def _groups(loops: Function) -> dict[int, int]:
         )
     ranks = {group: rank for rank, group in enumerate(sorted(set(groups.values())), 1)}
     return {number: ranks[group] for number, group in groups.items()}
-
-
-def printable(text: str) -> str:
-    """Spell out what would move a terminal's cursor, or could not be encoded."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def graph_rows(nodes: Sequence[Node]) -> list[tuple[str, ...]]:

@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterable
 from typing import Any
 
-from tedsl.report.graph import printable
+from tedsl.runtime.records.values import printable
 
 
 class Markup(str):

@@ -15,10 +15,10 @@ from pygments.token import Token
 from tedsl.errors import TargetError
 from tedsl.ir.listing import listing
 from tedsl.ir.stmt import Function, statements
-from tedsl.report.graph import printable
 from tedsl.report.inspection import FIRST_PASS, Inspection
 from tedsl.report.markup import Markup, escaped, tag
 from tedsl.report.terminal import LEXERS
+from tedsl.runtime.records.values import printable
 
 _MOST_LINES = 4000
 _MOST_EXACT = 1000

@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeVar
 
 import networkx
 
-from tedsl.report.graph import Node, printable
+from tedsl.report.graph import Node
 from tedsl.report.markup import Markup, tag
+from tedsl.runtime.records.values import printable
 
 _Item = TypeVar("_Item", bound=Hashable)
 

@@ -131,6 +131,14 @@ def test_doctor_tries_each_target_and_says_how_to_get_what_is_missing(monkeypatc
     assert code == 1 and "to get it: pip install it" in out
 
 
+def test_doctor_fails_on_damaged_records_and_leaves_them_untouched(folder, monkeypatch):
+    (folder / "records").write_bytes(b"not a database" * 100)
+    monkeypatch.setenv("TEDSL_RECORDS", str(folder / "records"))
+    code, _, err = tedsl("doctor")
+    assert code == 1 and len(err.splitlines()) == 1 and "damaged" in err
+    assert (folder / "records").read_bytes() == b"not a database" * 100
+
+
 def test_the_module_runs_with_colour_on_a_terminal():
     reader, writer = pty.openpty()
     command = [sys.executable, "-m", "tedsl", "show", "exp", "f32:4", "--ir"]

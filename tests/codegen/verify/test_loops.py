@@ -118,6 +118,32 @@ def test_threads_race_within_a_statement_but_atomic_adds_and_later_statements_ar
     assert on_gpu(put(i), put(i + 64, get(63 - i))) == []
 
 
+@pytest.mark.parametrize(("scope", "tag"), [("local", "threadIdx.x"), ("shared", "blockIdx.y")])
+def test_a_private_buffer_that_is_filled_in_parts_cannot_be_read_whole(scope, tag):
+    part = Buffer("part", "float32", (fold.index(2),), scope)
+    body = Allocate(part), loop(i, 2, put(i, buffer=part), kind=tag), loop(j, 2, put(j, get(j, part)))
+    (message,) = messages(launch(*body), target=GPU)
+    assert message.startswith("scope") and f"element [1] of 'part', which {tag} = 1 wrote" in message
+
+
+def test_blocks_race_with_the_first_even_if_only_some_data_makes_them_read():
+    chosen = fold.select(get(i, labels) > 5, get(i), one)
+    body = loop(j, 2, put(j)), loop(i, 2, put(i + 2, chosen), kind="blockIdx.x")
+    assert "0 writes element [1] of 'out', and 1 reads it" in messages(launch(*body), target=GPU)[0]
+
+
+def test_a_nested_binding_may_not_use_what_each_thread_computed_for_itself():
+    own, slot = (Buffer(name, "float32", (ONE,), name) for name in ("local", "global"))
+
+    def nested(value):
+        inner = loop(j, 1, put(0, get(0, own), slot), kind="threadIdx.x")
+        body = Allocate(own), Allocate(slot), put(0, value, own), inner, put(i, get(0, slot))
+        return messages(launch(loop(i, n, *body, kind="threadIdx.x")), target=GPU)
+
+    assert nested(get(i))[0].startswith("bound-twice")
+    assert nested(one) == []
+
+
 def test_races_agree_with_trying_every_pair_of_iterations():
     numbers, found = random.Random(0), 0
     for _ in range(300):
