@@ -68,7 +68,7 @@ MATMUL_KNOBS = {
 
 @te.template
 def matmul(knobs: te.Knobs, a: te.Tensor, b: te.Tensor) -> Any:
-    """A tile in registers, blocks of rows for the threads, and B packed or not. The default is the plainest."""
+    """A tile in registers, blocks of rows for the threads, and B packed or not. It starts plain."""
     rows, vectors, depth, block_rows, panel_first, pack = (knobs.pick(*each) for each in MATMUL_KNOBS.items())
     k = te.reduce_axis((0, a.shape[1]), "k")
     c = te.compute((a.shape[0], b.shape[1]), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k), "c")

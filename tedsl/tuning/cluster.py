@@ -32,6 +32,7 @@ _expiries: dict[str, threading.Timer] = {}
 
 
 def _open(tuner: str, job: Job) -> None:
+    _close(tuner)
     _supervisors[tuner] = Supervisor(job)
     _expire_later(tuner)
 
@@ -112,8 +113,9 @@ class DaskExecutor:
                     if wait(futures, _TICK, "FIRST_COMPLETED").done:
                         continue
             elif (workerless := workerless + _TICK) > _WORKERLESS_SECONDS:
+                others = "".join(f" (one is left: {each})" for each in list(self._workers.values())[:1])
                 raise TargetError(
-                    f"the Dask cluster has had no worker with {self.machine} for a minute; "
+                    f"the Dask cluster has had no usable worker with {self.machine} for a minute{others}; "
                     "the finished trials are recorded, so start one and tune again"
                 )
             else:

@@ -101,11 +101,11 @@ class Tuning:
         numbers, times = [number for number, _ in timed], [seconds for _, seconds in timed]
         axes.plot(numbers, times, ".", color="#8a94a0", label="trial")
         axes.step(numbers, list(itertools.accumulate(times, min)), where="post", label="best so far")
-        axes.axhline(self.default_seconds, color="#444444", linestyle="--", linewidth=1, label="default")
-        if self.speedup > 1:
-            axes.axhline(
-                self.seconds, color="#2a9d55", linestyle="--", linewidth=1, label="winner, in the finals"
-            )
+        for number, trial in enumerate(self.trials, 1):
+            if trial.schedule == self._default.schedule:
+                axes.axhline(trial.seconds, color="#444444", linestyle="--", linewidth=1, label="default")
+            if trial.schedule == self._winner.schedule and trial.seconds:
+                axes.plot(number, trial.seconds, "*", color="#2a9d55", markersize=12, label="winner")
         if failed := [number for number, trial in enumerate(self.trials, 1) if not trial.seconds]:
             top = axes.get_xaxis_transform()
             axes.plot(failed, [0.97] * len(failed), "x", color="#c0392b", transform=top, label="failed")

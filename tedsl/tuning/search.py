@@ -85,7 +85,6 @@ class Search:
         self._neighbours: dict[str, Iterator[dict[str, Any]]] = {}
         self._ranks: dict[str, float] = {}
         """Both by setting, for those whose neighbours are not used up."""
-        self.is_exhausted = False
 
     def take(self, point: Point) -> bool:
         """Note that ``point`` is being tried, and tell whether its schedule is new."""
@@ -122,7 +121,6 @@ class Search:
                 if not isinstance(point.error, ScheduleError):
                     return point
                 self._model.add(point, None)
-        self.is_exhausted = True
         return None
 
     def _next_neighbour(self) -> Point | None:

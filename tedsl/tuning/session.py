@@ -26,6 +26,7 @@ _HOPELESS = 1.5
 _SHARE_OF_FINALS = 0.2
 _SHORTEST_LIMIT, _LIMIT_OVER_DEFAULT = 5.0, 10
 _MOST_CRASHES_IN_A_ROW = 10
+_ATTEMPTS = 3
 
 
 class Budget(NamedTuple):
@@ -202,18 +203,20 @@ class Session:
         def measure(candidates: Sequence[Candidate], rounds: int) -> list[Outcome]:
             return self._ask(candidates, rounds, finals.ROUND_SECONDS).outcomes
 
-        default = self._default.candidate
-        verdict = finals.run_finals(default, list(field), form, measure)
-        if isinstance(verdict, Failure) and verdict.status == "crashed":  # It ran before, so it was killed.
-            verdict = finals.run_finals(default, list(field), form, measure)
+        verdict = finals.run_finals(self._default.candidate, list(field), form, measure)
         if isinstance(verdict, Failure):
             raise _error_of_default(verdict)
         choices = field[verdict.winner].choices if verdict.winner else {}
         return Winner(choices, verdict.seconds, verdict.default_seconds, self._among(), time.time())
 
     def _ask(self, candidates: Sequence[Candidate], rounds: int, seconds: float) -> Reply:
-        self._executor.start(Request(tuple(candidates), rounds, seconds, self._limit))
-        return self._executor.finish()[1]
+        """Time the default or the finalists. Too much hangs on them to trust one crash: it may be a kill."""
+        for _ in range(_ATTEMPTS):
+            self._executor.start(Request(tuple(candidates), rounds, seconds, self._limit))
+            _, reply = self._executor.finish()
+            if not any(isinstance(each, Failure) and each.status == "crashed" for each in reply.outcomes):
+                break
+        return reply
 
 
 def _error_of_default(failure: Failure) -> Exception:

@@ -135,7 +135,7 @@ def refusal(capsys, *words):
         ("tune softmax f32:4 --seconds nan", "seconds must be"),
         ("tune softmax f32:4 --plot plot.txt", "must end in .png"),
         ("tune softmax f32:4 --plot nowhere/plot.png", "a folder that exists"),
-        ("tune softmax f32:4 --dask 127.0.0.1:1 --threads 2", "TEDSL_NUM_THREADS"),
+        ("tune softmax f32:4 --dask nonsense:// --threads 2", "TEDSL_NUM_THREADS"),
         ("tune softmax f32:4 --dask nonsense://", "tcp://HOST:PORT"),
         ("records import", "name the file"),
         ("records import missing.json", "missing.json"),

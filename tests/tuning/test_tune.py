@@ -2,13 +2,14 @@
 
 import threading
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import tedsl as te
 from tedsl import ops
 from tedsl.report.history import tuning_history
-from tests.tuning.subjects import FOR_EVER, X, laps, peaks, stored, stored_trials, workers_of
+from tests.tuning.subjects import FOR_EVER, X, laps, peaks, stored, stored_trials, wait_until, workers_of
 
 
 def test_a_template_is_searched_to_its_end_and_then_uses_the_winner(tmp_path, capsys):
@@ -92,7 +93,9 @@ def test_each_way_of_failing_costs_one_trial_and_none_wins():
     assert not workers_of()
 
 
-def test_a_worker_that_is_killed_costs_one_trial():
+def test_a_worker_that_is_killed_costs_one_trial_and_never_the_default():
+    first_killer = threading.Thread(target=lambda: wait_until(workers_of)[0].kill())
+    first_killer.start()
     killer = threading.Timer(0.5, lambda: [worker.kill() for worker in workers_of()])
 
     @te.template
@@ -124,6 +127,22 @@ def test_trials_of_a_template_that_has_been_edited_are_measured_again():
     te.tune(edition(4), X, trials=2)
     result = te.tune(edition(8), X, trials=2)
     assert (len(result.trials), result.resumed) == (2, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "array"),
+    [
+        (lambda x: ops.sum(x, 0), np.zeros((0, 3), "float32")),
+        (lambda x: x * 2, np.array(3.0)),
+        (lambda x: (x > 0, ops.argmax(x, 0)), np.broadcast_to(X, (40, 61)).T[::-2]),
+        (ops.softmax, np.resize(X, (40, 300)).astype(ml_dtypes.bfloat16)),
+        (ops.log, np.resize(X, (40, 300)).astype("float16")),
+        (lambda x: ops.cumsum(x, 1), np.arange(1200).reshape(40, 30)),
+    ],
+)
+def test_arrays_of_any_size_layout_and_dtype_can_be_tuned_on(function, array):
+    assert {trial.status for trial in te.tune(function, array, trials=4).trials} == {"ok"}
 
 
 def test_bad_example_arrays_raise_the_kernels_own_error_and_leave_no_record():

@@ -124,7 +124,7 @@ def test_cuda_candidates_go_through_the_driver_on_device_arrays(tmp_path):
         x = Interface(on_device(values)[::-2])
         assert (on_host(x) == values[::-2]).all()
         result = te.tune(double, x, trials=4)
-        print(result.summary().splitlines()[0], sorted((t.choices["threads"], t.status) for t in result.trials))
+        print(sorted((trial.choices["threads"], trial.status) for trial in result.trials))
     """
     assert run_python(code, PYTHONPATH=f"{tmp_path}:.").endswith(
         "[(32, 'ok'), (64, 'ok'), (128, 'wrong'), (2048, 'refused')]"

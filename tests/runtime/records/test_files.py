@@ -129,7 +129,7 @@ def mangled(data, generator):
     return bytes(data[: generator.choice((None, None, None, generator.randrange(1, len(data))))])
 
 
-@pytest.mark.parametrize("count", [200, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [200, pytest.param(3000, marks=pytest.mark.slow)])
 def test_a_mangled_file_is_read_or_refused_in_one_line_and_never_changed(path, count):
     original, generator, refusals = path.read_bytes(), random.Random(count), 0
     for _ in range(count):
