@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tedsl.errors import ScheduleError, located
 from tedsl.ir.expr import ZERO, Axis, Expr, Read, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.stmt import LoopKind, Origin, Scope
 from tedsl.lang.tensor import LoopOp
 from tedsl.schedules import legality
 from tedsl.schedules.stage import Place, Stage
+
+_DEEPEST = 64
 
 
 class Conflict(Exception):
@@ -130,6 +133,14 @@ def _nest(
             outer, loops, place = nest.outer, list(enclosing), nest.place
         else:
             outer = nest.outer + enclosing
+    if (depth := len(outer) + len(stage._leaves)) > _DEEPEST:
+        raise ScheduleError(
+            located(
+                f"{stage.name!r} lies inside {depth} loops, and the limit is {_DEEPEST}; "
+                "fuse some, or compute it further out",
+                stage.origin_op.location,
+            )
+        )
     for leaf in stage._leaves[len(loops) :]:
         kind = stage._kinds.get(leaf, LoopKind.SERIAL)
         around = {loop.kind for loop in (*outer, *loops)}

@@ -19,6 +19,7 @@ from tedsl.ir.stmt import THREAD_INDICES, LoopKind, Scope
 from tedsl.ir.walk import substitute, substitute_all
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
 from tedsl.schedules.relations import Align, counterparts, descendants, extents_down, values_down, values_up
+from tedsl.schedules.threads import cooperates
 
 if TYPE_CHECKING:
     from tedsl.schedules.stage import Place, Stage
@@ -45,6 +46,22 @@ def sharing(stage: Stage, position: int) -> Iterator[Stage]:
         member = pending.pop()
         yield member
         pending += [guest for guest in member._guests if guest._with and position < depth(guest._with)]
+
+
+def objection(stage: Stage, axis: Axis, kind: LoopKind, tag: str = "") -> str | None:
+    """Say why the iterations of ``axis`` cannot run as ``kind`` has them, if they cannot."""
+    if axis.kind == "spatial" or kind in (LoopKind.SERIAL, LoopKind.UNROLLED):
+        return None
+    if isinstance(stage.op, ScanOp):
+        return f"each step of {axis.name} needs the one before; use another axis"
+    if isinstance(stage.op, ScatterOp):
+        return None if tag else f"iterations of {axis.name} may add to the same element; use another axis"
+    if kind is LoopKind.VECTOR or cooperates(tag):
+        return None
+    return (
+        f"{axis.name} is a reduction axis, so its iterations would race on the result. "
+        "Split it, and let s.rfactor(tensor, outer) give each thread a partial result"
+    )
 
 
 def _hosts(stage: Stage) -> Iterator[Stage]:
@@ -204,7 +221,7 @@ def check_compute_with(stage: Stage, place: Place) -> None:
                 "compute_with", f"{own.name} and {other.name} are marked differently; mark only the leader"
             )
         for member in sharing(stage, position):
-            if reason := member._objection(member._leaves[position], kind, tag):
+            if reason := objection(member, member._leaves[position], kind, tag):
                 member._refuse("compute_with", reason)
     for producer, reader in (stage, leader), (leader, stage):
         if isinstance(reader.op, ScatterOp) and reader.op.base.op is producer.origin_op:

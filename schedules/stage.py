@@ -5,6 +5,7 @@ Each primitive checks everything before it changes anything, so a refusal leaves
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -15,20 +16,21 @@ from tedsl.ir import fold
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import TRUE, ZERO, Axis, Const, Expr, Has, Range, Role
 from tedsl.ir.facts import Facts
+from tedsl.ir.polynomial import to_polynomial
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import LoopKind, Scope
-from tedsl.lang.tensor import ComputeOp, LoopOp, ScanOp, ScatterOp, Tensor, same_shape
+from tedsl.lang.tensor import ComputeOp, LoopOp, Tensor, same_shape
 from tedsl.schedules import legality
+from tedsl.schedules.marks import is_settled, mark
 from tedsl.schedules.relations import Align, Fuse, Relation, Split, split_extents
-from tedsl.schedules.threads import UNSIZED, VIRTUAL, cooperates
+from tedsl.schedules.threads import UNSIZED, VIRTUAL
 from tedsl.schedules.trace import recorded
 
 if TYPE_CHECKING:
     from tedsl.schedules.schedule import Schedule
 
-MOST_UNROLLED = 1024
-"""The most copies of a statement that nested unrolled loops may make."""
 _LARGEST_FACTOR = 2**40
+_MOST_FUSED = 2**52
 
 
 class Place(NamedTuple):
@@ -130,6 +132,9 @@ class Stage:
         for axis in axes[:-1]:
             if user := self._user_of(axis):
                 self._refuse("fuse", f"{user} at {axis.name}, which would vanish; fuse first")
+        scales = (max(map(abs, to_polynomial(axis.extent).values()), default=0) for axis in axes)
+        if math.prod(scales) > _MOST_FUSED:
+            self._refuse("fuse", f"{_listed(axes)} would make over 2**52 iterations; use smaller factors")
         fused = axes[0]
         for inner in axes[1:]:
             extent = simplify(fused.extent * inner.extent)
@@ -191,7 +196,7 @@ class Stage:
     @recorded
     def parallel(self, var: Axis) -> None:
         """Share a loop's iterations among the CPU's threads."""
-        self._mark(var, LoopKind.PARALLEL, "parallel")
+        mark(self, var, LoopKind.PARALLEL, "parallel")
 
     @recorded
     def vectorize(self, var: Axis) -> None:
@@ -199,12 +204,12 @@ class Stage:
         for axis, kind in self._kinds.items():
             if kind is LoopKind.VECTOR and axis is not var:
                 self._refuse("vectorize", f"{axis.name} is already vectorised; fuse the two, or unroll one")
-        self._mark(var, LoopKind.VECTOR, "vectorize")
+        mark(self, var, LoopKind.VECTOR, "vectorize")
 
     @recorded
     def unroll(self, var: Axis) -> None:
         """Write out each iteration of a loop. One whose extent turns out symbolic stays a loop."""
-        self._mark(var, LoopKind.UNROLLED, "unroll")
+        mark(self, var, LoopKind.UNROLLED, "unroll")
 
     @recorded
     def serial(self, var: Axis) -> None:
@@ -226,18 +231,18 @@ class Stage:
             )
         tag = thread_ivar.name
         if tag == VIRTUAL:
-            return self._mark(ivar, LoopKind.UNROLLED, "bind")
+            return mark(self, ivar, LoopKind.UNROLLED, "bind")
         for axis, other in self._threads.items():
             if other == tag:
                 self._refuse(
                     "bind", f"{tag} is already bound to {axis.name}; fuse the loops, or use another index"
                 )
         wanted = thread_ivar.extent
-        if wanted is not UNSIZED and self._is_settled(ivar) and Facts().proves(ivar.extent > wanted):
+        if wanted is not UNSIZED and is_settled(self, ivar) and Facts().proves(ivar.extent > wanted):
             self._refuse(
                 "bind", f"{ivar.name} has {ivar.extent} iterations, but {tag} only {wanted}; split it"
             )
-        self._mark(ivar, LoopKind.THREAD, "bind", tag)
+        mark(self, ivar, LoopKind.THREAD, "bind", tag)
         self._threads[ivar] = tag
 
     @recorded
@@ -359,8 +364,8 @@ class Stage:
         """Return the position of a loop that may be replaced."""
         position = self._position(axis, primitive)
         if axis in self._kinds:
-            mark = self._threads.get(axis) or self._kinds[axis].value
-            self._refuse(primitive, f"{axis.name} is already marked {mark}; {primitive} before marking")
+            kind = self._threads.get(axis) or self._kinds[axis].value
+            self._refuse(primitive, f"{axis.name} is already marked {kind}; {primitive} before marking")
         self._check_unshared(position, primitive)
         return position
 
@@ -373,51 +378,6 @@ class Stage:
                     f"{follower.name!r} and {place.stage.name!r} share the loop "
                     f"{self._leaves[position].name}; {primitive} before compute_with",
                 )
-
-    def _is_settled(self, axis: Axis) -> bool:
-        """Whether a loop's extent is the same wherever the stage is computed."""
-        by_factor = any(
-            isinstance(r, Split) and axis is (r.inner if r.sizes_inner else r.outer) for r in self._relations
-        )
-        return by_factor or axis.kind == "reduce" or self._schedule._is_output(self)
-
-    def _mark(self, axis: Axis, kind: LoopKind, primitive: str, tag: str = "") -> None:
-        position = self._position(axis, primitive)
-        if axis in self._kinds and (self._kinds[axis] is not kind or tag):
-            self._refuse(
-                primitive,
-                f"{axis.name} is already marked {self._threads.get(axis) or self._kinds[axis].value}",
-            )
-        if self._with and position < legality.depth(self._with):
-            self._refuse(primitive, f"{axis.name} is a loop of {self._with.stage.name!r}; mark it there")
-        for member in legality.sharing(self, position):
-            if reason := member._objection(member._leaves[position], kind, tag):
-                member._refuse(primitive, reason)
-        if (
-            kind is LoopKind.UNROLLED
-            and self._is_settled(axis)
-            and Facts().proves(axis.extent > MOST_UNROLLED)
-        ):
-            self._refuse(
-                primitive,
-                f"{axis.name} has {axis.extent} iterations, and the limit is {MOST_UNROLLED}; split it",
-            )
-        self._kinds[axis] = kind
-
-    def _objection(self, axis: Axis, kind: LoopKind, tag: str = "") -> str | None:
-        """Say why the iterations of ``axis`` cannot run as ``kind`` has them, if they cannot."""
-        if axis.kind == "spatial" or kind in (LoopKind.SERIAL, LoopKind.UNROLLED):
-            return None
-        if isinstance(self.op, ScanOp):
-            return f"each step of {axis.name} needs the one before; use another axis"
-        if isinstance(self.op, ScatterOp):
-            return None if tag else f"iterations of {axis.name} may add to the same element; use another axis"
-        if kind is LoopKind.VECTOR or cooperates(tag):
-            return None
-        return (
-            f"{axis.name} is a reduction axis, so its iterations would race on the result. "
-            "Split it, and let s.rfactor(tensor, outer) give each thread a partial result"
-        )
 
     def _size(self, value: Any, primitive: str, least: int = 1) -> Expr:
         if isinstance(value, int | np.integer) and not isinstance(value, bool):

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tedsl.codegen import dependences
-from tedsl.schedules.stage import Stage
+from tedsl.schedules import legality
 from tests.fuzz import campaign
 from tests.fuzz.campaign import Report, describe, outcomes
 from tests.fuzz.shrink import shrink
@@ -26,7 +26,7 @@ def first_failure(seeds):
 
 
 def test_a_broken_legality_check_is_caught(monkeypatch):
-    monkeypatch.setattr(Stage, "_objection", lambda *_: None)
+    monkeypatch.setattr(legality, "objection", lambda *_: None)
     case, _ = first_failure(range(300))
     assert {"vectorize", "parallel"} & set(case.applied)
 

@@ -38,6 +38,10 @@ REFUSALS = {
     "already vectorised": (lambda s: s[FLIP].vectorize(i), lambda s: s[FLIP].vectorize(j)),
     "not adjacent": (lambda s: s[FLIP].split(i, 2), lambda s: s[FLIP].fuse(s[FLIP].leaf_iter_vars[0], j)),
     "mix reduce and spatial": (nothing, lambda s: s[SUMS].fuse(row, k)),
+    "over 2": (
+        lambda s: s[FLIP].tile(i, j, 2**40, 2**40),
+        lambda s: s[FLIP].fuse(*s[FLIP].leaf_iter_vars[2:]),
+    ),
     "names a loop twice": (nothing, lambda s: s[FLIP].reorder(i, i)),
     "two different axes": (nothing, lambda s: s[FLIP].tile(i, i, 2, 2)),
     "cannot tile": (nothing, lambda s: s[FLIP].tile(i, j, 2, -1)),
@@ -92,6 +96,14 @@ def test_a_refusal_gives_its_reason_and_changes_nothing(words):
         attempt(s)
     assert "test_legality.py:" in str(caught.value)
     assert (repr(s), s.trace) == before
+
+
+def test_loops_nested_past_the_limit_are_refused_by_lowering():
+    s = te.create_schedule(A)
+    for _ in range(500):
+        s[A].fuse()
+    with pytest.raises(te.ScheduleError, match="502 loops, and the limit is 64"):
+        te.lower(s, [X, A])
 
 
 def test_nested_unrolling_past_the_limit_is_refused_by_lowering():

@@ -1,0 +1,45 @@
+"""Mark a loop as parallel, vectorised, unrolled or bound, if every stage that shares it can run so."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tedsl.ir.expr import Axis
+from tedsl.ir.facts import Facts
+from tedsl.ir.stmt import LoopKind
+from tedsl.schedules import legality
+from tedsl.schedules.relations import Split
+
+if TYPE_CHECKING:
+    from tedsl.schedules.stage import Stage
+
+MOST_UNROLLED = 1024
+"""The most copies of a statement that nested unrolled loops may make."""
+
+
+def is_settled(stage: Stage, axis: Axis) -> bool:
+    """Whether a loop's extent is the same wherever the stage is computed."""
+    by_factor = any(
+        isinstance(r, Split) and axis is (r.inner if r.sizes_inner else r.outer) for r in stage._relations
+    )
+    return by_factor or axis.kind == "reduce" or stage._schedule._is_output(stage)
+
+
+def mark(stage: Stage, axis: Axis, kind: LoopKind, primitive: str, tag: str = "") -> None:
+    position = stage._position(axis, primitive)
+    if axis in stage._kinds and (stage._kinds[axis] is not kind or tag):
+        stage._refuse(
+            primitive,
+            f"{axis.name} is already marked {stage._threads.get(axis) or stage._kinds[axis].value}",
+        )
+    if stage._with and position < legality.depth(stage._with):
+        stage._refuse(primitive, f"{axis.name} is a loop of {stage._with.stage.name!r}; mark it there")
+    for member in legality.sharing(stage, position):
+        if reason := legality.objection(member, member._leaves[position], kind, tag):
+            member._refuse(primitive, reason)
+    if kind is LoopKind.UNROLLED and is_settled(stage, axis) and Facts().proves(axis.extent > MOST_UNROLLED):
+        stage._refuse(
+            primitive,
+            f"{axis.name} has {axis.extent} iterations, and the limit is {MOST_UNROLLED}; split it",
+        )
+    stage._kinds[axis] = kind
