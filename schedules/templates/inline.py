@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tedsl.ir.expr import Axis, Checked, Expr, Has
 from tedsl.ir.paths import ALWAYS, Path, paths_to
-from tedsl.ir.walk import substitute_all
+from tedsl.ir.walk import post_order, substitute_all
 from tedsl.lang.tensor import ComputeOp, LoopOp
 from tedsl.schedules.legality import is_inlinable
 from tedsl.schedules.stage import Stage
@@ -16,6 +16,8 @@ from tedsl.schedules.templates.costs import TRANSCENDENTAL, arithmetic_cost, vol
 _MOST_COPIES = 6
 _LONGEST_FORMULA = 256
 """Stages in a row. Past that a value is stored, so that no one loop body grows without bound."""
+_LARGEST_INDEX = 40
+"""Nodes. Composed index maps cost more to simplify and to run than a stored copy does."""
 _SPARSE = 4
 
 
@@ -79,6 +81,8 @@ def _inlined_trail(op: LoopOp, uses: _Uses, trail: _Trail, budget: int) -> _Trai
     if not op.reads and not cost:
         return trail
     if (len(uses) > _MOST_COPIES and cost) or len(uses) > 8 * _MOST_COPIES or _hides_a_check(op, uses):
+        return None
+    if trail.length and any(len(post_order(use.indices)) > _LARGEST_INDEX for use in uses):
         return None
     size = max(volume(op.axis), 1)
     evaluations = [volume((*use.reader.op.axis, *use.reader.op.reduce_axis)) for use in uses]

@@ -1,0 +1,50 @@
+"""Kinds of fault that the fuzzer, or a reading of the lowering, has found."""
+
+import pytest
+
+from tests.fuzz.check import check
+from tests.fuzz.script import Script
+
+CASES = {
+    "a step of a scan does not run ahead when its update is split": """
+        x, state = array("x", (5,), "float32"), te.placeholder((5,))
+        carry = te.compute((5,), lambda t: 1 - state[t - 1])
+        update = te.compute((5,), lambda t: carry[t] + x[t])
+        outputs, at_end = [te.scan(te.compute((1,), lambda t: x[t]), update, state)], False
+        s = te.create_schedule(outputs)
+        s[update].split(update.op.axis[0], factor=16)
+    """,
+    "outputs share fused loops of symbolic extent": """
+        x = array("x", (2, size("n", 5), 3), "int16")
+        outputs = [(y := x + 1), y * x]
+        s = automatic(outputs, choices=48)
+    """,
+    "a task size that depends on a size keeps its form inside the loops": """
+        x = array("x", (size("n", 3), 2), "float32")
+        outputs = [ops.log_softmax(x, 0)]
+        s = automatic(outputs, choices=39)
+    """,
+    "a peeled first iteration does not lend its values to the others": """
+        x = array("x", (18,), "float32")
+        edge = lambda i: te.if_then_else(te.all(i >= 1, i < 19), x[i - 1], 0)
+        outputs = list(te.compute((20,), lambda i: ((edge(i) + 1).astype("float16"), edge(i) * 2)))
+        s = te.create_schedule(outputs)
+        s[outputs[0]].vectorize(s[outputs[0]].split(outputs[0].op.axis[0], 4)[1])
+    """,
+    "idle lanes leave alone a buffer that GPU threads share": """
+        target, x, k = "cuda -emulate", array("x", (2,), "int64"), te.reduce_axis((0, 2))
+        total = te.compute((3,), lambda i: te.sum(x[k] * i, axis=k))
+        outputs = [total + 1]
+        s = te.create_schedule(outputs)
+        s[outputs[0]].vectorize(outputs[0].op.axis[0])
+        s[total].compute_at(s[outputs[0]], outputs[0].op.axis[0])
+        s[total].bind(k, te.thread_axis("threadIdx.x"))
+    """,
+}
+
+
+@pytest.mark.parametrize("behaviour", CASES)
+def test_a_fault_stays_fixed(behaviour):
+    script = Script(line.strip() for line in CASES[behaviour].splitlines())
+    verdict = check(script)
+    assert (verdict.kind, script.refused) == ("agreed", []), verdict.detail
