@@ -99,6 +99,10 @@ def _one_by_one(info: Any, axes: Any, formula: str, tensors: Sequence[Any], scal
 
 def layout_of(formula: Formula, inputs: Sequence[Any]) -> Layout:
     """Check a call and return its layout. A tracer's symbolic sizes stay so, if the function allows."""
+    if torch._C._get_tracing_state():  # Under torch.jit.trace, sizes are tensors.
+        return formula.layout(
+            *(each if type(each) is float else (tuple(map(int, each.shape)), each.dtype) for each in inputs)
+        )
     described: list[Any] = [each if type(each) is float else (each.shape, each.dtype) for each in inputs]
     try:
         return formula.layout(*described)

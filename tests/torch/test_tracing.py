@@ -63,5 +63,11 @@ def test_an_exported_module_computes_from_its_new_inputs():
     torch.testing.assert_close(exported(W, LABELS), F.cross_entropy(W, LABELS))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_module_under_the_older_tracer_does_too():
+    traced = torch.jit.trace(T.CrossEntropyLoss(), (X, LABELS))
+    torch.testing.assert_close(traced(W, LABELS), F.cross_entropy(W, LABELS))
+
+
 def test_meta_tensors_give_the_shape():
     assert T.cross_entropy(X.to("meta"), LABELS.to("meta"), reduction="none").shape == (4,)
