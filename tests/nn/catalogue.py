@@ -126,6 +126,7 @@ T, ROW = np.array([3, -100, 18, 0, 3]), positive(19)
 GROUPS = {
     "classes": [
         *class_losses(5, 19),
+        class_losses(3, 4, 2, 5)[1],
         loss("softmax_cross_entropy", X, T, z_loss=0.1, softcap=1.5),
         loss("cross_entropy", P, Q),
         loss("cross_entropy_with_logits", X, Q),

@@ -11,6 +11,7 @@ from onnx.reference import ReferenceEvaluator
 from tedsl.lang.evaluate import evaluate
 from tedsl.onnx import Backend, UnsupportedError, from_onnx
 from tedsl.onnx._graph import CONVERTERS
+from tests.ops.harness import exhaustive
 
 LOSSES = ("test_nllloss_", "test_sce_", "test_softmax_", "test_logsoftmax_")
 SHARDS = 8
@@ -105,6 +106,7 @@ def test_every_loss_and_softmax_case_passes_as_a_kernel(shard, target):
 
 
 @pytest.mark.slow
+@exhaustive
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_other_case_passes_as_a_kernel_or_is_refused(shard):
     cases, failed, refused = other_cases()[shard::SHARDS], [], 0

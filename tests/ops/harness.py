@@ -1,10 +1,12 @@
 """Run library functions, with their gradients, and compare them with PyTorch in float64."""
 
+import os
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 
 import tedsl as te
@@ -18,6 +20,9 @@ TOLERANCES = {
     "float16": {"rtol": 2**-11 * 1.05, "atol": 2e-6},
     "bfloat16": {"rtol": 2**-8 * 1.05, "atol": 2e-6},
 }
+exhaustive = pytest.mark.skipif(
+    not os.environ.get("TEDSL_TEST_EXHAUSTIVE"), reason="takes minutes; set TEDSL_TEST_EXHAUSTIVE=1"
+)
 _random = np.random.default_rng(0)
 
 
