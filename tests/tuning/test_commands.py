@@ -77,6 +77,7 @@ def test_a_hanging_candidate_does_not_outlive_a_killed_tuner():
             worker.kill()
 
 
+@pytest.mark.slow
 def test_two_tuners_share_one_file_and_one_search():
     tuners = [start(*MANY_LAPS, "--trials", "16", "--json") for _ in range(2)]
     reports = [json.loads(output_of(tuner)) for tuner in tuners]

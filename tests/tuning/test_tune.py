@@ -113,6 +113,7 @@ def test_a_worker_that_is_killed_costs_one_trial_and_never_the_default():
     assert result.choices == {"laps": 1}
 
 
+@pytest.mark.slow
 def test_trials_of_a_template_that_has_been_edited_are_measured_again():
     def edition(factor):
         @te.template
