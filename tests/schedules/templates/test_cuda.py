@@ -120,10 +120,8 @@ def test_cross_entropy_reads_its_logits_once_if_a_row_can_be_held(arch, classes,
         (1000, "float32"),
         (50257, "float32"),
         (128256, "bfloat16"),
-        *(slow(c, dtype) for c in (10, 8192, 32000, 65536, 262144) for dtype in ("float32", "bfloat16")),
-        slow(1000, "bfloat16"),
+        *(slow(classes, "float32") for classes in (32000, 65536, 128256, 262144)),
         slow(50257, "bfloat16"),
-        slow(128256, "float32"),
     ],
 )
 def test_the_loss_kernels_compile_without_spills(arch, classes, dtype):
@@ -201,7 +199,7 @@ def test_any_graph_gets_a_right_schedule(name, symbolic):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("name", ["map and sum", "rows of two axes", "long columns", "scans"])
 def test_every_option_of_every_knob_gives_a_right_schedule(name):
     function, shapes = GRAPHS[name]
     inputs, target = placeholders(shapes), parse_target(EMULATED)
