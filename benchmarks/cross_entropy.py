@@ -6,6 +6,7 @@ python -m benchmarks.cross_entropy [--shapes 4096x1000 ...] [--only tedsl C ...]
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import os
 import statistics
@@ -14,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import data
+from benchmarks import data, losses
 from benchmarks.frameworks import jax_step, torch_step
 from benchmarks.harness import HUGE_PAGES, Contender, compare, duration, table
 from benchmarks.peers import by_hand
@@ -24,7 +25,7 @@ SHAPES = [
     *[(2048, 32000), (1024, 50257), (512, 128256), (4, 1000000), (8, 21, 256, 256)],
 ]
 FRAMEWORKS = ("PyTorch", "torch.compile", "JAX")
-OURS = ("tedsl", "tedsl jit", "tedsl donated", "tedsl bfloat16")
+OURS = ("tedsl", "tedsl jit", "tedsl donated", "tedsl bfloat16", "tedsl focal")
 CONTENDERS = {
     **{name: Contender(name) for name in (*OURS, "copy", "C", "C streaming", "C allocating", "Halide")},
     "TVM": Contender("TVM", {"TVM_NUM_THREADS": str(os.cpu_count())}),
@@ -39,6 +40,8 @@ def prepare(name: str, shape: Sequence[int]) -> Callable[[], Any] | None:
 
     x = data.logits(shape, dtype=ml_dtypes.bfloat16 if name.endswith("bfloat16") else "float32")
     t = data.labels(shape)
+    if name == "tedsl focal":
+        return _focal(x, t)
     step = _ours(name, x, t) if name in OURS else _peer(name, x, t)
     if step is not None and name != "copy":
         check_loss(step(), data.logits(shape, dtype=x.dtype) if name.endswith("donated") else x, t)
@@ -58,6 +61,18 @@ def _ours(name: str, x: np.ndarray, t: np.ndarray) -> Callable[[], Any]:
     kernel = te.build(te.auto_schedule(outputs), [logits, labels, *outputs])
     results = np.zeros((), x.dtype), data.aligned(x.shape, x.dtype)
     return lambda: (kernel(x, t, *results), results)[1]
+
+
+def _focal(x: np.ndarray, t: np.ndarray) -> Callable[[], Any] | None:
+    """The quickstart's focal loss, which has no ``stop_gradient`` and no schedule."""
+    import tedsl as te
+    from examples.quickstart import focal_loss
+
+    if x.ndim > 2:
+        return None
+    step = functools.partial(te.jit(te.value_and_grad(focal_loss)), x, t)
+    losses.check(step(), "focal", [x, t])
+    return step
 
 
 def _peer(name: str, x: np.ndarray, t: np.ndarray) -> Callable[[], Any] | None:
@@ -133,7 +148,7 @@ def report(shapes: Sequence[Any], results: Sequence[Times]) -> str:
             )
         )
     if "tedsl jit" in results[0]:
-        others = [*FRAMEWORKS, *(f"{name} default" for name in FRAMEWORKS), "C allocating"]
+        others = [*FRAMEWORKS, *(f"{name} default" for name in FRAMEWORKS), "C allocating", "tedsl focal"]
         parts.append(
             _ratios(
                 "Allocating the gradient; other columns are multiples of tedsl's time:",
@@ -178,9 +193,7 @@ def plot(shapes: Sequence[Any], results: Sequence[Times], path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--shapes", nargs="+", type=data.parse_shape, default=SHAPES
-    )
+    parser.add_argument("--shapes", nargs="+", type=data.parse_shape, default=SHAPES)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", metavar="FILE")

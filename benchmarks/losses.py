@@ -132,11 +132,11 @@ def prepare(name: str, case: tuple[str, Sequence[int]]) -> Callable[[], Any]:
         step = jax_step(in_jax(loss), *arrays)
     else:
         step = torch_step(_in_torch(loss), *arrays, compiled=name == "torch.compile")
-    _check(step(), loss, arrays)
+    check(step(), loss, arrays)
     return step
 
 
-def _check(result: Any, loss: str, arrays: Sequence[np.ndarray]) -> None:
+def check(result: Any, loss: str, arrays: Sequence[np.ndarray]) -> None:
     """Compare with the formula in NumPy's float64: the loss, and the gradient along a random direction."""
 
     def logsumexp(x: Any) -> Any:
