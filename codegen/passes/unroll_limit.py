@@ -32,10 +32,10 @@ def limit_unrolling(function: Function, target: Target) -> Function:
                     raise ScheduleError(located(message, origin.location))
             case For(kind=LoopKind.UNROLLED):
                 statement = replace(statement, kind=LoopKind.SERIAL)
-        return (
-            replace(statement, body=visit(statement.body, copies))
-            if isinstance(statement, For | If)
-            else statement
-        )
+            case If(condition, inner, otherwise):
+                return If(condition, visit(inner, copies), visit(otherwise, copies))
+        if isinstance(statement, For):
+            return replace(statement, body=visit(statement.body, copies))
+        return statement
 
     return function.with_body(visit(function.body, 1))

@@ -1,6 +1,5 @@
 """Each pass on a small program: the loops before, and the loops after."""
 
-import textwrap
 from dataclasses import replace
 
 import tedsl as te
@@ -15,47 +14,28 @@ from tedsl.codegen.passes.skip_misses import skip_misses
 from tedsl.codegen.passes.strip_mine import strip_mine
 from tedsl.codegen.passes.unroll_limit import limit_unrolling
 from tedsl.codegen.passes.vectorize import vectorize
-from tedsl.ir.expr import TRUE, ZERO, Load, Site, Var
-from tedsl.ir.fold import as_expr, index
-from tedsl.ir.stmt import Allocate, Buffer, For, Function, If, LoopKind, Report, Store
+from tedsl.ir.expr import ZERO
+from tedsl.ir.fold import as_expr
+from tedsl.ir.stmt import Allocate, Buffer, If, LoopKind, Store
 from tedsl.target import parse_target
-
-HASWELL = parse_target("llvm -mtriple=x86_64-linux-gnu -mcpu=haswell")
-n, i, j, k = te.var("n"), Var("i"), Var("j"), Var("k")
-X, Y, T = Buffer("x", "float32", (n,)), Buffer("y", "float32", (n,)), Buffer("t", "int64", (n,))
-
-
-def at(buffer, *indices):
-    return Load(buffer, tuple(map(index, indices)), TRUE)
-
-
-def put(position, value=1.0):
-    return Store(Y, (position,), as_expr(value))
-
-
-def loop(variable, end, *body, kind=LoopKind.SERIAL):
-    return For(variable, ZERO, index(end), body, kind)
-
-
-def vector(variable, end, *body):
-    return loop(variable, end, *body, kind=LoopKind.VECTOR)
-
-
-def when(condition, *body):
-    return If(condition, body)
-
-
-def program(*body):
-    return Function("f", (X, T, Y), frozenset([Y]), body)
-
-
-def check(change, function, before, after, target=HASWELL):
-    for each, expected in (function, before), (change(function, target), after):
-        assert textwrap.dedent(str(each).partition("\n")[2]) == textwrap.dedent(expected).strip()
-
-
-def bad_label(position):
-    return Report(at(T, position) < 0, Site("x", 0, "t", None), at(T, position), n, ())
+from tests.codegen.loops import (
+    HASWELL,
+    T,
+    X,
+    Y,
+    at,
+    bad_label,
+    check,
+    i,
+    j,
+    k,
+    loop,
+    n,
+    program,
+    put,
+    vector,
+    when,
+)
 
 
 def test_strip_mining_fits_a_long_loop_to_the_registers():
@@ -80,6 +60,18 @@ def test_a_loop_of_symbolic_extent_is_not_unrolled():
         "for i in unrolled(n):\n    y[i] = 1.0",
         "for i in range(n):\n    y[i] = 1.0",
     )
+
+
+def test_unrolling_is_limited_on_both_sides_of_a_branch():
+    before = """
+        if n < 4:
+            y[0] = 1.0
+        else:
+            for i in unrolled(n):
+                y[i] = 1.0
+    """
+    function = program(If(n < 4, (put(ZERO),), (loop(i, n, put(i), kind=LoopKind.UNROLLED),)))
+    check(limit_unrolling, function, before, before.replace("unrolled", "range"))
 
 
 def test_a_guard_rises_until_it_can_shorten_a_loop():
