@@ -13,8 +13,8 @@ from typing import Any
 from tedsl.cli.output import FAILED, OK, UsageError, complain, print_json
 from tedsl.cli.workload import Workload, add_kernel_arguments
 from tedsl.report import Inspection, terminal
-from tedsl.report.units import format_amount, format_seconds
 from tedsl.runtime.cpu.threads import get_num_threads, set_num_threads
+from tedsl.text import format_amount, format_seconds
 
 _Pairs = list[tuple[str, str]]
 _LONGEST_RUN = 3600

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tedsl.errors import TedslError
+from tedsl.text import printable
 
 OK, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 """FAILED means that the command did its work, and the kernel is at fault."""
@@ -23,8 +24,7 @@ class UsageError(TedslError):
 
 def one_line(message: str) -> str:
     """Return the first paragraph of a message, with nothing in it that a terminal would act on."""
-    text = " ".join(message.strip().partition("\n\n")[0].split())
-    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    text = printable(" ".join(message.strip().partition("\n\n")[0].split()))
     half = _LONGEST_LINE // 2
     return text if len(text) <= _LONGEST_LINE else f"{text[:half]} ... {text[-half:]}"
 

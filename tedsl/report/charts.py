@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from tedsl.report.history import Trial
 from tedsl.report.markup import Markup, tag
 from tedsl.report.roofline import Measurement
-from tedsl.report.units import format_amount, format_seconds
+from tedsl.text import format_amount, format_seconds
 
 _WIDTH, _HEIGHT = 460, 210
 _LEFT, _RIGHT, _TOP, _BOTTOM = 74.0, 448.0, 12.0, 176.0

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 from tedsl.errors import Location
 from tedsl.ir.stmt import Allocate, Function, statements
 from tedsl.lang.tensor import LoopOp, Tensor, formula
-from tedsl.runtime.records.values import printable
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
+from tedsl.text import printable
 
 
 class Node(NamedTuple):

@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterable
 from typing import Any
 
-from tedsl.runtime.records.values import printable
+from tedsl.text import printable
 
 
 class Markup(str):

@@ -18,8 +18,8 @@ from tedsl.report.markup import Markup, joined, tag
 from tedsl.report.panes import code_pane, ir_pane, source_pane
 from tedsl.report.picture import graph_picture
 from tedsl.report.roofline import Measurement
-from tedsl.report.units import format_amount, format_seconds
 from tedsl.runtime.cpu.threads import get_num_threads
+from tedsl.text import format_amount, format_seconds
 
 
 def page(inspection: Inspection, timed: bool) -> str:

@@ -18,7 +18,7 @@ from tedsl.ir.stmt import Function, statements
 from tedsl.report.inspection import FIRST_PASS, Inspection
 from tedsl.report.markup import Markup, escaped, tag
 from tedsl.report.terminal import LEXERS
-from tedsl.runtime.records.values import printable
+from tedsl.text import printable
 
 _MOST_LINES = 4000
 _MOST_EXACT = 1000

@@ -10,7 +10,7 @@ import networkx
 
 from tedsl.report.graph import Node
 from tedsl.report.markup import Markup, tag
-from tedsl.runtime.records.values import printable
+from tedsl.text import printable
 
 _Item = TypeVar("_Item", bound=Hashable)
 

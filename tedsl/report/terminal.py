@@ -11,7 +11,7 @@ from rich.text import Text
 
 from tedsl.codegen.verify import Finding
 from tedsl.report.graph import Node, graph_rows
-from tedsl.runtime.records.values import printable
+from tedsl.text import printable
 
 LEXERS = {"llvm": "llvm", "asm": "gas", "cuda": "cuda", "ptx": "ptx"}
 _GROUP_COLOURS = ("blue", "magenta", "cyan", "yellow", "green")

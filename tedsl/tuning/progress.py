@@ -7,7 +7,7 @@ import sys
 import time
 from typing import Any, Self
 
-from tedsl.runtime.records.values import printable
+from tedsl.text import printable
 from tedsl.tuning.text import duration
 
 

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from tedsl.errors import ShapeError, TargetError
 from tedsl.ir.cached import cached_property
 from tedsl.runtime.kernel import Kernel
-from tedsl.runtime.records.values import Trial, Winner, printable
+from tedsl.runtime.records.values import Trial, Winner
+from tedsl.text import printable
 from tedsl.tuning.messages import Machine
 from tedsl.tuning.search import visit
 from tedsl.tuning.space import Space

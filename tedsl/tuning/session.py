@@ -11,7 +11,8 @@ from tedsl.errors import TargetError
 from tedsl.runtime.cache import make_key
 from tedsl.runtime.records.hardware import hardware_name
 from tedsl.runtime.records.store import Store
-from tedsl.runtime.records.values import Key, Record, Trial, Winner, printable
+from tedsl.runtime.records.values import Key, Record, Trial, Winner
+from tedsl.text import printable
 from tedsl.tuning import finals
 from tedsl.tuning.executors import Executor
 from tedsl.tuning.memory import page_offset

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tedsl.text import format_seconds
+
 _PLOT_WIDTH, _PLOT_HEIGHT = 64, 10
 
 
 def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "us")
-    value = seconds * scale
-    return f"{value:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f} {unit}"
+    return format_seconds(seconds, micro="u")
 
 
 def machine_name(processor: str, threads: int) -> str:

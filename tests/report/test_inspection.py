@@ -7,7 +7,6 @@ import pytest
 
 import tedsl as te
 from tedsl import nn, ops, report
-from tedsl.report.units import format_amount, format_seconds
 
 HOSTILE = "<script>alert(1)</script>"
 
@@ -79,8 +78,3 @@ def test_notebook_views_keep_names_as_text():
         tags, texts = [], []
         Reader().feed(shown._repr_html_())
         assert tags and "script" not in tags and words in "".join(texts)
-
-
-def test_quantities_have_three_digits_and_a_unit():
-    assert [format_seconds(each) for each in (2.5, 0.01234, 5e-7)] == ["2.50 s", "12.3 ms", "500 ns"]
-    assert [format_amount(each, "B") for each in (0, 999, 1.5e9)] == ["0 B", "999 B", "1.50 GB"]

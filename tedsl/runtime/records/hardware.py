@@ -7,8 +7,8 @@ import os
 
 from tedsl.errors import TargetError
 from tedsl.runtime.cache import make_key
-from tedsl.runtime.records.values import printable
 from tedsl.target import Target
+from tedsl.text import printable
 
 
 def hardware_name(target: Target) -> str:

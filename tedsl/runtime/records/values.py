@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tedsl.errors import TedslError
+from tedsl.text import printable
 
 _DEEPEST_OPTION = 4
 
@@ -65,11 +66,6 @@ def is_option(value: Any, depth: int = 0) -> bool:
     if type(value) is tuple:
         return depth < _DEEPEST_OPTION and all(is_option(each, depth + 1) for each in value)
     return value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
-
-
-def printable(text: str) -> str:
-    """Escape what a terminal would act on, or SQLite would refuse."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def parse_json(text: str | bytes) -> Any:
