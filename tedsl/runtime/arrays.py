@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterable
@@ -15,8 +14,6 @@ from tedsl.ir.dtypes import numpy_dtype
 
 _DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
 _DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
-_DLPACK_UNSIGNED, _DLPACK_BFLOAT = 1, 4
-_DLPACK_TYPE_CODE_OFFSET = 20
 
 
 @functools.lru_cache(maxsize=128)
@@ -156,15 +153,11 @@ class _Relabelling:
         return self._value.__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
+        from tedsl.runtime.dlpack import TYPE_CODES, open_capsule
+
         capsule = self._value.__dlpack__(**options)
-        get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-        get_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
-        name = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-        managed = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
-        # A DLManagedTensorVersioned has its DLTensor after four words; the older struct, first.
-        tensor = managed + (32 if name == b"dltensor_versioned" else 0)
-        code_and_bits = (ctypes.c_uint8 * 2).from_address(tensor + _DLPACK_TYPE_CODE_OFFSET)
-        if tuple(code_and_bits) == (_DLPACK_BFLOAT, 16):
-            code_and_bits[0] = _DLPACK_UNSIGNED
+        tensor, _ = open_capsule(capsule)
+        if tensor.dtype == "bfloat16":
+            tensor.code = TYPE_CODES["uint"]
             self.was_bfloat = True
         return capsule

@@ -17,7 +17,7 @@ def on_host(value: Any) -> np.ndarray:
     """Return the values of any library's array. One in GPU memory is copied."""
     if not is_on_gpu(value):
         return host_view(value, "an example array")
-    from tedsl.runtime.cuda.arrays import PYCUDA, device_view, library_of
+    from tedsl.runtime.cuda.arrays import PYCUDA, address_span, device_view, library_of
     from tedsl.runtime.cuda.bindings import bindings_launcher
     from tedsl.runtime.cuda.pycuda_launcher import pycuda_launcher
 
@@ -28,14 +28,12 @@ def on_host(value: Any) -> np.ndarray:
         dtype = numpy_dtype(view.dtype)
         if 0 in view.shape:
             return np.empty(view.shape, dtype)
-        strides = view.strides or np.empty(view.shape, dtype).strides
-        reaches = [(extent - 1) * stride for extent, stride in zip(view.shape, strides, strict=True)]
-        before = -sum(reach for reach in reaches if reach < 0)
-        span = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
+        low, high = address_span(view)
+        span = np.empty(high - low, np.uint8)
         launcher.wait_for_device()
-        launcher.download(span, view.address - before, launcher.adopt_stream(0))
+        launcher.download(span, low, launcher.adopt_stream(0))
         launcher.wait_for_device()
-    return np.ndarray(view.shape, dtype, span, before, strides)
+    return np.ndarray(view.shape, dtype, span, view.address - low, view.strides)
 
 
 def page_offset(array: np.ndarray) -> int:

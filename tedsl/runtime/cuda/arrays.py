@@ -11,8 +11,9 @@ import numpy as np
 
 from tedsl.errors import DTypeError
 from tedsl.ir.dtypes import numpy_dtype
+from tedsl.runtime import dlpack
 from tedsl.runtime.arrays import dtype_name
-from tedsl.runtime.cuda import bindings, dlpack
+from tedsl.runtime.cuda import bindings
 from tedsl.runtime.cuda.launcher import Launcher, stream_handle
 
 _NO_ORDERING = -1
@@ -37,6 +38,15 @@ def item_bytes(view: DeviceView) -> int:
 
 def total_bytes(view: DeviceView) -> int:
     return math.prod(view.shape) * item_bytes(view)
+
+
+def address_span(view: DeviceView) -> tuple[int, int]:
+    """Return the lowest address of any element, and the one past the highest."""
+    if view.strides is None:
+        return view.address, view.address + total_bytes(view)
+    reaches = [(extent - 1) * stride for extent, stride in zip(view.shape, view.strides, strict=True)]
+    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    return view.address + low, view.address + high + item_bytes(view)
 
 
 def _strides_unless_contiguous(shape: Sequence[int], strides: Sequence[int] | None, item: int) -> Any:

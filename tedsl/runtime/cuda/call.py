@@ -19,17 +19,18 @@ from tedsl.runtime.cuda.arrays import (
     PYCUDA,
     DeviceView,
     Library,
+    address_span,
     device_view,
     item_bytes,
     library_of,
     total_bytes,
 )
 from tedsl.runtime.cuda.bindings import bindings_launcher
-from tedsl.runtime.cuda.dlpack import phantom
 from tedsl.runtime.cuda.launcher import Launcher, chosen_stream, stream_handle
 from tedsl.runtime.cuda.loaded import LoadedProgram, Plan
 from tedsl.runtime.cuda.pycuda_launcher import pycuda_launcher, require_pycuda_context
 from tedsl.runtime.cuda.strided import copy_strided
+from tedsl.runtime.dlpack import phantom
 
 
 class Placement(NamedTuple):
@@ -232,18 +233,10 @@ def _conforms(view: Any) -> bool:
     return isinstance(view, DeviceView) and view.strides is None and view.address % ALIGNMENT == 0
 
 
-def _span(view: DeviceView) -> tuple[int, int]:
-    if view.strides is None:
-        return view.address, view.address + total_bytes(view)
-    reaches = [(extent - 1) * stride for extent, stride in zip(view.shape, view.strides, strict=True)]
-    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-    return view.address + low, view.address + high + item_bytes(view)
-
-
 def _may_overlap(position: int, views: Sequence[Any]) -> bool:
-    low, high = _span(views[position])
-    spans = (_span(view) for k, view in enumerate(views) if k != position and isinstance(view, DeviceView))
-    return any(start < high and low < end for start, end in spans)
+    low, high = address_span(views[position])
+    others = (view for k, view in enumerate(views) if k != position and isinstance(view, DeviceView))
+    return any(start < high and low < end for start, end in map(address_span, others))
 
 
 def _can_donate(position: int, views: Sequence[Any]) -> bool:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tedsl.runtime.cuda.dlpack import open_capsule
+from tedsl.runtime.dlpack import open_capsule
 from tests.runtime.cuda.fake_driver import install
 
 DRIVER = install()

@@ -18,7 +18,8 @@ from tedsl.errors import TargetError
 from tedsl.runtime.cuda.store import cached
 
 FOLDER = Path(__file__).parent
-FINISHED, PAUSED, FAULTED = 1, 2, 3
+FINISHED, PAUSED = 1, 2
+"""Of ``enum Outcome`` in state.h. Any other outcome is a fault."""
 WIDTHS = (1, 2, 4, 8, 16)
 
 _CORE_FILES = ("core.cpp", "state.h", "fibers.h", "races.h", "traffic.h", "memory.h", "barriers.h")

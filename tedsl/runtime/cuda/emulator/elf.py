@@ -1,14 +1,13 @@
-"""Reads where a 64-bit ELF library keeps its thread-local variables, which are a kernel's shared arrays."""
+"""Read where a 64-bit ELF library keeps its thread-local variables, which are a kernel's shared arrays."""
 
 from __future__ import annotations
 
 import re
-import struct
 from typing import NamedTuple
 
-_SECTION = struct.Struct("=IIQQQQIIQQ")
-_SYMBOL = struct.Struct("=IBBHQQ")
-_SYMBOL_TABLE, _ALLOCATED, _THREAD_LOCAL_SECTION, _THREAD_LOCAL_SYMBOL = 2, 0x2, 0x400, 6
+from tedsl.runtime.elf import ALLOCATED, read_sections, read_symbols
+
+_THREAD_LOCAL_SECTION, _THREAD_LOCAL_SYMBOL = 0x400, 6
 
 
 class Variable(NamedTuple):
@@ -27,21 +26,15 @@ class Layout(NamedTuple):
 
 
 def read_layout(image: bytes) -> Layout:
-    (first,), (count,) = struct.unpack_from("=Q", image, 0x28), struct.unpack_from("=H", image, 0x3C)
-    sections = [_SECTION.unpack_from(image, first + k * _SECTION.size) for k in range(count)]
-    end, addresses, variables = 0, {}, []
-    for _, kind, flags, address, start, size, link, *_ in sections:
-        if flags & _ALLOCATED and not flags & _THREAD_LOCAL_SECTION:
-            end = max(end, address + size)
-        if kind != _SYMBOL_TABLE:
-            continue
-        names = sections[link][4]
-        for name_at, info, _, _, value, length in _SYMBOL.iter_unpack(image[start : start + size]):
-            name = image[names + name_at : image.index(0, names + name_at)].decode(errors="replace")
-            if info & 0xF != _THREAD_LOCAL_SYMBOL:
-                addresses[name] = value
-            elif length:
-                variables.append(Variable(value, length, _source_name(name)))
+    sections = read_sections(image)
+    loaded = [each for each in sections if each.flags & ALLOCATED and not each.flags & _THREAD_LOCAL_SECTION]
+    end = max((each.address + each.size for each in loaded), default=0)
+    addresses, variables = {}, []
+    for symbol in read_symbols(image, sections):
+        if symbol.kind != _THREAD_LOCAL_SYMBOL:
+            addresses[symbol.name] = symbol.value
+        elif symbol.size:
+            variables.append(Variable(symbol.value, symbol.size, _source_name(symbol.name)))
     return Layout(end, addresses, sorted(variables))
 
 

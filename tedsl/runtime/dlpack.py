@@ -1,4 +1,4 @@
-"""DLPack for memory on a GPU: reading another library's capsule, and making one of our own."""
+"""DLPack: reading another library's capsule, and making one for memory on a GPU."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 CUDA_DEVICE = 2
-_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
+TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 _READ_ONLY = 1
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -37,9 +37,7 @@ class Tensor(ctypes.Structure):
 
     @property
     def dtype(self) -> str:
-        kind = next(
-            (name for name, code in _TYPE_CODES.items() if code == self.code), f"type {self.code} of "
-        )
+        kind = next((name for name, code in TYPE_CODES.items() if code == self.code), f"type {self.code} of ")
         name = "bool" if (kind, self.bits) == ("bool", 8) else f"{kind}{self.bits}"
         return name if self.lanes == 1 else f"{name}x{self.lanes}"
 
@@ -89,5 +87,5 @@ def make_capsule(
     capsule = np.asarray(holder).__dlpack__(**options)
     tensor, _ = open_capsule(capsule)
     tensor.device_type, tensor.device = CUDA_DEVICE, device
-    tensor.code = _TYPE_CODES[dtype.name.rstrip("0123456789")]
+    tensor.code = TYPE_CODES[dtype.name.rstrip("0123456789")]
     return capsule
