@@ -98,7 +98,8 @@ def contraction_operands(stage: Stage) -> tuple[Read, Read] | None:
     if reduction is None or reduction.reducer.operator != "+" or not moving(reduction.axes):
         return None
     spatial = moving(stage.op.axis)
-    factors, pending = [], [reduction.values[0]]
+    factors: list[Expr] = []
+    pending = [reduction.values[0]]
     while pending and len(factors) + len(pending) <= _MOST_FACTORS:
         match _uncast(pending.pop()):
             case Binary("*", left, right):

@@ -77,12 +77,23 @@ def _of_binary(operator: str, a: Interval | None, b: Interval | None, facts: Fac
             return _of_binary("*", b, a, facts)
         case "*" | "//" if fixed:
             ends = fold.binary(operator, a.first, b.first), fold.binary(operator, a.last, b.first)
+            count = _multiple(a.last + 1, b.first) if operator == "//" and b.first.free else 0
+            if count and facts.proves(b.first > 0):
+                # The outer part of a fused loop, whose inner part has a symbolic extent.
+                return Interval(simplify(ends[0], facts), fold.index(count - 1))
             if facts.proves(b.first >= 0):
                 return Interval(*ends)
             return Interval(ends[1], ends[0]) if facts.proves(b.first <= 0) else None
         case "*" if facts.proves((a.first >= 0) & (b.first >= 0)):
             return Interval(a.first * b.first, a.last * b.last)
     return None
+
+
+def _multiple(value: Expr, unit: Expr) -> int:
+    """Return the number ``n`` for which ``value`` is ``n * unit``, or 0."""
+    whole, part = poly.to_polynomial(value), poly.to_polynomial(unit)
+    count = next((whole.get(term, 0) // scale for term, scale in part.items()), 0)
+    return count if poly.as_constant(poly.add(whole, part, -count)) == 0 else 0
 
 
 def union(a: Interval, b: Interval, facts: Facts) -> Interval:

@@ -137,6 +137,32 @@ def test_one_chunked_kernel_serves_any_number_of_rows_and_refuses_a_bad_label():
         kernel(*arrays)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_result_that_later_products_read_is_right_for_symbolic_sizes(target):
+    def twice(h, w):
+        logits = h @ w.T
+        first = ops.tanh(logits) @ w
+        return first, ops.max(first @ w.T, 1)
+
+    rows, width, classes = te.var("rows"), te.var("width"), te.var("classes")
+    kernel = in_chunks(twice, target, te.placeholder((rows, width)), te.placeholder((classes, width)))
+    hidden, weight, _, _ = layer(rows=141)
+    first = np.tanh(hidden.astype("float64") @ weight.T) @ weight
+    assert_all_close(kernel(hidden, weight), (first, (first @ weight.T).max(1)), 1e-4)
+
+
+@pytest.mark.parametrize("target", ["llvm", "cuda"])
+def test_with_symbolic_sizes_no_stage_in_the_loop_takes_all_the_rows(target):
+    rows, width, classes = te.var("rows"), te.var("width"), te.var("classes")
+    shapes = te.placeholder((rows, width)), te.placeholder((classes, width)), te.placeholder((rows,), "int64")
+    function = te.jit(te.value_and_grad(nn.linear_cross_entropy, (0, 1)), target).program(*shapes).lower()
+    sizes = [
+        size_in_bytes(each.buffer).free for each in statements(function.body) if isinstance(each, Allocate)
+    ]
+    assert any(classes in each for each in sizes)
+    assert not any(classes in each and rows in each for each in sizes)
+
+
 def test_half_gradients_are_summed_across_chunks_in_float32():
     arrays = [each.astype("float16") if each.dtype.kind == "f" else each for each in layer(rows=500)]
     kernel = in_chunks(te.value_and_grad(nn.linear_cross_entropy, (0, 1, 3)), "llvm", *arrays)
