@@ -44,8 +44,9 @@ def run(options: argparse.Namespace) -> int:
             raise UsageError("--threads is for this machine; set TEDSL_NUM_THREADS on the Dask workers")
         set_num_threads(options.threads)
     if options.dask is not None:
-        import distributed  # noqa: F401  (it sets its own level on import, and logs tracebacks)
-
+        # Dask sets its own level on import, and logs tracebacks. If it is missing, `tune` says so.
+        with contextlib.suppress(ImportError):
+            import distributed  # noqa: F401
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
     workload = Workload(options)
     # What the user's file made with jit or template keeps its own options, such as a donation.

@@ -113,7 +113,7 @@ class Stand:
             return lower_verified(
                 plan.schedule(), plan.args, self._job.target, self._job.name, plan.overwrites
             )
-        except ScheduleError:
+        except (ScheduleError, VerificationError):  # As in Program.build, the donation is declined.
             if not others:
                 raise
         return self._lowered(others)

@@ -116,6 +116,11 @@ def test_records_are_imported_listed_exported_and_forgotten(sample, tmp_path, ca
     assert [record.name for record in stored()] == ["softmax"]
 
 
+def test_without_dask_a_cluster_gets_the_line_that_installs_it(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert "tedsl[tune]" in refusal(capsys, "tune", "softmax", "f32:4", "--dask", "nonsense://")
+
+
 def refusal(capsys, *words):
     assert main(list(map(str, words))) == 2
     output, errors = capsys.readouterr()

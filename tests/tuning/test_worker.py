@@ -9,10 +9,14 @@ import pytest
 import tedsl as te
 from tedsl import ops
 from tedsl.lang.fingerprint import fingerprint
+from tedsl.target import parse_target
 from tedsl.tuning.agreement import Reference, poisoned
 from tedsl.tuning.memory import host_copy, page_offset
+from tedsl.tuning.messages import Candidate, Job
+from tedsl.tuning.space import Plan
 from tedsl.tuning.transport import pack, unpack
 from tedsl.tuning.turns import turn
+from tedsl.tuning.worker import Stand
 from tests.runtime.processes import run_python
 
 
@@ -103,6 +107,21 @@ def test_only_compilers_share_the_machine(first, second):
 
 
 @pytest.mark.slow
+def test_a_plan_that_the_verifier_refuses_gives_way_to_the_next():
+    x = te.placeholder((8,), name="x")
+    y = x * 2
+    refused = te.create_schedule(y)
+    refused[y].bind(y.op.axis[0], te.thread_axis("threadIdx.x"))
+    plans = [Plan.of(each, [x, y], {}) for each in (refused, te.create_schedule(y))]
+    alone, with_fallback = (Candidate(str(count), pack(plans[:count], [y.op])) for count in (1, 2))
+    stand = Stand()
+    stand.open(Job("double", parse_target("llvm"), None, [np.ones(8, "float32")], [0], with_fallback))
+    with pytest.raises(te.VerificationError):
+        stand.build(alone)
+    stand.build(with_fallback)
+    assert stand.time(with_fallback.schedule, 0.0) > 0
+
+
 def test_cuda_candidates_go_through_the_driver_on_device_arrays(tmp_path):
     """The driver is the tests' own, whose launches run in the emulator. Its times mean nothing."""
     (tmp_path / "sitecustomize.py").write_text("import tests.runtime.cuda.fake_arrays")
