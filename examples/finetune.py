@@ -14,7 +14,7 @@ import time
 
 import torch
 import torch.nn.functional as F
-from language_model import load
+from _language_model import load
 
 import tedsl.torch as T
 

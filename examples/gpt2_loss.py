@@ -8,7 +8,7 @@ import argparse
 import timeit
 
 import torch
-from language_model import load
+from _language_model import load
 
 import tedsl as te
 
