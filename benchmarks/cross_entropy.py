@@ -161,9 +161,7 @@ def report(shapes: Sequence[Any], results: Sequence[Times]) -> str:
         for suffix, setting in ("", "with huge pages"), (" default", "as installed"):
             if all(name + suffix in results[0] for name in FRAMEWORKS):
                 mean = statistics.geometric_mean(_speedups(results, suffix))
-                parts.append(
-                    f"Against the best framework at each shape, {setting}: {mean:.1f} times in geometric mean."
-                )
+                parts.append(f"Against the best framework, {setting}: {mean:.1f} times in geometric mean.")
     return "\n".join(parts)
 
 

@@ -179,9 +179,8 @@ def main() -> None:
         for (loss, shape), times, row in zip(cases, results, ratios, strict=True)
     ]
     print(table(["Loss", "Shape", *CONTENDERS], rows))
-    print(
-        f"\nAgainst the best framework in each row: {statistics.geometric_mean(map(min, ratios)):.1f} times in geometric mean."
-    )
+    mean = statistics.geometric_mean(map(min, ratios))
+    print(f"\nAgainst the best framework in each row: {mean:.1f} times in geometric mean.")
 
 
 if __name__ == "__main__":

@@ -155,7 +155,10 @@ def compiling() -> str:
     for loss in losses.LOSSES:
         best = {"tedsl": np.inf, "JAX": np.inf}
         for tool in (*best, *best):
-            code = f"from benchmarks.overheads import *\ntaken = compile_one_more({tool!r}, {loss!r})\nstart = time.perf_counter() - taken"
+            code = (
+                "from benchmarks.overheads import compile_one_more\n"
+                f"start = -compile_one_more({tool!r}, {loss!r}) + time.perf_counter()"
+            )
             with tempfile.TemporaryDirectory() as cache:
                 best[tool] = min(best[tool], _in_new_process(code, cache))
         rows.append([loss, *map(duration, best.values()), f"{best['tedsl'] / best['JAX']:.2f}"])

@@ -21,7 +21,7 @@ class Choices:
         self.knobs: dict[str, Knob] = {}
 
     def pick(self, name: str, options: Sequence[_Option], default: _Option) -> _Option:
-        """Return the chosen option. A value that is no option, as in an outdated record, gives the default."""
+        """Return the chosen option. Any other value, as from an outdated record, gives the default."""
         allowed = tuple(dict.fromkeys((*options, default)))
         self.knobs[name] = Knob(allowed, default)
         chosen = self.values.get(name, default)

@@ -10,7 +10,7 @@ from tedsl.target import Target
 
 MOST_LANES = 64
 TASK_WORK = 2**19
-"""Scalar instructions in one task: some microseconds of vector code, well above the cost of handing it out."""
+"""Scalar instructions in one task: microseconds of vector code, well above the cost of handing it out."""
 LEAST_PARALLEL_WORK = 2**19
 
 
