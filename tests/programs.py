@@ -13,7 +13,7 @@ def whole_numbers(shape, dtype="float32", seed=0):
 
 
 def run(outputs, inputs, schedule=None, target="llvm"):
-    """Return the outputs, one or a list, under ``schedule`` or the plain one. ``inputs`` is by placeholder."""
+    """Return the outputs under ``schedule``, or the plain one. ``inputs`` maps placeholders to values."""
     listed = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
     kernel = te.build(schedule or te.create_schedule(listed), [*inputs, *listed], target=target)
     return kernel(*(np.asarray(values, numpy_dtype(tensor.dtype)) for tensor, values in inputs.items()))

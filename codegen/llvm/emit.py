@@ -176,7 +176,7 @@ class _Module:
         extra_names: list[str],
         write: Callable[[Statements], None],
     ) -> None:
-        """Define a function that ``write`` fills, and call it with the caller's variables and these buffers."""
+        """Define a function that ``write`` fills, and pass it the caller's variables and these buffers."""
         builder, names = Builder(self.target, self.declarations), Names(_RESERVED)
         variables = {each: value for each, value in caller.known.items() if isinstance(each, Var)}
         own_variables: dict[Any, str] = {each: "%" + names.of(each, each.name) for each in variables}
