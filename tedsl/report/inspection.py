@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -41,8 +42,10 @@ def inspect(subject: Any, /, *args: Any, target: str | Target | None = None, **k
             raise DTypeError("a schedule needs its list of arguments: inspect(s, [x, y], target=...)")
         given = (lambda: args[1:]) if args[1:] else None
         return Inspection(subject, args[0], resolve_target(target or "llvm"), inputs=given)
-    jitted = subject if isinstance(subject, Jitted) and target is None else jit(subject, target)
+    jitted = subject if isinstance(subject, Jitted) else jit(subject)
     program, inputs = jitted.program(*args, **keywords), jitted.kernel_inputs(*args, **keywords)
+    if target is not None:
+        program = dataclasses.replace(program, target=resolve_target(target))
     if not program.outputs:
         raise DTypeError(f"{program.name} returns no tensor, so there is nothing to inspect")
     symbolic = any(isinstance(each, Tensor | Expr) for each in inputs)

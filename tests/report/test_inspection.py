@@ -78,3 +78,12 @@ def test_notebook_views_keep_names_as_text():
         tags, texts = [], []
         Reader().feed(shown._repr_html_())
         assert tags and "script" not in tags and words in "".join(texts)
+
+
+def test_a_jitted_function_keeps_its_options_on_another_target():
+    def scaled(x, factor):
+        return x * factor if factor > 1 else x
+
+    jitted = te.jit(scaled, static_argnames="factor", rewrites=False)
+    seen = report.inspect(jitted, te.placeholder((8,)), 3.0, target="cuda -arch=sm_80")
+    assert seen.target.arch == 80 and seen.program.rewrites is False and "* 3.0" in seen.ir()

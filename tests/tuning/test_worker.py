@@ -106,7 +106,6 @@ def test_only_compilers_share_the_machine(first, second):
     assert entered.wait(30)
 
 
-@pytest.mark.slow
 def test_a_plan_that_the_verifier_refuses_gives_way_to_the_next():
     x = te.placeholder((8,), name="x")
     y = x * 2
@@ -122,6 +121,7 @@ def test_a_plan_that_the_verifier_refuses_gives_way_to_the_next():
     assert stand.time(with_fallback.schedule, 0.0) > 0
 
 
+@pytest.mark.slow
 def test_cuda_candidates_go_through_the_driver_on_device_arrays(tmp_path):
     """The driver is the tests' own, whose launches run in the emulator. Its times mean nothing."""
     (tmp_path / "sitecustomize.py").write_text("import tests.runtime.cuda.fake_arrays")
