@@ -1,11 +1,27 @@
-"""Write users' text and measured quantities for people to read."""
+"""Write users' text, tables and measured quantities for people to read."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
     """Escape what a terminal would act on, or SQLite would refuse."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def printable_lines(text: str) -> str:
+    """Like ``printable``, but keep the lines, and turn tabs into spaces."""
+    return "\n".join(printable(line.expandtabs()) for line in text.split("\n"))
+
+
+def columns(rows: Sequence[Sequence[str]], sides: str) -> str:
+    """Align ``rows``. ``sides`` has ``<`` or ``>`` for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (zip(row, sides, widths, strict=True) for row in rows)
+    return "\n".join(
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in line).rstrip() for line in lines
+    )
 
 
 def format_seconds(seconds: float, micro: str = "µ") -> str:

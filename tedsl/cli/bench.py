@@ -63,12 +63,9 @@ def _times(inspection: Inspection, seconds: float) -> tuple[dict[str, Any], _Pai
         format_amount(measured.bytes_per_second, "B/s"),
         format_amount(work.flops / measured.seconds, "flop/s"),
     )
+    on_threads = f", on {threads} thread{'s' * (threads > 1)}" if threads else ""
     pairs = [
-        (
-            "time",
-            f"{format_seconds(measured.seconds)} a call"
-            + (f", on {threads} thread{'s' * (threads > 1)}" if threads else ""),
-        ),
+        ("time", f"{format_seconds(measured.seconds)} a call{on_threads}"),
         ("floor", f"{format_seconds(measured.floor_seconds)} to {moved}"),
         ("ratio", f"{measured.over_floor:.2f} times the floor"),
         ("rate", ", ".join(rates)),
@@ -90,18 +87,9 @@ def _traffic(inspection: Inspection, workload: Workload) -> tuple[dict[str, Any]
     pairs = [
         ("time", "not measured: the emulator's says nothing of a GPU's"),
         ("launches", str(len(traffic.launches))),
-        (
-            "read",
-            _of(traffic.bytes_read, work.bytes_read),
-        ),
-        (
-            "written",
-            _of(traffic.bytes_written, work.bytes_written),
-        ),
+        ("read", _of(traffic.bytes_read, work.bytes_read)),
+        ("written", _of(traffic.bytes_written, work.bytes_written)),
         ("ratio", f"{ratio:.2f} times the floor's bytes"),
     ]
-    return work._asdict() | counted | {
-        "seconds": None,
-        "launches": len(traffic.launches),
-        "over_floor": ratio,
-    }, pairs
+    verdict = {"seconds": None, "launches": len(traffic.launches), "over_floor": ratio}
+    return work._asdict() | counted | verdict, pairs

@@ -42,12 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     workload = Workload(options, _USUAL_SIZE)
-    findings, count = (found := workload.inspection().findings), len(found)
-    results = {
-        "verifier": _Result(
-            not count, f"{count or 'no'} finding{'s' * (count != 1)} for {str(workload.target)!r}"
-        )
-    }
+    findings = workload.inspection().findings
+    counted = f"{len(findings) or 'no'} finding{'s' * (len(findings) != 1)}"
+    results = {"verifier": _Result(not findings, f"{counted} for {str(workload.target)!r}")}
     target = _runnable(workload.target)
     excuse = "the verifier refuses the kernel" if findings else why_unavailable(target)
     results["values"] = _Result(None, excuse) if excuse else _check_values(workload, target)

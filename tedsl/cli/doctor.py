@@ -127,15 +127,13 @@ def run(options: argparse.Namespace) -> int:
         from tedsl.report.terminal import print_checklist
 
         print(", ".join(f"{name} {version}" for name, version in versions.items()), end="\n\n")
-        print_checklist(
-            (
-                name,
-                each["ok"] or None,
-                "\n".join(filter(None, (each["detail"], each["remedy"] and f"to get it: {each['remedy']}"))),
-            )
-            for name, each in results.items()
-        )
+        print_checklist((name, each["ok"] or None, _with_remedy(each)) for name, each in results.items())
     for name in dict.fromkeys(("cpu", "records", *options.require)):
         if not results[name]["ok"]:
             complain(f"error: {results[name]['detail']}")
     return OK if passed else FAILED
+
+
+def _with_remedy(result: dict[str, Any]) -> str:
+    remedy = result["remedy"] and f"to get it: {result['remedy']}"
+    return "\n".join(filter(None, (result["detail"], remedy)))

@@ -20,7 +20,8 @@ from tedsl.runtime.records import records_path
 from tedsl.runtime.records.exchange import as_data, encode, read_records, write_records
 from tedsl.runtime.records.store import Store
 from tedsl.runtime.records.values import Record
-from tedsl.tuning.text import columns, duration, machine_name
+from tedsl.text import columns
+from tedsl.tuning.text import duration, machine_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -169,15 +169,11 @@ class Workload:
             bound = signature.bind(*positional, **named)
         except TypeError as error:
             raise UsageError(f"{self.name}({', '.join(signature.parameters)}): {error}") from None
-        self._names = [
-            f"{name}.{position}"
-            if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
-            else name
-            for name, value in bound.arguments.items()
-            for position in range(
-                len(value) if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL else 1
-            )
-        ][: len(bound.args)]
+        names: list[str] = []
+        for name, value in bound.arguments.items():
+            is_rest = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+            names += [f"{name}.{position}" for position in range(len(value))] if is_rest else [name]
+        self._names = names[: len(bound.args)]
         return (
             [self._stand_in(value, name) for value, name in zip(bound.args, self._names, strict=True)],
             {name: self._stand_in(value, name) for name, value in bound.kwargs.items()},

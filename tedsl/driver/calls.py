@@ -60,6 +60,11 @@ class Call(NamedTuple):
             leaf for leaf, kind in zip(self.leaves, self.kinds, strict=True) if type(kind) is not Constant
         ]
 
+    @property
+    def default_target(self) -> str:
+        """The target that runs where the arrays are."""
+        return "cuda" if any(isinstance(kind, Array) and kind.on_gpu for kind in self.kinds) else "llvm"
+
 
 class Convention:
     """The names of a function's parameters, and which of them are static or donated."""

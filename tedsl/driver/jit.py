@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tedsl.driver.batching import Extents, Pattern, accepts, family_and_extents, generalise, with_pattern
-from tedsl.driver.calls import Array, Call, Constant, Convention, Kind, Symbol
+from tedsl.driver.calls import Call, Constant, Convention, Kind, Symbol
 from tedsl.driver.program import Program
 from tedsl.driver.pytree import flatten, only_tuples, unflatten
 from tedsl.driver.scheduling import has_records
@@ -217,8 +217,7 @@ class Jitted:
         return _Variant(pattern, kernel, traced.answer, [(each.dtype, each.ndim) for each in traced.outputs])
 
     def _program(self, call: Call, traced: Trace) -> Program:
-        on_gpu = any(isinstance(kind, Array) and kind.on_gpu for kind in call.kinds)
-        target = resolve_target(self._target or ("cuda" if on_gpu else "llvm"))
+        target = resolve_target(self._target or call.default_target)
         return Program(self._name, traced.inputs, traced.outputs, target, traced.donated, self._rewrites)
 
 

@@ -10,7 +10,7 @@ from tedsl.ir.stmt import Allocate, Function, statements
 from tedsl.lang.tensor import LoopOp, Tensor, formula
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
-from tedsl.text import printable
+from tedsl.text import columns, printable
 
 
 class Node(NamedTuple):
@@ -78,12 +78,8 @@ def _groups(loops: Function) -> dict[int, int]:
         inside = (each for each in statements((top,)) if not isinstance(each, Allocate))
         numbers = [origin.stage for each in inside if (origin := getattr(each, "origin", None))]
         known = [groups[number] for number in numbers if number in groups]
-        groups |= dict.fromkeys(
-            numbers,
-            max(known)
-            if len(known) == len(numbers) > 0
-            else len(groups) + max(groups.values(), default=0) + 1,
-        )
+        continues = bool(numbers) and len(known) == len(numbers)
+        groups |= dict.fromkeys(numbers, max(known) if continues else max(groups.values(), default=0) + 1)
     ranks = {group: rank for rank, group in enumerate(sorted(set(groups.values())), 1)}
     return {number: ranks[group] for number, group in groups.items()}
 
@@ -107,5 +103,4 @@ def graph_rows(nodes: Sequence[Node]) -> list[tuple[str, ...]]:
 
 def graph_text(nodes: Sequence[Node]) -> str:
     rows = graph_rows(nodes)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return columns(rows, "<" * len(rows[0]))

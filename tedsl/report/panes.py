@@ -146,29 +146,16 @@ def ir_pane(inspection: Inspection) -> Markup:
         ).get_matching_blocks()
         kept = {block.b + k for block in blocks for k in range(block.size)}
         changed = frozenset(range(min(len(lines), _MOST_LINES))) - kept if before else frozenset()
-        notes = _finding_notes(inspection) if name == (list(inspection.passes)[-1]) else None
+        notes = _finding_notes(inspection) if name == list(inspection.passes)[-1] else None
         options.append(tag("option", name, value=len(views)))
         body = _code(lines, "python", [stages.get(line.statement) for line in listed], changed, notes)
         views.append(tag("div.view", body, hidden=None if name == FIRST_PASS else ""))
         before = lines
-    stepper = tag(
-        "div.stepper",
-        tag(
-            "button",
-            "\N{SINGLE LEFT-POINTING ANGLE QUOTATION MARK}",
-            type="button",
-            data_step=-1,
-            aria_label="previous pass",
-        ),
-        tag("select", options, aria_label="pass"),
-        tag(
-            "button",
-            "\N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK}",
-            type="button",
-            data_step=1,
-            aria_label="next pass",
-        ),
+    back, on = (
+        tag("button", Markup(sign), type="button", data_step=step, aria_label=f"{word} pass")
+        for sign, step, word in (("&lsaquo;", -1, "previous"), ("&rsaquo;", 1, "next"))
     )
+    stepper = tag("div.stepper", back, tag("select", options, aria_label="pass"), on)
     return _pane("ir", "Loop IR", stepper, views)
 
 

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from tedsl.codegen.verify import Finding
 from tedsl.report.graph import Node, graph_rows
-from tedsl.text import printable
+from tedsl.text import printable_lines
 
 LEXERS = {"llvm": "llvm", "asm": "gas", "cuda": "cuda", "ptx": "ptx"}
 _GROUP_COLOURS = ("blue", "magenta", "cyan", "yellow", "green")
@@ -31,16 +31,12 @@ def _show(text: Text) -> None:
         print(text.plain)
 
 
-def _safe(text: str) -> str:
-    return "\n".join(printable(line.expandtabs()) for line in text.split("\n"))
-
-
 def print_heading(title: str) -> None:
-    _show(Text(f"== {_safe(title)}", "bold"))
+    _show(Text(f"== {printable_lines(title)}", "bold"))
 
 
 def print_code(code: str, lexer: str) -> None:
-    code = _safe(code.rstrip("\n"))
+    code = printable_lines(code.rstrip("\n"))
     if console().is_terminal:
         text = Syntax(code, lexer, theme="ansi_dark", background_color="default").highlight(code)
         text.rstrip()
@@ -63,7 +59,7 @@ def print_graph(nodes: Sequence[Node]) -> None:
 
 def print_findings(findings: Sequence[Finding]) -> None:
     for finding in findings:
-        text = Text.assemble((f"{finding.kind}: ", "bold red"), _safe(str(finding)), "\n")
+        text = Text.assemble((f"{finding.kind}: ", "bold red"), printable_lines(str(finding)), "\n")
         text.highlight_regex(r"    <- .*", "bold yellow")
         text.highlight_words(filter(None, finding.fix.splitlines()), "green")
         _show(text)
@@ -75,11 +71,11 @@ def print_checklist(rows: Iterable[tuple[str, bool | None, str]]) -> None:
     width = max(len(name) for name, _, _ in listed)
     for name, passed, detail in listed:
         word, style = _VERDICTS[passed]
-        indented = _safe(detail).replace("\n", "\n" + " " * (width + 10))
+        indented = printable_lines(detail).replace("\n", "\n" + " " * (width + 10))
         _show(Text.assemble((name.ljust(width + 2), "bold"), (word.ljust(8), style), indented))
 
 
 def print_pairs(pairs: Sequence[tuple[str, str]]) -> None:
     width = max(len(name) for name, _ in pairs)
     for name, value in pairs:
-        _show(Text.assemble((_safe(name).ljust(width + 2), "bold"), _safe(value)))
+        _show(Text.assemble((printable_lines(name).ljust(width + 2), "bold"), printable_lines(value)))

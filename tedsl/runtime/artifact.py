@@ -89,7 +89,7 @@ def decode(data: bytes, origin: str) -> Artifact:
 
 def _target(fields: dict[str, Any]) -> Target:
     target = Target(
-        **{**{k: _tuples(v) for k, v in fields.items()}, "features": frozenset(fields["features"])}
+        **{**{k: with_tuples(v) for k, v in fields.items()}, "features": frozenset(fields["features"])}
     )
     blank = vars(Target("llvm", ""))
     _expect(all(type(value) is type(blank[name]) for name, value in vars(target).items()))
@@ -99,7 +99,9 @@ def _target(fields: dict[str, Any]) -> Target:
 
 def _signature(fields: dict[str, Any]) -> Signature:
     def records(kind: Any, name: str) -> tuple[Any, ...]:
-        return tuple(kind(**{key: _tuples(value) for key, value in item.items()}) for item in fields[name])
+        return tuple(
+            kind(**{key: with_tuples(value) for key, value in item.items()}) for item in fields[name]
+        )
 
     signature = Signature(
         fields["name"],
@@ -125,8 +127,9 @@ def _signature(fields: dict[str, Any]) -> Signature:
     return signature
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(_tuples(item) for item in value) if isinstance(value, list) else value
+def with_tuples(value: Any) -> Any:
+    """Undo what JSON does to tuples."""
+    return tuple(with_tuples(item) for item in value) if isinstance(value, list) else value
 
 
 def _expect(condition: bool) -> None:

@@ -15,11 +15,11 @@ from tedsl.errors import ShapeError, TargetError
 from tedsl.ir.cached import cached_property
 from tedsl.runtime.kernel import Kernel
 from tedsl.runtime.records.values import Trial, Winner
-from tedsl.text import printable
+from tedsl.text import columns, printable
 from tedsl.tuning.messages import Machine
 from tedsl.tuning.search import visit
 from tedsl.tuning.space import Space
-from tedsl.tuning.text import chart, columns, duration
+from tedsl.tuning.text import chart, duration
 
 if TYPE_CHECKING:
     from tedsl.schedules.schedule import Schedule

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tedsl.driver.build import build
-from tedsl.driver.calls import Array, Call, Convention, Symbol
+from tedsl.driver.calls import Call, Convention, Symbol
 from tedsl.driver.scheduling import or_default, recorded_choices
 from tedsl.driver.targets import resolve_target
 from tedsl.driver.tracing import trace
@@ -160,8 +160,7 @@ class Template:
         return recorded_choices(lambda: space.computation, space.target)
 
     def _space(self, call: Call, machine: Target | None = None) -> Space:
-        on_gpu = any(isinstance(kind, Array) and kind.on_gpu for kind in call.kinds)
-        target = machine or resolve_target(self._target or ("cuda" if on_gpu else "llvm"))
+        target = machine or resolve_target(self._target or call.default_target)
 
         def run(choices: Choices) -> tuple[Schedule, list[Tensor | Var]]:
             made: list[Schedule] = []

@@ -1,4 +1,4 @@
-"""Times, tables and a plot of the trials, as plain text."""
+"""Times, machines and a plot of the trials, as plain text."""
 
 from __future__ import annotations
 
@@ -17,15 +17,6 @@ def duration(seconds: float) -> str:
 def machine_name(processor: str, threads: int) -> str:
     """A GPU has no count of threads."""
     return f"{processor}, {threads} thread{'s' * (threads > 1)}" if threads else processor
-
-
-def columns(rows: Sequence[Sequence[str]], sides: str) -> str:
-    """Align ``rows``. ``sides`` has ``<`` or ``>`` for each column."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (zip(row, sides, widths, strict=True) for row in rows)
-    return "\n".join(
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in line).rstrip() for line in lines
-    )
 
 
 def chart(times: Sequence[float | None]) -> str:

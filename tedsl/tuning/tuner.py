@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tedsl.driver.calls import Array, Symbol
+from tedsl.driver.calls import Symbol
 from tedsl.driver.jit import Jitted, jit
 from tedsl.errors import DTypeError, ShapeError
 from tedsl.runtime.kernel import Kernel
@@ -60,8 +60,7 @@ def tune(
     call = subject._convention.sort(example_arrays, kwargs or {})
     if any(type(kind) is Symbol for kind in call.kinds):
         raise DTypeError("tune measures on real values; pass arrays like those you will use, not tensors")
-    on_gpu = any(isinstance(kind, Array) and kind.on_gpu for kind in call.kinds)
-    wanted = parse_target(target or subject._target or ("cuda" if on_gpu else "llvm"))
+    wanted = parse_target(target or subject._target or call.default_target)
     # A plain string means each worker's own hardware.
     asked = wanted.text if wanted == parse_target(wanted.text) else wanted
 

@@ -12,7 +12,7 @@ from tedsl.errors import TargetError
 from tedsl.ir.dtypes import numpy_dtype
 from tedsl.ir.signature import evaluate_size
 from tedsl.runtime import cache
-from tedsl.runtime.artifact import Artifact
+from tedsl.runtime.artifact import Artifact, with_tuples
 from tedsl.target import Target
 
 SOURCE, CUBIN, PTX = "kernel.cu", "kernel.cubin", "kernel.ptx"
@@ -87,10 +87,7 @@ def _decode_steps(records: Sequence[dict[str, Any]]) -> tuple[Launch | Loop, ...
 
 
 def _frozen(record: dict[str, Any]) -> dict[str, Any]:
-    def freeze(value: Any) -> Any:
-        return tuple(map(freeze, value)) if isinstance(value, (list, tuple)) else value
-
-    return {name: freeze(value) for name, value in record.items()}
+    return {name: with_tuples(value) for name, value in record.items()}
 
 
 def _try_steps(program: DeviceProgram, steps: Sequence[Launch | Loop], sizes: list[int]) -> None:
