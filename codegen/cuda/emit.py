@@ -35,6 +35,7 @@ from tedsl.ir.names import Names
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import (
     Allocate,
+    Barrier,
     Body,
     Buffer,
     For,
@@ -123,7 +124,12 @@ class _Program:
         order = {each: position for position, each in enumerate((*self.arguments, *self.interface.sizes))}
         needed = sorted(text.needed, key=order.__getitem__)
         written = {each.buffer for each in statements(body) if isinstance(each, Store)}
-        parameters = [self._declaration(each, text.name(each), each in written) for each in needed]
+        # NVRTC moves accesses through a __restrict__ pointer across barriers, past other threads' writes.
+        waits = any(isinstance(each, Barrier) for each in statements(body))
+        contended = self.aliased | written if waits else self.aliased
+        parameters = [
+            _declaration(each, text.name(each), each in written, each not in contended) for each in needed
+        ]
         arguments = [self._argument(each) for each in needed]
         if text.error_slot:
             parameters.append(f"long long* {text.error_slot}")
@@ -151,11 +157,12 @@ class _Program:
             return Argument("size", self.interface.size(item))
         return self.arguments[item]
 
-    def _declaration(self, item: Buffer | Var, name: str, written: bool) -> str:
-        if isinstance(item, Var):
-            return f"{parameter_type(item)} {name}"
-        pointer = f"{'' if written else 'const '}{MEMORY_TYPES[item.dtype]}*"
-        return f"{pointer} {name}" if item in self.aliased else f"{pointer} __restrict__ {name}"
+
+def _declaration(item: Buffer | Var, name: str, written: bool, exclusive: bool) -> str:
+    if isinstance(item, Var):
+        return f"{parameter_type(item)} {name}"
+    pointer = f"{'' if written else 'const '}{MEMORY_TYPES[item.dtype]}*"
+    return f"{pointer} __restrict__ {name}" if exclusive else f"{pointer} {name}"
 
 
 def _allocate_on_host(statement: Stmt) -> Body | None:

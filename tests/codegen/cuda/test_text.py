@@ -139,3 +139,23 @@ def test_narrow_scatters_add_through_32_bits():
     values = np.full(300, 3, "int8")
     result = automatic([x], [scatter_add((3,), [k], [k % 3], x[k])])(values)
     assert_array_equal(result, values.reshape(100, 3).sum(0, dtype="int8"), strict=True)
+
+
+def test_memory_that_threads_share_across_a_barrier_is_not_restrict():
+    """With ``__restrict__``, NVRTC keeps a value in a register across ``__syncthreads``."""
+    x = te.placeholder((3, 64), name="x")
+    doubled = te.compute(x.shape, lambda i, j: x[i, j] * 2, name="doubled")
+    mirrored = te.compute(x.shape, lambda i, j: doubled[i, j] + doubled[i, 63 - j], name="mirrored")
+    s = te.create_schedule(mirrored.op)
+    row, column = mirrored.op.axis
+    bind(s[mirrored], blockIdx_x=row, threadIdx_x=column)
+    s[doubled].compute_at(s[mirrored], row)
+    s[doubled].set_scope("global")
+    bind(s[doubled], threadIdx_x=doubled.op.axis[1])
+    kernel = build(s, [x, mirrored])
+    values = whole_numbers(3, 64)
+    assert_array_equal(kernel(values), 2 * (values + values[:, ::-1]))
+    source = kernel.get_source()
+    assert "__syncthreads();" in source
+    assert "const float* __restrict__ x," in source
+    assert "float* doubled" in source
