@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
+from google.protobuf.message import DecodeError
 
 from tedsl import ops
 from tedsl.errors import DTypeError, ShapeError, TedslError
@@ -78,7 +79,10 @@ class Graph:
 
 def _load(model: Any) -> Any:
     if isinstance(model, str | os.PathLike):
-        model = onnx.load(model)
+        try:
+            model = onnx.load(model)
+        except DecodeError as error:
+            raise DTypeError(f"{os.fspath(model)!r} is damaged, or is not an ONNX model ({error})") from None
     if not isinstance(model, onnx.ModelProto):
         raise DTypeError(f"expected an onnx.ModelProto or the path of one, not {type(model).__name__}")
     if model.graph.sparse_initializer:

@@ -63,6 +63,9 @@ class Model:
             for axis, n in enumerate(extents)
         ]
 
+    def __repr__(self) -> str:
+        return f"<ONNX model from {list(self.inputs)} to {list(self.outputs)}>"
+
     def __call__(self, *inputs: Tensor, parameters: Mapping[str, Tensor] | None = None) -> Any:
         """Apply the graph to other tensors, as under ``te.jit`` and ``te.grad``. Several outputs are a tuple.
 

@@ -131,3 +131,9 @@ def test_a_shape_mismatch_names_the_node_and_its_inputs():
         te.ShapeError, match=r"Add node 'adder'.*'a' has shape \(n, 3\) and 'b' has shape \(m, 3\)"
     ):
         from_onnx(model)
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    (path := tmp_path / "cut.onnx").write_bytes(b"\xff" * 9)
+    with pytest.raises(te.DTypeError, match=r"cut\.onnx.* is damaged"):
+        from_onnx(path)
