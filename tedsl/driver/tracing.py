@@ -14,6 +14,7 @@ from tedsl.lang import tag
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import placeholder, var
 from tedsl.lang.tensor import PlaceholderOp, Tensor
+from tedsl.ops._creation import arrays_as_constants
 
 
 class Answer(NamedTuple):
@@ -55,7 +56,9 @@ def trace(function: Callable[..., Any], call: Call, kinds: Sequence[Kind]) -> Tr
                 donated.append(stand_ins[-1])
         values.append(unflatten(argument.structure, stand_ins))
     positional = len(values) - len(call.keywords)
-    returned = function(*values[:positional], **dict(zip(call.keywords, values[positional:], strict=True)))
+    keywords = dict(zip(call.keywords, values[positional:], strict=True))
+    with arrays_as_constants():
+        returned = function(*values[:positional], **keywords)
 
     results: list[Any] = []
     structure = flatten(returned, results)

@@ -12,7 +12,16 @@ from tedsl.ir import fold
 from tedsl.ir.expr import ZERO, Expr, Has, Read, Role
 from tedsl.lang import tag
 from tedsl.lang.compute import define, spatial_axes
-from tedsl.lang.tensor import Extent, Shape, Tensor, as_scalar, format_shape, same_extent, same_shape
+from tedsl.lang.tensor import (
+    ARRAY_AS_CONSTANT,
+    Extent,
+    Shape,
+    Tensor,
+    as_scalar,
+    format_shape,
+    same_extent,
+    same_shape,
+)
 
 
 def broadcast_shape(tensors: Sequence[Tensor]) -> Shape:
@@ -72,6 +81,8 @@ def _operand(operand: Any, name: str) -> Any:
         return operand
     if isinstance(operand, np.ndarray) and not operand.ndim:
         return operand[()]
+    if type(operand) is np.ndarray and (constant := ARRAY_AS_CONSTANT.get()):
+        return constant(operand)
     operand = as_scalar(operand)
     raise DTypeError(
         located(

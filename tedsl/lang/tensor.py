@@ -8,7 +8,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from tedsl.errors import DTypeError, Location, RunTimeValueError, ShapeError, located
 from tedsl.ir import fold
@@ -16,6 +16,7 @@ from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import INTEGERS, parse_dtype
 from tedsl.ir.expr import Axis, Expr, Has, Read, Reduce
 from tedsl.ir.walk import reads
+from tedsl.lang.outsiders import RefusesOtherLibraries
 
 Extent: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Extent, ...]
@@ -25,6 +26,10 @@ _LONGEST_FORMULA = 400
 
 IN_FORMULA = contextvars.ContextVar("IN_FORMULA", default=False)
 """Whether a compute's function is running. There ``x[-1]`` is out of bounds; elsewhere it is NumPy's."""
+ARRAY_AS_CONSTANT: contextvars.ContextVar[Callable[[Any], Tensor] | None] = contextvars.ContextVar(
+    "ARRAY_AS_CONSTANT", default=None
+)
+"""While a function is traced, what makes a tensor of a NumPy array. Elsewhere an array is a mistake."""
 
 
 class SizeCondition(NamedTuple):
@@ -186,13 +191,11 @@ def _both_ways(name: str, symbol: str) -> tuple[Any, Any]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tensor:
+class Tensor(RefusesOtherLibraries):
     """A named array that has no values yet. ``tensor[i, j]`` is an element; operators broadcast."""
 
     op: Operation
     value_index: int = 0
-
-    __array_ufunc__: ClassVar[None] = None
 
     @property
     def name(self) -> str:
@@ -229,6 +232,9 @@ class Tensor:
         if inside:
             raise ShapeError(located(f"inside a compute, index {self.name!r} with one integer for each axis"))
         return ARRAY_METHODS["getitem"](self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise DTypeError(located(f"{self.name!r} cannot be changed; make a new tensor, as with ops.where"))
 
     def __call__(self, *indices: Any) -> Expr:
         if len(indices) != self.ndim:

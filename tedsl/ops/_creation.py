@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from tedsl.ir.expr import ZERO, Expr
 from tedsl.lang import tag
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import const
-from tedsl.lang.tensor import Extent, Tensor, as_scalar
+from tedsl.lang.tensor import ARRAY_AS_CONSTANT, Extent, Tensor, as_scalar
 
 MOST_CONSTANTS = 1024
 """The elements of ``array`` become a tree of choices in the kernel's code, so they must be few."""
@@ -47,11 +49,18 @@ def array(values: Any, dtype: Any = None) -> Tensor:
                 "pass the array to the kernel as an argument"
             )
         )
-    own = parse_dtype(numbers.dtype)
+    elements = numbers.ravel().tolist()
+    varying = [each for each in elements if isinstance(each, Expr)]
+    if numbers.dtype == object and varying:
+        # The floats in a list that is passed to a jitted function are run-time scalars.
+        common = functools.reduce(lambda a, b: fold.unify(a, b)[0], varying)
+        own = "float32" if fold.is_weak(common) else common.dtype
+    else:
+        own = parse_dtype(numbers.dtype)
+        elements = numbers.astype("float64").ravel().tolist() if own in FLOATS else elements
     if dtype is None:
-        dtype = "float32" if own == "float64" and not isinstance(values, np.ndarray) else own
-    plain = numbers.astype("float64") if own in FLOATS else numbers
-    constants = [const(number, dtype) for number in plain.ravel().tolist()] or [const(0, dtype)]
+        dtype = "float32" if numbers.dtype == "float64" and not isinstance(values, np.ndarray) else own
+    constants = [const(number, dtype) for number in elements] or [const(0, dtype)]
 
     def choose(position: Expr, first: int, end: int) -> Expr:
         if end - first == 1:
@@ -61,6 +70,16 @@ def array(values: Any, dtype: Any = None) -> Tensor:
 
     shape = numbers.shape
     return compute(shape, lambda *i: choose(flat_index(i, shape), 0, len(constants)), "array", tag.INJECTIVE)
+
+
+@contextlib.contextmanager
+def arrays_as_constants() -> Iterator[None]:
+    """Let a function that is being traced use NumPy arrays from its defaults, closure and globals."""
+    token = ARRAY_AS_CONSTANT.set(array)
+    try:
+        yield
+    finally:
+        ARRAY_AS_CONSTANT.reset(token)
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:

@@ -12,6 +12,7 @@ from tedsl.driver.pytree import flatten
 from tedsl.errors import DTypeError, ShapeError
 from tedsl.ir.dtypes import FLOATS
 from tedsl.lang.evaluate import evaluate
+from tedsl.ops._creation import arrays_as_constants
 from tedsl.target import Target
 from tedsl.testing._inputs import Inputs
 from tedsl.testing._references import parameters_of
@@ -35,6 +36,7 @@ class Traced:
         self.floating = [number for number, output in enumerate(self.outputs) if output.dtype in FLOATS]
         """The outputs that have gradients."""
 
+    @arrays_as_constants()
     def _apply(self, tensors: Mapping[str, te.Tensor]) -> list[te.Tensor]:
         keywords = {**tensors, **self._constants}
         args = []

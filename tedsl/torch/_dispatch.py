@@ -92,6 +92,14 @@ def _one_by_one(info: Any, axes: Any, formula: str, tensors: Sequence[Any], scal
         pairs = zip(tensors, axes[1], strict=True)
         return [each if axis is None else each.select(axis, number) for each, axis in pairs]
 
+    if not info.batch_size:
+        # A sum over no samples has the shape of one.
+        like = [
+            each if axis is None else each.sum(axis).to(each.dtype)
+            for each, axis in zip(tensors, axes[1], strict=True)
+        ]
+        empty = [each.new_empty((0, *each.shape)) for each in _without_data(formula, like, scalars)]
+        return empty, [0] * len(empty)
     results = [evaluate(formula, sample(number), scalars) for number in range(info.batch_size)]
     outputs = [torch.stack(each) for each in zip(*results, strict=True)]
     return outputs, [0] * len(outputs)

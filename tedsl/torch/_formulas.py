@@ -23,6 +23,7 @@ from tedsl.lang.compute import compute
 from tedsl.lang.declare import placeholder
 from tedsl.lang.tensor import Tensor
 from tedsl.ops import sum as total
+from tedsl.ops._creation import arrays_as_constants
 from tedsl.torch._templates import Template, filled, input_kinds
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -152,6 +153,7 @@ def formula_of(name: str, positional: Template, keywords: Template, widens: bool
         raise ShapeError(f"this graph calls {name}, which no tedsl.torch.op defines; import its module first")
     function = FUNCTIONS[name]
 
+    @arrays_as_constants()
     def call(*inputs: Any) -> Any:
         remaining = (
             each.astype("float32") if widens and isinstance(each, Tensor) and each.dtype in HALVES else each

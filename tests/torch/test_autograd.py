@@ -162,3 +162,16 @@ def test_op_refuses_what_it_cannot_run():
         T.op(lambda x: None)(X)
     with pytest.raises(te.DTypeError, match="static_argnames"):
         T.op(lambda x, power: x if power > 1 else -x)(X, 2.5)
+
+
+def test_vmap_over_no_samples_gives_no_results():
+    assert torch.func.vmap(T.cross_entropy)(X[:0], LABELS[:0]).shape == (0,)
+    assert torch.func.vmap(T.op(ops.exp), in_dims=1)(X[:, :0]).shape == (0, 4)
+
+
+def test_an_operator_may_close_over_a_numpy_array_but_not_call_pytorch():
+    weights = W.numpy()
+    T.op(lambda x: ops.sum(x * weights))(x := leaf()).backward()
+    torch.testing.assert_close(x.grad, W)
+    with pytest.raises(te.DTypeError, match=r"PyTorch's exp cannot take a tedsl tensor.*tedsl\.ops"):
+        T.op(lambda x: torch.exp(x))(X)
