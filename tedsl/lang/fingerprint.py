@@ -16,7 +16,7 @@ from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, Tensor
 def fingerprint(outputs: Any, arguments: Sequence[Tensor | Var] = (), names: bool = True) -> str:
     """Digest the graph of ``outputs``, and which of its tensors ``arguments`` are.
 
-    With ``names``, the names and source lines that a kernel's messages quote count too.
+    With ``names``, the conditions on sizes count too, and the names and source lines that messages quote.
     """
     writer = _Writer(names)
     roots = as_operations(outputs)
@@ -79,5 +79,9 @@ class _Writer:
             if isinstance(op, ScanOp)
             else None
         )
-        quoted = (op.name, op.conditions and str(op.location)) if self.names else None
+        quoted = None
+        if self.names:
+            # A gradient inherits conditions that its own formulas do not imply.
+            conditions = [(self.expr(each.condition), each.message) for each in op.conditions]
+            quoted = op.name, conditions, conditions and str(op.location)
         self.add(op, shape, op.dtypes, op.tag, axes, body, inputs, scan, quoted)

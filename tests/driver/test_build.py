@@ -94,3 +94,17 @@ def test_processes_share_one_cache_and_a_warm_start_imports_no_compiler(tmp_path
     writers = [start_python(code, TEDSL_CACHE_DIR=str(tmp_path)) for _ in range(2)]
     assert [output_of(writer).split()[0] for writer in writers] == ["2.0794"] * 2  # log(8)
     assert run_python(code, TEDSL_CACHE_DIR=str(tmp_path)) == "2.0794"
+
+
+def test_the_cache_tells_apart_gradients_that_differ_only_in_their_conditions_on_sizes():
+    def slope(offset):
+        x, y = (te.placeholder((te.var(name),), name=name) for name in "xy")
+        loss = te.ops.sum(te.compute(x.shape, lambda i: x[i] + y[i + offset]))
+        (gradient,) = te.gradient(loss, [x])
+        return te.build(te.create_schedule(gradient), [x, y, gradient])
+
+    far, near = map(slope, (5, 1))
+    arrays = np.zeros(3, "float32"), np.zeros(4, "float32")
+    with pytest.raises(te.ShapeError, match="runs from 5"):
+        far(*arrays)
+    assert near(*arrays).tolist() == [1, 1, 1]
