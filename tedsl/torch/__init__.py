@@ -1,5 +1,10 @@
 """PyTorch's losses, as tedsl kernels, and ``op`` for your own. See docs/pytorch.md."""
 
+try:
+    import torch as _torch  # noqa: F401
+except ImportError as error:
+    raise ImportError("tedsl.torch needs PyTorch: pip install 'tedsl[torch]'") from error
+
 from tedsl.torch._distributed import vocab_parallel_cross_entropy
 from tedsl.torch._functional import (
     binary_cross_entropy,

@@ -1,0 +1,16 @@
+import pytest
+
+from tests.runtime.processes import run_python
+
+
+@pytest.mark.parametrize("extra", ["torch", "onnx"])
+def test_a_bridge_without_its_library_gives_the_line_that_installs_it(extra):
+    code = f"""
+        import sys
+        sys.modules["{extra}"] = None
+        try:
+            import tedsl.{extra}
+        except ImportError as error:
+            print(error)
+    """
+    assert run_python(code).endswith(f"pip install 'tedsl[{extra}]'")
