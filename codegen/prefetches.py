@@ -16,8 +16,8 @@ from tedsl.ir.stmt import Body, For, LoopKind, Prefetch
 from tedsl.ir.walk import substitute
 from tedsl.lang.tensor import Tensor, same_shape
 from tedsl.schedules.stage import Lookahead
+from tedsl.target import LINE_BYTES
 
-_LINE_BYTES = 64
 _MOST_UNROLLED_LINES = 8
 
 
@@ -57,7 +57,7 @@ def _hints(request: Lookahead, nest: Nest, depth: int, nests: Sequence[Nest], ho
         covered = interval(simplify(index, facts), running, facts)
         if covered is None:
             return ()
-        step = _LINE_BYTES // byte_size(home.buffer.dtype) if position == len(home.layout) - 1 else 1
+        step = LINE_BYTES // byte_size(home.buffer.dtype) if position == len(home.layout) - 1 else 1
         counters.append((Var("line"), simplify((covered.last - covered.first) // step + 1)))
         indices.append(substitute(covered.first, later) + counters[-1][0] * step)
     body: Body = (Prefetch(home.buffer, tuple(map(fold.index, indices))),)

@@ -99,10 +99,8 @@ class Schedule:
     def _repr_html_(self) -> str:
         from tedsl.ir.notebook import view
 
-        stages = (stage for stage in self.stages if isinstance(stage.op, LoopOp))
-        parts = (repr(stage).removeprefix(f"Stage({stage.name}[")[:-1].rpartition("]") for stage in stages)
-        names = (stage.name for stage in self.stages if isinstance(stage.op, LoopOp))
-        rows = [(name, loops, place or "root") for name, (loops, _, place) in zip(names, parts, strict=True)]
+        described = {stage.name: stage._described() for stage in self.stages if isinstance(stage.op, LoopOp)}
+        rows = [(name, loops, place or "root") for name, (loops, place) in described.items()]
         return view("Schedule", [("stage", "loops", "place"), *rows], {"as Python": str(self.trace)})
 
     @recorded

@@ -88,6 +88,11 @@ class Stage:
         return self.origin_op.output(index)
 
     def __repr__(self) -> str:
+        loops, place = self._described()
+        return f"Stage({self.name}[{loops}]{place})"
+
+    def _described(self) -> tuple[str, str]:
+        """Return the loops, and where the stage is computed and kept, as text."""
         loops = ", ".join(
             f"{axis.name}: {axis.extent}"
             + (f" {self._threads.get(axis) or self._kinds[axis].value}" if axis in self._kinds else "")
@@ -96,7 +101,7 @@ class Stage:
         where = " inlined" if self._inlined else ""
         for word, place in ("at", self._at), ("with", self._with):
             where += f" {word} {place.stage.name}.{place.axis.name}" if place else ""
-        return f"Stage({self.name}[{loops}]{where}{f' in {self._scope}' if self._scope else ''})"
+        return loops, where + (f" in {self._scope}" if self._scope else "")
 
     @recorded
     def split(self, parent: Axis, factor: Any = None, nparts: Any = None) -> tuple[Axis, Axis]:

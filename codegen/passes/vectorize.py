@@ -29,9 +29,7 @@ from tedsl.ir.stmt import (
     with_expressions,
 )
 from tedsl.ir.walk import rewrite_all
-from tedsl.target import Target
-
-_LINE_BYTES = 64
+from tedsl.target import LINE_BYTES, Target
 
 
 def vectorize(function: Function, target: Target) -> Function:
@@ -104,7 +102,7 @@ class _Vectorizer:
             case Report():
                 return (with_expressions(statement, (mask & new[0], *new[1:])),)
             case Prefetch(buffer):
-                lines = range(0, self.lanes.count, _LINE_BYTES // byte_size(buffer.dtype))
+                lines = range(0, self.lanes.count, LINE_BYTES // byte_size(buffer.dtype))
                 firsts = (rewrite_all(new, None, None, {self.lanes: fold.index(lane)}) for lane in lines)
                 return [Prefetch(buffer, indices) for indices in firsts if all(i.lanes == 1 for i in indices)]
         return (with_expressions(statement, new),)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+LINE_BYTES = 64
+"""The size of a CPU's cache line."""
+
 
 @dataclass(frozen=True, repr=False)
 class Target:

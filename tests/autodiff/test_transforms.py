@@ -138,3 +138,10 @@ def test_differentiating_imports_no_heavy_library():
 def test_a_mistake_is_explained(mistake, error, text):
     with pytest.raises(error, match=text):
         mistake(te.placeholder((3,), name="x"), te.placeholder((3,), "int64", "labels"))
+
+
+def test_the_gradient_of_an_ordered_dict_is_one():
+    weights = collections.OrderedDict(b=te.placeholder((2,)), a=te.placeholder((3,)))
+    slopes = te.grad(lambda each: ops.sum(each["a"]) + ops.sum(each["b"]))(weights)
+    assert type(slopes) is collections.OrderedDict
+    assert [(name, slope.shape) for name, slope in slopes.items()] == [("b", (2,)), ("a", (3,))]

@@ -14,7 +14,6 @@ from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.groups import Group
 from tedsl.schedules.templates.request import Request
 
-LINE_BYTES = 64
 SHORT_ROW = 32
 
 

@@ -16,15 +16,13 @@ from tedsl.runtime.cuda import bindings, call
 from tedsl.runtime.cuda.arrays import device_view, library_of
 from tedsl.runtime.cuda.launcher import CAPABILITY_MAJOR, CAPABILITY_MINOR, Launcher, synchronize
 from tedsl.runtime.cuda.loaded import LoadedProgram
-from tedsl.runtime.cuda.store import CUBIN, PTX, cached_cubin, package, unpack
+from tedsl.runtime.cuda.store import CUBIN, PTX, cached_cubin, unpack
 from tedsl.runtime.kernel import Kernel
 from tedsl.runtime.staging import run_on_host
 
 if TYPE_CHECKING:
     from tedsl.runtime.cuda.emulator.module import Module
     from tedsl.runtime.cuda.emulator.traffic import Traffic
-
-__all__ = ["CudaKernel", "describe", "device_arch", "package"]
 
 
 class CudaKernel(Kernel):

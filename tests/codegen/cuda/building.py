@@ -5,7 +5,8 @@ import warnings
 import numpy as np
 
 import tedsl as te
-from tedsl.runtime.cuda.kernel import CudaKernel, package
+from tedsl.runtime.cuda.kernel import CudaKernel
+from tedsl.runtime.cuda.store import package
 
 EMULATED = "cuda -emulate -arch=sm_90"
 

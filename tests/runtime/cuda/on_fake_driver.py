@@ -19,8 +19,9 @@ import tedsl as te
 from tedsl.codegen.cuda.program import Launch
 from tedsl.errors import BoundsError, DTypeError, ShapeError, TargetError
 from tedsl.runtime.cuda import synchronize, use_stream
-from tedsl.runtime.cuda.kernel import CudaKernel, describe, device_arch, package
+from tedsl.runtime.cuda.kernel import CudaKernel, describe, device_arch
 from tedsl.runtime.cuda.launcher import LAUNCHERS
+from tedsl.runtime.cuda.store import package
 from tedsl.runtime.dlpack import open_capsule
 from tedsl.target import parse_target
 from tests.runtime.cuda.fake_arrays import (
