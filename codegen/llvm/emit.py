@@ -31,6 +31,8 @@ from tedsl.target import Target
 Argument = tuple[str, str]
 """An LLVM type and a value."""
 
+LATE_PASSES = (fuse_multiply_adds, expand_math)
+"""These come after the common passes, and leave only what the CPU has instructions for."""
 _PAGE = 4096
 _RESERVED = ("runtime", "workers", "scratch", "stride", "error", "begin", "end", "entry")
 
@@ -38,7 +40,7 @@ _RESERVED = ("runtime", "workers", "scratch", "stride", "error", "begin", "end",
 def emit(
     function: Function, target: Target, observe: Callable[[str, Function], Any] | None = None
 ) -> abi.HostProgram:
-    function = run_passes(function, target, (fuse_multiply_adds, expand_math), observe)
+    function = run_passes(function, target, LATE_PASSES, observe)
     module = _Module(function, target)
     return abi.HostProgram(module.interface.signature, module.text())
 
