@@ -11,7 +11,7 @@ import numpy as np
 
 CUDA_DEVICE = 2
 TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
@@ -60,6 +60,10 @@ def open_capsule(capsule: Any) -> tuple[Tensor, bool]:
     if name != b"dltensor_versioned":
         return Tensor.from_address(address), True
     managed = _Versioned.from_address(address)
+    if managed.version[0] != 1:
+        raise BufferError(f"it has DLPack version {managed.version[0]}, whose layout tedsl does not know")
+    if managed.flags & _IS_COPIED:
+        managed.flags |= _READ_ONLY  # The caller's array would not see a write.
     return managed.tensor, not managed.flags & _READ_ONLY
 
 

@@ -28,6 +28,16 @@ def test_buffers_and_dlpack_arrays_are_used_in_place():
     assert (list(y), list(u)) == ([6, 4], [2, 0])
 
 
+def test_an_output_that_dlpack_hands_over_as_a_copy_is_refused():
+    class Copying(OnlyDlpack):
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options | {"copy": True})
+
+    assert flip_signs()(Copying(VALUES)).tolist() == (-VALUES).tolist()
+    with pytest.raises(ShapeError, match="read-only"):
+        flip_signs()(VALUES, Copying(np.zeros_like(VALUES)))
+
+
 def test_an_array_on_another_device_is_refused():
     with pytest.raises(TargetError, match="'x' is in GPU memory"):
         flip_signs()(OnlyDlpack(VALUES, (2, 0)))
