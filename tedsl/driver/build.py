@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tedsl.driver.targets import resolve_target
-from tedsl.errors import DTypeError, TargetError, located
+from tedsl.errors import DTypeError, ScheduleError, TargetError, located
 from tedsl.ir.expr import Var
 from tedsl.lang.declare import check_name
 from tedsl.lang.fingerprint import fingerprint
-from tedsl.lang.tensor import Tensor
+from tedsl.lang.tensor import PlaceholderOp, Tensor
 from tedsl.runtime import cache
 from tedsl.runtime.artifact import Artifact, decode, encode
 from tedsl.runtime.kernel import Kernel, kernel_from
@@ -61,6 +61,9 @@ def build(
 ) -> Kernel:
     """Verify and compile ``schedule``, as a kernel that takes ``args`` in that order."""
     args, resolved = _checked(schedule, args), resolve_target(target)
+    if all(isinstance(each, Var) or isinstance(each.op, PlaceholderOp) for each in args):
+        wanted = ", ".join(repr(op.name) for op in schedule.outputs)
+        raise ScheduleError(located(f"the kernel would have no result; add {wanted} to its arguments"))
     key = ["build", check_name(name), fingerprint(schedule.outputs, args), schedule.trace.to_json()]
 
     def make() -> Artifact:

@@ -73,6 +73,7 @@ def test_a_changed_template_of_the_users_is_not_hidden_by_the_cache(compilations
         (lambda s, args: (s, args[1]), "list of the inputs and outputs"),
         (lambda s, args: (s, [np.zeros(3), args[1]]), r"args\[0\] must be a tensor"),
         (lambda s, args: (s, args[1:]), "'x'"),
+        (lambda s, args: (s, args[:1]), "would have no result; add"),
     ],
 )
 def test_wrong_arguments_are_refused(change, message):
