@@ -17,10 +17,11 @@ import struct
 import threading
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from tedsl.errors import Location, RunTimeValueError, located
 from tedsl.ir.dtypes import BOOL, INDEX, parse_dtype
+from tedsl.ir.outsiders import RefusesOtherLibraries
 
 if TYPE_CHECKING:
     from tedsl.ir.stmt import Buffer
@@ -80,7 +81,7 @@ def _operator(symbol: str, reflected: bool = False) -> Any:
     return apply
 
 
-class Expr(metaclass=_Interning):
+class Expr(RefusesOtherLibraries, metaclass=_Interning):
     """A scalar, or in the loop IR a vector. A scalar operand of a vector stands in every lane."""
 
     if TYPE_CHECKING:
@@ -94,8 +95,6 @@ class Expr(metaclass=_Interning):
     has: int
     serial: int
     """Creation order: every node comes after its operands."""
-
-    __array_ufunc__: ClassVar[None] = None
 
     @classmethod
     def _key(cls, fields: tuple[Any, ...]) -> tuple[Any, ...] | None:

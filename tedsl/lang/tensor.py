@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import itertools
+import numbers
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,8 +16,8 @@ from tedsl.ir import fold
 from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import INTEGERS, parse_dtype
 from tedsl.ir.expr import Axis, Expr, Has, Read, Reduce
+from tedsl.ir.outsiders import RefusesOtherLibraries
 from tedsl.ir.walk import reads
-from tedsl.lang.outsiders import RefusesOtherLibraries
 
 Extent: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Extent, ...]
@@ -224,8 +225,8 @@ class Tensor(RefusesOtherLibraries):
         if inside:
             keys = tuple(each[()] if isinstance(each, Tensor) and not each.ndim else each for each in keys)
         scalars = all(isinstance(each, fold.SCALAR_TYPES) for each in keys)
-        from_the_end = not inside and not IN_FORMULA.get() and any(type(k) is int and k < 0 for k in keys)
-        if scalars and len(keys) >= self.ndim and not from_the_end:
+        as_in_numpy = not inside and not IN_FORMULA.get() and any(map(_is_outside, keys, self.shape))
+        if scalars and len(keys) >= self.ndim and not as_in_numpy:
             return self(*keys)
         if scalars and inside:
             return _PartlyIndexed(self, keys)
@@ -348,6 +349,11 @@ class Tensor(RefusesOtherLibraries):
             for op in reversed(topological_order([self.op]))
         ]
         return view(f"Tensor {self.name}", [("stage", "type", "tag", "formula"), *rows])
+
+
+def _is_outside(key: Any, extent: Extent) -> bool:
+    """Whether a constant index is one that NumPy would count from the end, or refuse."""
+    return isinstance(key, numbers.Integral) and (key < 0 or (isinstance(extent, int) and int(key) >= extent))
 
 
 def formula(op: Operation) -> str:

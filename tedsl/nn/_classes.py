@@ -69,7 +69,8 @@ class Labels:
             )
         is_size = isinstance(ignore_index, Expr) and ignore_index.dtype in INTEGERS
         if not (ignore_index is None or is_size or is_integer(ignore_index)):
-            raise DTypeError(located(f"ignore_index must be an integer or None, not {ignore_index!r}"))
+            given = "a float" if isinstance(ignore_index, Expr) else repr(ignore_index)
+            raise DTypeError(located(f"ignore_index must be an integer or None, not {given}"))
         return cls(targets, axis, class_weights(weights, scores, axis), ignore_index)
 
     def label(self, *position: Expr) -> Expr:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from tedsl.errors import DTypeError, located
 from tedsl.ir import fold
 from tedsl.ir.dtypes import BOOL, FLOATS
 from tedsl.ir.expr import Expr
@@ -90,8 +91,15 @@ def where(condition: Any, x: Any, y: Any) -> Any:
     return functions.if_then_else(condition, x, y)
 
 
-def clip(x: Any, min: Any = None, max: Any = None) -> Any:
-    """Return ``x`` limited to ``[min, max]``. At a limit the gradient goes to ``x``."""
+def clip(x: Any, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Any:
+    """Return ``x`` limited to ``[min, max]``. At a limit the gradient goes to ``x``.
+
+    ``a_min`` and ``a_max`` are NumPy's older names for the limits.
+    """
+    if a_min is not None or a_max is not None:
+        if min is not None or max is not None:
+            raise DTypeError(located("clip takes min and max, or a_min and a_max, but not both kinds"))
+        min, max = a_min, a_max
 
     def at_least(x: Any, low: Any) -> Expr:
         x, low = fold.unify(x, low)

@@ -45,6 +45,15 @@ def test_a_numpy_function_on_a_tensor_points_to_ops(function):
         function(te.placeholder((2, 3)))
 
 
+def test_a_run_time_scalar_meets_numpys_scalars_but_not_its_functions():
+    def scaled(x, k):
+        return x * (np.float32(3) * k) + (np.float64(1) < k) * 1.0
+
+    np.testing.assert_array_equal(te.jit(scaled)(X, 2.0), 6 * X + 1)
+    with pytest.raises(te.DTypeError, match=r"NumPy's sqrt cannot take.*static_argnames"):
+        te.jit(lambda x, k: x / np.sqrt(k))(X, 2.0)
+
+
 def test_numpy_may_ask_for_a_tensors_shape():
     x = te.placeholder((2, 3))
     assert (np.shape(x), np.ndim(x), np.size(x)) == ((2, 3), 2, 6)

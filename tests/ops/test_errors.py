@@ -111,3 +111,15 @@ def test_take_reports_an_index_past_either_end_as_it_was_given(index, target):
 def test_a_symbolic_reshape_that_does_not_fit_is_refused_at_the_call(target):
     with pytest.raises(te.ShapeError, match="do not fill"):
         run(lambda x: -x.reshape(-1, 2), np.ones(5), symbolic=True, target=target)
+
+
+@pytest.mark.parametrize("key", [(4, 0), (0, 3), (-5, 0), (np.int64(4), 0)])
+def test_a_constant_index_outside_a_tensor_is_refused_at_once(key):
+    with pytest.raises(te.BoundsError, match=r"'first' has shape \(4, 3\), so the index"):
+        A[key]
+
+
+def test_clip_takes_either_pair_of_names_for_its_limits_but_not_both():
+    assert te.jit(lambda x: ops.clip(x, a_min=1, a_max=2))(np.arange(4)).tolist() == [1, 1, 2, 2]
+    with pytest.raises(te.DTypeError, match="not both"):
+        ops.clip(A, 0, a_max=1)

@@ -1,4 +1,4 @@
-"""What a tensor answers when NumPy or PyTorch is asked to compute with it."""
+"""What a tensor or an expression answers when NumPy or PyTorch is asked to compute with it."""
 
 from __future__ import annotations
 
@@ -21,9 +21,15 @@ _REFLECTED = {
 class RefusesOtherLibraries:
     """Points to ``tedsl.ops``, where the other library would complain about its own internals."""
 
+    __slots__ = ()
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__" and not options and ufunc.__name__ in _REFLECTED and inputs[1] is self:
-            return getattr(self, f"__{_REFLECTED[ufunc.__name__]}__")(inputs[0])
+            # To compare a scalar of its own, NumPy first makes it an array with no axes.
+            other = inputs[0][()] if isinstance(inputs[0], np.ndarray) else inputs[0]
+            result = getattr(self, f"__{_REFLECTED[ufunc.__name__]}__")(other)
+            if result is not NotImplemented:
+                return result
         raise _refusal("NumPy", ufunc)
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
@@ -39,7 +45,8 @@ class RefusesOtherLibraries:
 def _refusal(library: str, function: Any) -> DTypeError:
     return DTypeError(
         located(
-            f"{library}'s {function.__name__} cannot take a tedsl tensor, which has values only when the "
-            "kernel runs; use the functions of tedsl.ops and tedsl.nn, and pass arrays as arguments"
+            f"{library}'s {function.__name__} cannot take a tedsl tensor or scalar, which has a value only "
+            "when the kernel runs. Use the functions of tedsl.ops and tedsl.nn; for a float that is passed "
+            "to a jitted function, you may also name it in static_argnames"
         )
     )
