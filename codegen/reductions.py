@@ -144,10 +144,8 @@ class ReductionCode(StageCode):
         across: list[Stmt] = []
         if self.width > 1 or self.threads:
             results = tuple(Var(f"{self.name}.total", total.dtype) for total in totals)
-            across, totals = (
-                [Combine(reducer, results, tuple(totals), self.threads, nest.origin)],
-                list(results),
-            )
+            across = [Combine(reducer, results, tuple(totals), self.threads, nest.origin)]
+            totals = list(results)
         totals = [fold.cast(total, dtype) for total, dtype in zip(totals, dtypes, strict=True)]
         written = self._add_in_place(totals) if in_place else store_results(nest, self.homes, totals)
         # Every thread takes part in the combining, so the guards come after it.
@@ -174,15 +172,10 @@ class ReductionCode(StageCode):
                 break
             inner *= max(steps[loop], 1)
         depth = loops.index(loop)
-        if any(each.kind is LoopKind.VECTOR or each in held for each in loops[start : depth + 1]):
+        spread = [k for k in range(start, depth + 1) if loops[k].kind is LoopKind.VECTOR or loops[k] in held]
+        if spread:
             # Inside a loop over lanes or over the tile, go out to the nearest loop that is around it.
-            depth = (
-                next(
-                    k for k in range(start, depth + 1) if loops[k].kind is LoopKind.VECTOR or loops[k] in held
-                )
-                - 1
-            )
-            return (depth, TRUE) if depth >= start else None
+            return (spread[0] - 1, TRUE) if spread[0] > start else None
         period = 2 ** int(math.log2(_BLOCK / inner))
         return depth, TRUE if period == 1 else loop.variable % period == 0
 

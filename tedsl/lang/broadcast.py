@@ -67,9 +67,8 @@ def elementwise(function: Callable[..., Any], *operands: Any, name: str) -> Any:
     value = function(*(broadcast_read(each, axes) if isinstance(each, Tensor) else each for each in operands))
     aligned = all(not tensor.ndim or same_shape(tensor.shape, shape) for tensor in tensors)
     plain = not any(isinstance(each, Expr) and each.has & (Has.READ | Has.REDUCE) for each in operands)
-    return define(axes, (value,), name, (tag.ELEMWISE if aligned else tag.BROADCAST) if plain else "").output(
-        0
-    )
+    kind = tag.ELEMWISE if aligned else tag.BROADCAST
+    return define(axes, (value,), name, kind if plain else "").output(0)
 
 
 def _uses_axis(operand: Any) -> bool:

@@ -136,9 +136,8 @@ def _probability_losses(
     def share(*i: Expr) -> Expr:
         q = fold.cast(targets(*i), x.dtype)
         if not is_zero(smoothing):
-            q = (1 - as_scalar(smoothing)) * q + as_scalar(smoothing) / fold.cast(
-                fold.index(x.shape[axis]), x.dtype
-            )
+            classes = fold.cast(fold.index(x.shape[axis]), x.dtype)
+            q = (1 - as_scalar(smoothing)) * q + as_scalar(smoothing) / classes
         return q if weights is None else weights(i[axis]) * q
 
     gaps = _weighted_gaps(x, by, axis, share)

@@ -15,7 +15,9 @@ def chosen(reduction: str, size_average: bool | None, reduce: bool | None) -> st
     """Return ``reduction``, unless PyTorch's older pair of flags overrides it."""
     if size_average is None and reduce is None:
         return reduction
-    return "none" if reduce is not None and not reduce else "mean" if size_average in (None, True) else "sum"
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average in (None, True) else "sum"
 
 
 def reduced(losses: Tensor, reduction: str, divisor: Callable[[], Any] | None = None) -> Tensor:

@@ -53,9 +53,8 @@ def is_foreign(value: Any) -> bool:
     """Tell whether ``value`` is an array of PyTorch or JAX in host memory."""
     if type(value) is np.ndarray:
         return False
-    return (_is_instance(value, "torch", "Tensor") or _is_instance(value, "jax", "Array")) and not is_on_gpu(
-        value
-    )
+    is_known = _is_instance(value, "torch", "Tensor") or _is_instance(value, "jax", "Array")
+    return is_known and not is_on_gpu(value)
 
 
 def host_view(value: Any, label: str) -> np.ndarray:

@@ -79,9 +79,8 @@ def _check_classes(labels: torch.Tensor, weight: Any, classes: int, ignore_index
     if weight is not None and weight.shape != (classes,):
         message = f"weight needs one value for each of the {classes} classes of all the shards"
         raise TorchShapeError(located(f"{message}, but has shape {tuple(weight.shape)}"))
-    for position in (
-        (((labels < 0) | (labels >= classes)) & (labels != ignore_index)).nonzero()[:1, 0].tolist()
-    ):
+    outside = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
+    for position in outside.nonzero()[:1, 0].tolist():
         message = f"the label at {position} is {labels[position]}, but the shards hold {classes} classes"
         raise TorchBoundsError(located(message))
 

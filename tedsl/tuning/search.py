@@ -90,10 +90,8 @@ class Search:
         """Note that ``point`` is being tried, and tell whether its schedule is new."""
         setting = _spelled(point.choices)
         if setting not in self._ranks and setting not in self._tried:
-            self._neighbours[setting], self._ranks[setting] = (
-                self._around(point.choices, point.knobs),
-                math.inf,
-            )
+            self._neighbours[setting] = self._around(point.choices, point.knobs)
+            self._ranks[setting] = math.inf
         self._tried.add(setting)
         is_new = point.schedule not in self._taken
         self._taken.add(point.schedule)

@@ -61,9 +61,8 @@ def runs_along(access: Read, axis: Axis) -> bool:
 def is_one_run(access: Read, axes: Sequence[Axis]) -> bool:
     """Whether ``axes`` are the whole of the last dimensions of an access, in order."""
     last = zip(access.indices[::-1], access.tensor.shape[::-1], axes[::-1], strict=False)
-    return sum(index is axis and fold.index(extent) is axis.extent for index, extent, axis in last) == len(
-        axes
-    )
+    whole = sum(index is axis and fold.index(extent) is axis.extent for index, extent, axis in last)
+    return whole == len(axes)
 
 
 def access_lanes(streams: Iterable[Read]) -> int:
