@@ -135,6 +135,6 @@ def _divide_by_constant(
         case Binary("//", inner, Const(first)) as numerator if first > 0:
             return to_polynomial(inner // (first * divisor)), to_polynomial(numerator % divisor)
         case Binary("%", inner, Const(period)) as numerator if period > 0 and period % divisor == 0:
-            _, remainder = _divide(to_polynomial(inner), fold.index(divisor), facts)
-            return to_polynomial(numerator // divisor), remainder
+            whole = to_polynomial(numerator // divisor)
+            return whole, _divide(to_polynomial(inner), fold.index(divisor), facts)[1]
     return None
