@@ -100,9 +100,10 @@ def calls() -> str:
 def _in_new_process(code: str, cache: str) -> float:
     """Return the seconds that ``code`` reports, or else takes, with every cache under ``cache``."""
     script = f"import time\nstart = time.perf_counter()\n{code}\nprint(time.perf_counter() - start)"
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
     caches = dict.fromkeys(("TEDSL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), cache)
     finished = subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | caches, cwd=ROOT, check=True, stdout=subprocess.PIPE
+        [sys.executable, "-c", script], env=environment | caches, cwd=ROOT, check=True, stdout=subprocess.PIPE
     )
     return float(finished.stdout.split()[-1])
 
