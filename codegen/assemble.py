@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Mapping, Sequence
 
+from tedsl.codegen.bounds import facts_inside
 from tedsl.codegen.dependences import Predecessors
 from tedsl.codegen.formulas import bounds_mask, lower_values, reports
 from tedsl.codegen.homes import Homes
@@ -13,9 +14,11 @@ from tedsl.codegen.prefetches import prefetches
 from tedsl.codegen.reductions import ReductionCode
 from tedsl.codegen.stage_code import StageCode, looped, store_results
 from tedsl.ir import fold
-from tedsl.ir.expr import ONE, ZERO, Reduce, Var
+from tedsl.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Has, Reduce, Select, Var
 from tedsl.ir.facts import Facts
+from tedsl.ir.simplify import simplify_all
 from tedsl.ir.stmt import Allocate, Body, For, LoopKind, Stmt, Store, guarded
+from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
 from tedsl.schedules.stage import Stage
 from tedsl.target import Target
@@ -44,11 +47,11 @@ def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, ta
             ]
             on_host = isinstance(key, Loop) and key.on_host
             starts_kernel = not in_kernel and not on_host and _is_kernel(unit, depth)
-            inner = (
-                looped((key,), build(unit, depth + 1, in_kernel or starts_kernel))
-                if isinstance(key, Loop)
-                else codes[key].core
-            )
+            if isinstance(key, Loop):
+                busy = _has_work(unit, depth) if target.kind == "llvm" else TRUE
+                inner = looped((key,), guarded(busy, build(unit, depth + 1, in_kernel or starts_kernel)))
+            else:
+                inner = codes[key].core
             first: list[Sequence[Stmt]] = [each.before.get(level, ()) for each, level in own]
             if on_host:
                 first = [_launched(part, unit[-1]) for part in first if part]
@@ -67,6 +70,40 @@ def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, ta
 
 def _launched(code: Sequence[Stmt], nest: Nest) -> Body:
     return (For(Var("kernel"), ZERO, ONE, tuple(code), LoopKind.KERNEL, None, nest.origin),)
+
+
+def _has_work(unit: Sequence[Nest], depth: int) -> Expr:
+    """Return the guards that the loop at ``depth`` decides for all its owners.
+
+    Where they fail, the stages computed inside are idle too, and a large factor would leave very many
+    such iterations.
+    """
+    first, *others = (nest for nest in unit if len(nest.outer) <= depth)
+    around = first.path[: depth + 1]
+    if around[-1].kind is LoopKind.UNROLLED or any(loop.kind is LoopKind.VECTOR for loop in around):
+        return TRUE
+    inside = {loop.variable for loop in first.path[depth + 1 :]}
+    theirs = [_guards(other, depth) for other in others]
+    return fold.conjunction(
+        guard
+        for guard in _guards(first, depth)
+        if around[-1].variable in guard.free
+        and inside.isdisjoint(guard.free)
+        and all(guard in each for each in theirs)
+    )
+
+
+def _guards(nest: Nest, depth: int) -> dict[Expr, str]:
+    """In a reduction loop, the index tests of ``where`` count too, since ``rfactor`` puts guards there."""
+    reduction = nest.expressions[0] if nest.expressions else None
+    if not isinstance(reduction, Reduce) or nest.stage._leaves[depth - len(nest.outer)].kind != "reduce":
+        return nest.guards
+    where = reduction.where
+    if isinstance(where, Select) and where.otherwise is FALSE:
+        where = where.condition
+    tests = [] if where.has & Has.CHECKED else [p for p in fold.conjuncts(where) if not p.has & Has.READ]
+    lowered = simplify_all(substitute_all(tests, nest.point), facts_inside(nest.path))
+    return nest.guards | dict.fromkeys(lowered, "reduce")
 
 
 def _is_kernel(unit: Sequence[Nest], depth: int) -> bool:

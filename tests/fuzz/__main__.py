@@ -4,11 +4,13 @@ import argparse
 import collections
 import functools
 import itertools
+import math
 import multiprocessing
 import os
 import pathlib
 import sys
 import tempfile
+import time
 
 from tedsl import lower
 from tests.fuzz.campaign import Report, describe, outcomes
@@ -27,6 +29,7 @@ def main():
     parser.add_argument("--cases", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="the first case's seed; the others follow it")
     parser.add_argument("--emulated", type=float, default=0.03, help="the share that runs on cuda -emulate")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop and report after this long")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--shrink", type=int, default=2, help="how many failures of each kind to shrink")
     parser.add_argument("--script", type=pathlib.Path, help="run one saved case, and print its loops")
@@ -39,10 +42,13 @@ def main():
         return verdict.failed
     report, seen = Report(), collections.Counter()
     seeds = range(options.seed, options.seed + options.cases)
+    deadline = time.monotonic() + options.seconds
     batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
     run = functools.partial(run_batch, emulated=options.emulated)
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
         for case, verdict in itertools.chain.from_iterable(pool.imap_unordered(run, batches)):
+            if time.monotonic() > deadline:
+                break
             report.add(case, verdict)
             if verdict.failed:
                 seen[verdict.kind] += 1

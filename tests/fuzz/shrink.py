@@ -19,6 +19,7 @@ def verdict_of(lines):
 
 def shrink(lines, verdict, attempts=300):
     """Return a shorter script, with its verdict. Each kind of change goes once from the last line up."""
+    attempts = 0 if verdict.kind == "hang" else attempts  # Each attempt could take as long.
     for change in _without, _as_input, _without, _smaller, _smaller, _without:
         position = len(lines)
         while position and attempts:

@@ -31,6 +31,25 @@ CASES = {
         s = te.create_schedule(outputs)
         s[outputs[0]].vectorize(s[outputs[0]].split(outputs[0].op.axis[0], 4)[1])
     """,
+    "iterations past the end do not run the stages computed in them": """
+        x, k = array("x", (3, size("n", 9)), "float32"), te.reduce_axis((0, 9))
+        sums = te.compute((3,), lambda i: te.sum(x[i, k], axis=k))
+        outputs = [sums + 1]
+        s = te.create_schedule(outputs)
+        s[sums].compute_at(s[outputs[0]], s[outputs[0]].split(outputs[0].op.axis[0], 2**20)[1])
+        s[sums].prefetch(x, k, 1)
+        assert str(2**20) not in str(te.lower(s, [x, *outputs]))
+    """,
+    "nor do those that rfactor has turned into a condition": """
+        x, k = array("x", (9, size("n", 3)), "float32"), te.reduce_axis((0, 9))
+        sums = ops.sum(x, 1)
+        outputs = [te.compute((), lambda: te.sum(sums[k], axis=k))]
+        s = te.create_schedule(outputs)
+        partial = s.rfactor(outputs[0], s[outputs[0]].split(k, 2**20)[0])
+        s[sums].compute_at(s[partial], partial.op.reduce_axis[0])
+        s[sums].prefetch(x, sums.op.reduce_axis[0], 1)
+        assert str(2**20) not in str(te.lower(s, [x, *outputs]))
+    """,
     "idle lanes leave alone a buffer that GPU threads share": """
         target, x, k = "cuda -emulate", array("x", (2,), "int64"), te.reduce_axis((0, 2))
         total = te.compute((3,), lambda i: te.sum(x[k] * i, axis=k))
