@@ -131,4 +131,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBMODULES]
+    # help() and inspect fetch every listed name, and the bridges need packages that may be missing.
+    return [*__all__, *(name for name in _SUBMODULES if name not in ("onnx", "torch"))]

@@ -8,6 +8,8 @@ import dataclasses
 import importlib
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 LIST = Path(__file__).with_name("public_surface.txt")
@@ -55,6 +57,12 @@ def surface():
 
 def test_the_public_names_and_signatures_are_the_listed_ones():
     assert list(surface()) == LIST.read_text().splitlines()
+
+
+def test_the_package_can_be_inspected_without_its_extras():
+    code = "import sys; sys.modules.update(torch=None, onnx=None); import inspect, tedsl; "
+    code += "assert 'jit' in dict(inspect.getmembers(tedsl))"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 if __name__ == "__main__":
