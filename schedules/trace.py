@@ -90,10 +90,10 @@ class Trace:
                 kwargs = {key: _decode(value, schedule, results) for key, value in step["kwargs"].items()}
                 result = getattr(subject, step["primitive"])(*args, **kwargs)
             except (LookupError, TypeError, AttributeError, ValueError, ScheduleError) as error:
-                message = (
-                    f"step {number} ({step['primitive']}) of the trace does not fit this computation: {error}"
-                )
-                raise ScheduleError(message) from None
+                missing = "it names a stage, an axis or a size that is not there"
+                what = f"step {number} ({step['primitive']}) of the trace"
+                cause = missing if isinstance(error, LookupError) else error
+                raise ScheduleError(f"{what} does not fit this computation: {cause}") from None
             results.append(_axes_in(result))
         return schedule
 

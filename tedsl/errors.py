@@ -84,3 +84,8 @@ def located(message: str, location: Location | None = None) -> str:
     """Append the user's line to ``message``: ``location``, or else the one being run."""
     location = location or user_location()
     return f"{message}\n\n  {location}" if location else message
+
+
+def install_line(extra: str) -> str:
+    """Return the command that adds an extra's packages. It works anywhere, since tedsl is installed."""
+    return f'pip install "tedsl[{extra}]"'

@@ -13,4 +13,4 @@ def test_a_bridge_without_its_library_gives_the_line_that_installs_it(extra):
         except ImportError as error:
             print(error)
     """
-    assert run_python(code).endswith(f"pip install 'tedsl[{extra}]'")
+    assert run_python(code).endswith(f'pip install "tedsl[{extra}]"')

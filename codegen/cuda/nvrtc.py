@@ -6,9 +6,7 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-from tedsl.errors import TargetError
-
-INSTALL_HINT = """Install tedsl's cuda extra: pip install ".[cuda]" in a clone of tedsl."""
+from tedsl.errors import TargetError, install_line
 
 
 class Resources(NamedTuple):
@@ -72,7 +70,7 @@ def _load() -> Any:
         nvrtc.nvrtcVersion()  # The library itself is found at the first call.
     except (ImportError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
-        raise TargetError(f"compiling for a GPU needs NVRTC ({reason}). {INSTALL_HINT}") from None
+        raise TargetError(f"compiling for a GPU needs NVRTC ({reason}): {install_line('cuda')}") from None
     return nvrtc
 
 

@@ -19,12 +19,8 @@ import numpy as np
 
 import tedsl as te
 from tedsl.cli.output import FAILED, OK, complain, one_line, print_json
-from tedsl.errors import TargetError
+from tedsl.errors import TargetError, install_line
 from tedsl.target import parse_target
-
-
-def _extra(name: str) -> str:
-    return f'pip install ".[{name}]" in a clone of tedsl'
 
 
 def _build(target: str) -> Any:
@@ -93,14 +89,14 @@ def _installed(module: str) -> Callable[[], str]:
 _PROBES: dict[str, tuple[Callable[[], str], str]] = {
     "cpu": (_cpu, "reinstall tedsl and llvmlite"),
     "emulator": (_emulator, "install g++"),
-    "nvrtc": (_nvrtc, _extra("cuda")),
-    "gpu": (_gpu, f"it needs an NVIDIA GPU and driver, and {_extra('cuda')}"),
+    "nvrtc": (_nvrtc, install_line("cuda")),
+    "gpu": (_gpu, f"it needs an NVIDIA GPU and driver, and {install_line('cuda')}"),
     "cache": (_cache, "set TEDSL_CACHE_DIR to a folder that you can write to"),
     "records": (_records, "move the file away, or set TEDSL_RECORDS to another"),
-    "tune": (_installed("optuna"), _extra("tune")),
-    "dask": (_installed("distributed"), _extra("tune")),
-    "torch": (_installed("torch"), _extra("torch")),
-    "onnx": (_installed("onnx"), _extra("onnx")),
+    "tune": (_installed("optuna"), install_line("tune")),
+    "dask": (_installed("distributed"), install_line("tune")),
+    "torch": (_installed("torch"), install_line("torch")),
+    "onnx": (_installed("onnx"), install_line("onnx")),
     "pycuda": (_installed("pycuda"), "optional; install pycuda from conda-forge"),
 }
 

@@ -1,9 +1,11 @@
 """PyTorch's losses, as tedsl kernels, and ``op`` for your own. See docs/pytorch.md."""
 
+from tedsl.errors import install_line as _install_line
+
 try:
     import torch as _torch  # noqa: F401
 except ImportError as error:
-    raise ImportError("tedsl.torch needs PyTorch: pip install 'tedsl[torch]'") from error
+    raise ImportError(f"tedsl.torch needs PyTorch: {_install_line('torch')}") from error
 
 from tedsl.torch._distributed import vocab_parallel_cross_entropy
 from tedsl.torch._functional import (

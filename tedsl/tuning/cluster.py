@@ -15,7 +15,7 @@ import time
 from typing import Any, NamedTuple
 
 from tedsl._version import VERSION
-from tedsl.errors import TargetError, TedslError
+from tedsl.errors import TargetError, TedslError, install_line
 from tedsl.target import Target
 from tedsl.tuning.messages import Failure, Job, Machine, Reply, Request, this_machine
 from tedsl.tuning.supervisor import Supervisor
@@ -224,7 +224,7 @@ def _connect(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise TargetError('tuning on a cluster needs Dask: pip install "tedsl[tune]"') from None
+        raise TargetError(f"tuning on a cluster needs Dask: {install_line('tune')}") from None
     try:
         return Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -11,7 +11,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tedsl.errors import ShapeError, TargetError
+from tedsl.errors import ShapeError, TargetError, install_line
 from tedsl.ir.cached import cached_property
 from tedsl.runtime.kernel import Kernel
 from tedsl.runtime.records.values import Trial, Winner
@@ -164,5 +164,5 @@ def _figure_class() -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise TargetError('a plot needs Matplotlib: pip install "tedsl[tune]"') from None
+        raise TargetError(f"a plot needs Matplotlib: {install_line('tune')}") from None
     return Figure

@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tedsl.errors import ScheduleError, TargetError
+from tedsl.errors import ScheduleError, TargetError, install_line
 from tedsl.runtime.cache import make_key
 from tedsl.runtime.records.values import Trial
 from tedsl.schedules.templates.choices import Choices, Knob
@@ -150,7 +150,7 @@ class _Model:
         try:
             import optuna
         except ImportError:
-            raise TargetError('tuning needs Optuna: pip install "tedsl[tune]"') from None
+            raise TargetError(f"tuning needs Optuna: {install_line('tune')}") from None
         self._optuna = optuna
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)

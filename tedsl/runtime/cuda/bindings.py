@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tedsl.codegen.cuda.nvrtc import INSTALL_HINT
 from tedsl.codegen.cuda.program import SizedLaunch
-from tedsl.errors import TargetError
+from tedsl.errors import TargetError, install_line
 from tedsl.runtime.cuda.launcher import LAUNCHERS, DriverError, Launcher, driver_error, stream_handle
 
 _MAPPED = 0x2  # CU_MEMHOSTALLOC_DEVICEMAP
@@ -26,7 +25,7 @@ def load_driver() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise TargetError(f"running on a GPU needs cuda-bindings. {INSTALL_HINT}") from None
+        raise TargetError(f"running on a GPU needs cuda-bindings: {install_line('cuda')}") from None
     try:
         (status,) = driver.cuInit(0)
     except RuntimeError:

@@ -47,5 +47,5 @@ def test_an_unknown_architecture_lists_the_known_ones():
 
 def test_a_missing_extra_gives_the_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(TargetError, match=r'pip install "\.\[cuda\]"'):
+    with pytest.raises(TargetError, match=r'pip install "tedsl\[cuda\]"'):
         compile_cuda("// never compiled before", 90)
