@@ -82,6 +82,8 @@ def _has_work(unit: Sequence[Nest], depth: int) -> Expr:
     around = first.path[: depth + 1]
     if around[-1].kind is LoopKind.UNROLLED or any(loop.kind is LoopKind.VECTOR for loop in around):
         return TRUE
+    if any(nest.is_argument and len(nest.outer) > depth for nest in unit):
+        return TRUE
     inside = {loop.variable for loop in first.path[depth + 1 :]}
     theirs = [_guards(other, depth) for other in others]
     return fold.conjunction(

@@ -38,7 +38,8 @@ def infer_bounds(
     uses: dict[Stage, list[Use]] = {stage: [] for stage in nests}
     for stage, nest in reversed(list(nests.items())):
         _bound(nest, uses[stage], addresses)
-        if stage in whole and nest.outer:
+        nest.is_argument = stage in whole
+        if nest.is_argument and nest.outer:
             _write_once(nest, uses[stage], nests)
         nest.reads = reads(nest.expressions)
         stages = stage._schedule._stages

@@ -51,6 +51,8 @@ class Nest:
     """One for each leaf of the stage."""
     place: Place | None
     scope: Scope = "global"
+    is_argument: bool = False
+    """Whether the caller gets it, so that every element must be written, read or not."""
     reads: Sequence[Read] = ()
     starts: dict[Axis, Expr] = field(default_factory=dict)
     """Where the computed region begins on each axis of the operation."""

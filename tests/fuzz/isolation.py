@@ -49,6 +49,8 @@ def _serve(generate, writing):
                 pipe.flush()
                 signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)
         status = 0
+    except BrokenPipeError:
+        pass  # The parent has stopped listening.
     except Exception:
         traceback.print_exc()
     finally:

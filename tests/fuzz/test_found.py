@@ -50,6 +50,12 @@ CASES = {
         s[sums].prefetch(x, sums.op.reduce_axis[0], 1)
         assert str(2**20) not in str(te.lower(s, [x, *outputs]))
     """,
+    "an output computed in a reduction is whole even where the reduction's condition fails": """
+        y, k = array("x", (9,), "float32") + 1, te.reduce_axis((0, 9))
+        outputs = [y, te.compute((), lambda: te.sum(y[k], axis=k, where=k < 3))]
+        s = te.create_schedule(outputs)
+        s[y].compute_at(s[outputs[1]], k)
+    """,
     "idle lanes leave alone a buffer that GPU threads share": """
         target, x, k = "cuda -emulate", array("x", (2,), "int64"), te.reduce_axis((0, 2))
         total = te.compute((3,), lambda i: te.sum(x[k] * i, axis=k))
