@@ -5,7 +5,7 @@ Prints the table of docs/accuracy.md, and exits with 1 if a function exceeds its
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import mpmath as mp
@@ -27,7 +27,7 @@ class Function(NamedTuple):
     bound: float = 4
 
 
-def exact_fmod(x, y):
+def exact_fmod(x: mp.mpf, y: mp.mpf) -> mp.mpf:
     with mp.workprec(2200):
         return x - y * int(x / y)
 
@@ -62,18 +62,18 @@ FUNCTIONS = {
 }
 
 
-def runnable_targets():
+def runnable_targets() -> dict[str, str]:
     """Return a target for each kind of code that this machine can run, by a short name."""
     if parse_target("llvm").machine != "x86_64":
         return {"NEON": "llvm"}
     return {name: text for name, text in X86_TARGETS.items() if not why_not_runnable(parse_target(text))}
 
 
-def sample(name, dtype, count, random):
+def sample(name: str, dtype: str, count: int, random: np.random.Generator) -> Sequence[np.ndarray]:
     """Return ``count`` values for each argument: of every magnitude, and dense where errors peak."""
     function, limits = FUNCTIONS[name], np.finfo(dtype)
 
-    def draw():
+    def draw() -> np.ndarray:
         signs = random.choice([-1, 1], count)
         kinds = [
             signs * 2 ** random.uniform(limits.minexp - limits.nmant, limits.maxexp, count),
@@ -94,13 +94,13 @@ def sample(name, dtype, count, random):
     return arguments
 
 
-def exact_values(name, arguments):
+def exact_values(name: str, arguments: Sequence[np.ndarray]) -> Sequence[mp.mpf]:
     with mp.workprec(120):
         points = zip(*(argument.tolist() for argument in arguments), strict=True)
         return [FUNCTIONS[name].exact(*map(mp.mpf, point)) for point in points]
 
 
-def worst_error(results, exact):
+def worst_error(results: np.ndarray, exact: Sequence[mp.mpf]) -> float:
     """Return the greatest error, in units of the last place of the exact value."""
     limits = np.finfo(results.dtype)
     worst = 0.0
@@ -112,7 +112,9 @@ def worst_error(results, exact):
     return float(worst)
 
 
-def compile_function(name, arity, dtype, target, count, lanes=16):
+def compile_function(
+    name: str, arity: int, dtype: str, target: str, count: int, lanes: int = 16
+) -> te.Kernel:
     inputs = [te.placeholder((count,), dtype, f"x{k}") for k in range(arity)]
     result = te.compute((count,), lambda i: getattr(te, name)(*(each[i] for each in inputs)))
     schedule = te.create_schedule(result.op)
@@ -121,7 +123,7 @@ def compile_function(name, arity, dtype, target, count, lanes=16):
     return te.build(schedule, [*inputs, result], target)
 
 
-def measure(name, dtype, targets, count):
+def measure(name: str, dtype: str, targets: Iterable[str], count: int) -> list[float]:
     """Return the worst error on each of ``targets``."""
     arguments = sample(name, dtype, count, np.random.default_rng(0))
     exact = exact_values(name, arguments)
@@ -129,7 +131,7 @@ def measure(name, dtype, targets, count):
     return [worst_error(kernel(*arguments), exact) for kernel in kernels]
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=20_000, help="for each function and dtype")
     parser.add_argument("--only", nargs="+", choices=FUNCTIONS, default=FUNCTIONS, metavar="FUNCTION")

@@ -25,7 +25,7 @@ AUTOGRAD = {
     "PyTorch, huge pages": Contender("PyTorch", HUGE_PAGES),
 }
 LINEAR = ("tedsl.torch", "PyTorch", "PyTorch, chunked")
-MATMUL = {name: Contender(name) for name in ("tedsl", "NumPy")}
+MATMUL = {name: Contender(name) for name in ("NumPy", "auto_schedule", "examples/matmul.py")}
 PRODUCTS = [
     ("a @ b", 1024, 1024, 1024),
     ("a @ b", 1000, 777, 1234),
@@ -34,7 +34,7 @@ PRODUCTS = [
 ]
 
 
-def prepare(name: str, case: Sequence[Any]) -> Callable[[], Any]:
+def prepare(name: str, case: Sequence[Any]) -> Callable[[], Any] | None:
     return _matmul(name, *case) if name in MATMUL else _autograd(name, case)
 
 
@@ -65,7 +65,7 @@ def _autograd(name: str, shape: Sequence[int]) -> Callable[[], Any]:
     return step
 
 
-def _matmul(name: str, form: str, rows: int, depth: int, columns: int) -> Callable[[], Any]:
+def _matmul(name: str, form: str, rows: int, depth: int, columns: int) -> Callable[[], Any] | None:
     flips = "a.T" in form, "b.T" in form
     a, b = (
         data.logits(shape[::-1] if flip else shape, seed)
@@ -77,7 +77,13 @@ def _matmul(name: str, form: str, rows: int, depth: int, columns: int) -> Callab
 
     result = data.aligned((rows, columns))
     step = functools.partial(np.matmul, *operands(a, b), out=result)
-    if name == "tedsl":
+    if name == "examples/matmul.py":
+        from examples.matmul import packed
+
+        if any(flips):
+            return None
+        step = functools.partial(packed(rows, depth, columns), a, b, result)
+    elif name == "auto_schedule":
         import tedsl as te
 
         inputs = [te.placeholder(each.shape) for each in (a, b)]
@@ -172,15 +178,15 @@ def matmul_table(rounds: int) -> str:
         [
             f"`{form}`",
             data.named(sizes),
-            *map(duration, times.values()),
-            f"{times['NumPy'] / times['tedsl']:.0%}",
+            duration(times["NumPy"]),
+            *(f"{times['NumPy'] / times[name]:.0%}" if name in times else "" for name in list(MATMUL)[1:]),
         ]
         for (form, *sizes), times in zip(
             PRODUCTS, compare("benchmarks.training", MATMUL, PRODUCTS, rounds), strict=True
         )
     ]
-    header = ["Product", "Rows x depth x columns", *MATMUL, "tedsl's speed, of NumPy's"]
-    return f"ops.matmul under auto_schedule, in float32:\n\n{table(header, rows)}\n"
+    header = ["Product", "Rows x depth x columns", *MATMUL]
+    return f"Matrix products in float32, with tedsl's speed as a share of NumPy's:\n\n{table(header, rows)}\n"
 
 
 def main() -> None:

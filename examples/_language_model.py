@@ -8,7 +8,7 @@ import transformers
 MODEL = "distilbert/distilgpt2"
 
 
-def load(small):
+def load(small: bool) -> tuple[transformers.GPT2LMHeadModel, torch.Tensor]:
     """Return a model and many tokens. A small one is untrained, reads bytes, and needs no download."""
     text = "\n".join(pydoc_data.topics.topics.values())  # Python's language reference.
     torch.manual_seed(0)

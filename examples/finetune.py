@@ -25,7 +25,7 @@ LOSSES = {
 }
 
 
-def train(name, options):
+def train(name: str, options: argparse.Namespace) -> tuple[list[float], float, float]:
     """Return the loss at each step, the seconds that a typical step took, and the process's peak bytes."""
     model, tokens = load(options.small)
     model.eval()  # No dropout, so that the runs can be compared.
@@ -46,7 +46,7 @@ def train(name, options):
     return curve, statistics.median(seconds), peak
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--tokens", type=int, default=256, help="in each step; at most 1024")

@@ -21,7 +21,7 @@ with torch.no_grad():
 ours = te.jit(te.value_and_grad(te.nn.softmax_cross_entropy))
 
 
-def theirs(logits, labels):
+def theirs(logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     logits = logits.detach().requires_grad_()
     loss = torch.nn.functional.cross_entropy(logits, labels)
     return loss.detach(), torch.autograd.grad(loss, logits)[0]

@@ -9,15 +9,14 @@ import timeit
 import numpy as np
 
 import tedsl as te
-from tedsl.target import parse_target
 
-CPU = parse_target("llvm")
+CPU = te.parse_target("llvm")
 # The tile's accumulators, one row of B and one element of A must all fit in the registers.
 TILE_ROWS = 6
 TILE_COLUMNS = CPU.vector_bytes // 4 * (4 if CPU.vector_registers >= 32 else 2)
 
 
-def product(n, k, m):
+def product(n: int, k: int, m: int) -> tuple[te.Schedule, te.Tensor, te.Tensor, te.Tensor]:
     """Return the plain schedule of ``C = A @ B``, and the three tensors."""
     A, B = te.placeholder((n, k), name="A"), te.placeholder((k, m), name="B")
     depth = te.reduce_axis((0, k), name="k")
@@ -25,13 +24,13 @@ def product(n, k, m):
     return te.create_schedule(C.op), A, B, C
 
 
-def naive(n, k, m):
+def naive(n: int, k: int, m: int) -> te.Kernel:
     """one element at a time, down a column of B"""
     s, A, B, C = product(n, k, m)
     return te.build(s, [A, B, C])
 
 
-def vectorized(n, k, m):
+def vectorized(n: int, k: int, m: int) -> te.Kernel:
     """a run of columns at a time, so that B is read along its rows"""
     s, A, B, C = product(n, k, m)
     column, lane = s[C].split(C.op.axis[1], TILE_COLUMNS)
@@ -40,7 +39,7 @@ def vectorized(n, k, m):
     return te.build(s, [A, B, C])
 
 
-def tile_in_registers(s, C):
+def tile_in_registers(s: te.Schedule, C: te.Tensor) -> te.Expr:
     """Return the loop over panels of columns. The loops inside the reduction become accumulators."""
     row_tile, panel, row, lane = s[C].tile(*C.op.axis, TILE_ROWS, TILE_COLUMNS)
     s[C].reorder(panel, row_tile, *C.op.reduce_axis, row, lane)
@@ -49,21 +48,21 @@ def tile_in_registers(s, C):
     return panel
 
 
-def tiled(n, k, m):
+def tiled(n: int, k: int, m: int) -> te.Kernel:
     """several rows at a time, so that each vector of B is used several times"""
     s, A, B, C = product(n, k, m)
     tile_in_registers(s, C)
     return te.build(s, [A, B, C])
 
 
-def parallel(n, k, m):
+def parallel(n: int, k: int, m: int) -> te.Kernel:
     """a panel of columns for each thread"""
     s, A, B, C = product(n, k, m)
     s[C].parallel(tile_in_registers(s, C))
     return te.build(s, [A, B, C])
 
 
-def packed(n, k, m):
+def packed(n: int, k: int, m: int) -> te.Kernel:
     """each panel of B copied once into a block with no gaps, which stays in the cache"""
     s, A, B, C = product(n, k, m)
     panel = tile_in_registers(s, C)
@@ -74,7 +73,7 @@ def packed(n, k, m):
     return te.build(s, [A, B, C])
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="use small matrices")
     n, k, m = (50, 37, 70) if parser.parse_args().small else (1024, 1024, 1024)

@@ -12,34 +12,34 @@ blur = te.compute((64, 98), lambda y, x: blur_x[y, x] + blur_x[y + 1, x] + blur_
 y, x = blur.op.axis
 
 
-def plain(s):
+def plain(s: te.Schedule) -> None:
     """With no primitives, each stage is computed whole, in the order of its axes."""
 
 
-def split(s):
+def split(s: te.Schedule) -> None:
     """split makes two loops of one. The factor need not divide: the last run is shorter."""
     s[blur].split(x, factor=16)
     s[blur].split(y, nparts=4)
 
 
-def fuse_and_reorder(s):
+def fuse_and_reorder(s: te.Schedule) -> None:
     """reorder permutes loops, and fuse makes one loop of neighbours."""
     s[blur].reorder(x, y)
     s[blur_x].fuse(*blur_x.op.axis)
 
 
-def inline(s):
+def inline(s: te.Schedule) -> None:
     """compute_inline stores nothing, and computes each value of blur_x three times."""
     s[blur_x].compute_inline()
 
 
-def tile_and_compute_at(s):
+def tile_and_compute_at(s: te.Schedule) -> None:
     """compute_at is between the extremes: each tile computes just the part that it needs, with its halo."""
     _, x_outer, _, _ = s[blur].tile(y, x, 8, 14)
     s[blur_x].compute_at(s[blur], x_outer)
 
 
-def threads_and_vectors(s):
+def threads_and_vectors(s: te.Schedule) -> None:
     """parallel, vectorize and unroll say how a loop runs. Only the last vector of a row has a mask."""
     strip, row = s[blur].split(y, 4)
     column, lane = s[blur].split(x, 16)
@@ -50,7 +50,7 @@ def threads_and_vectors(s):
     s[blur_x].compute_at(s[blur], strip)
 
 
-def caches(s):
+def caches(s: te.Schedule) -> None:
     """cache_read copies what a stage reads, and cache_write gives it somewhere else to write."""
     rows = s.cache_read(image, "local", [blur_x])
     s[rows].compute_at(s[blur_x], blur_x.op.axis[0])
@@ -62,7 +62,7 @@ def caches(s):
 STOPS = plain, split, fuse_and_reorder, inline, tile_and_compute_at, threads_and_vectors, caches
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="leave out the listings")
     brief = parser.parse_args().small

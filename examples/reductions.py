@@ -12,7 +12,7 @@ k = te.reduce_axis((0, columns), name="k")
 sums = te.compute((rows,), lambda i: te.sum(A[i, k], axis=k), name="sums")
 
 
-def first_greatest(a, b):
+def first_greatest(a: tuple[te.Expr, ...], b: tuple[te.Expr, ...]) -> tuple[te.Expr, ...]:
     """Combine two (position, value) pairs. Ties go to the lower position, so the order does not matter."""
     keep = (a[1] > b[1]) | ((a[1] == b[1]) & (a[0] < b[0]))
     return te.if_then_else(keep, a[0], b[0]), te.if_then_else(keep, a[1], b[1])
@@ -22,13 +22,13 @@ argmax = te.comm_reducer(first_greatest, lambda index, value: (te.max_value(inde
 best, _ = te.compute((rows,), lambda i: argmax((k, A[i, k]), axis=k), name="best")
 
 
-def rows_on_threads(s, out):
+def rows_on_threads(s: te.Schedule, out: te.Tensor) -> None:
     """CPU: a row a thread. Each lane of a vector keeps a partial result, and they combine at the end."""
     s[out].parallel(out.op.axis[0])
     s[out].vectorize(s[out].split(k, 32)[1])
 
 
-def one_row_on_all_threads(s, out):
+def one_row_on_all_threads(s: te.Schedule, out: te.Tensor) -> None:
     """CPU, for a few long rows: threads may not share a reduction, so rfactor gives each a part of it."""
     piece, _ = s[out].split(k, nparts=8)
     partial = s.rfactor(out, piece)
@@ -37,21 +37,21 @@ def one_row_on_all_threads(s, out):
     stage.vectorize(stage.op.reduce_axis[0])
 
 
-def row_per_gpu_thread(s, out):
+def row_per_gpu_thread(s: te.Schedule, out: te.Tensor) -> None:
     """GPU: a row a thread. Simple, but neighbouring threads read far apart."""
     block, thread = s[out].split(out.op.axis[0], 64)
     s[out].bind(block, te.thread_axis("blockIdx.x"))
     s[out].bind(thread, te.thread_axis("threadIdx.x"))
 
 
-def row_per_gpu_block(s, out):
+def row_per_gpu_block(s: te.Schedule, out: te.Tensor) -> None:
     """GPU: a row a block. Its threads read side by side, and combine their results with shuffles."""
     _, thread = s[out].split(k, 128)
     s[out].bind(out.op.axis[0], te.thread_axis("blockIdx.x"))
     s[out].bind(thread, te.thread_axis("threadIdx.x"))
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="use a tiny array, and leave out the listings")
     parser.add_argument("--gpu", action="store_true", help="run the CUDA kernels on a GPU")

@@ -10,14 +10,14 @@ import numpy as np
 import tedsl as te
 
 
-def z_loss(logits, labels):
+def z_loss(logits: te.Tensor, labels: te.Tensor) -> te.Tensor:
     total = te.ops.logsumexp(logits, 1)
     picked = te.compute(labels.shape, lambda i: logits[i, labels[i]])
     return te.ops.mean(total - picked + 1e-4 * total**2)
 
 
 @te.template
-def matmul(knobs, a, b):
+def matmul(knobs: te.Knobs, a: te.Tensor, b: te.Tensor) -> te.Schedule:
     k = te.reduce_axis((0, a.shape[1]), "k")
     c = te.compute((a.shape[0], b.shape[1]), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k), "c")
     s = te.create_schedule(c)
@@ -37,7 +37,7 @@ def matmul(knobs, a, b):
     return s
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="small arrays and a few trials")
     parser.add_argument("--plot", metavar="FILE", help="plot the matrix product's trials in this .png")

@@ -93,6 +93,7 @@ _LAZY = {
     "Schedule": "tedsl.schedules.schedule",
     "Stage": "tedsl.schedules.stage",
     "Target": "tedsl.target",
+    "parse_target": "tedsl.target",
     "Trace": "tedsl.schedules.trace",
     "PlacementWarning": "tedsl.codegen.lower",
     "register_template": "tedsl.schedules.templates.registry",

@@ -5,9 +5,9 @@ Run ``python tools/fit_coefficients.py`` after changing a fit, then ``benchmarks
 
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mpmath as mp
 
@@ -28,7 +28,7 @@ class Fit(NamedTuple):
     terms: dict[str, int]
 
 
-def exp_fit(bound, terms):
+def exp_fit(bound: float, terms: int) -> Fit:
     return Fit(
         "exp(x) = 1 + x + x**2 P(x)",
         lambda x: (mp.expm1(x) - x) / x**2,
@@ -39,7 +39,7 @@ def exp_fit(bound, terms):
     )
 
 
-def odd_fit(formula, function, bound, terms):
+def odd_fit(formula: str, function: Callable[[mp.mpf], mp.mpf], bound: float, terms: int) -> Fit:
     """Fit ``function(x) = x function'(0) + x**3 P(x**2)``."""
     slope = mp.diff(function, 0)
     return Fit(
@@ -52,7 +52,7 @@ def odd_fit(formula, function, bound, terms):
     )
 
 
-def log_erfc_fit(bound, terms):
+def log_erfc_fit(bound: float, terms: int) -> Fit:
     # The weight has a floor, so that the error stays small enough for exp to pass it on linearly.
     return Fit(
         "log(erfc(1 + x)) = P(x)",
@@ -64,7 +64,7 @@ def log_erfc_fit(bound, terms):
     )
 
 
-def both(single, double):
+def both(single: Fit, double: Fit) -> dict[str, Fit]:
     return {"float32": single, "float64": double}
 
 
@@ -127,12 +127,14 @@ FITS = [
 ]
 
 
-def rounded(value, bits):
+def rounded(value: mp.mpf, bits: int) -> mp.mpf:
     with mp.workprec(bits):
         return +value
 
 
-def minimax(points, values, weights, terms):
+def minimax(
+    points: Sequence[mp.mpf], values: Sequence[mp.mpf], weights: Sequence[mp.mpf], terms: int
+) -> Sequence[mp.mpf]:
     """Return the coefficients with the least greatest weighted error, by Remez's exchange."""
     chosen = [(3 * k + 1) * len(points) // (3 * terms + 3) for k in range(terms + 1)]
     for _ in range(30):
@@ -147,12 +149,17 @@ def minimax(points, values, weights, terms):
     raise ArithmeticError("the exchange did not converge")
 
 
-def weighted_errors(coefficients, points, values, weights):
+def weighted_errors(
+    coefficients: Sequence[mp.mpf],
+    points: Sequence[mp.mpf],
+    values: Sequence[mp.mpf],
+    weights: Sequence[mp.mpf],
+) -> Sequence[mp.mpf]:
     triples = zip(points, values, weights, strict=True)
     return [(mp.polyval(coefficients[::-1], x) - value) * weight for x, value, weight in triples]
 
 
-def alternating_peaks(errors, count):
+def alternating_peaks(errors: Sequence[mp.mpf], count: int) -> list[int]:
     peaks = [0]
     for i, error in enumerate(errors):
         if error * errors[peaks[-1]] < 0:
@@ -164,7 +171,7 @@ def alternating_peaks(errors, count):
     return peaks
 
 
-def fit_polynomial(fit, dtype):
+def fit_polynomial(fit: Fit, dtype: str) -> Any:
     """Round one coefficient at a time, and let the later ones make up for it."""
     middle, radius = mp.mpf(fit.high + fit.low) / 2, mp.mpf(fit.high - fit.low) / 2
     points = [middle - radius * mp.cospi(mp.mpf(2 * k + 1) / (2 * GRID_POINTS)) for k in range(GRID_POINTS)]
@@ -184,7 +191,7 @@ def fit_polynomial(fit, dtype):
     return tuple(map(float, coefficients)), float(error * 2 ** PRECISION[dtype])
 
 
-def parts(value, *widths):
+def parts(value: mp.mpf, *widths: int) -> Sequence[float]:
     """Split ``value`` into floats of so many significant bits each."""
     result = []
     for width in widths:
@@ -193,7 +200,7 @@ def parts(value, *widths):
     return tuple(result)
 
 
-def constants():
+def constants() -> Iterator[tuple[str, Any, str]]:
     """Yield the name, value and description of each constant."""
     yield "EXP2_SIXTEENTHS", tuple(float(2 ** (mp.mpf(j) / 16)) for j in range(16)), "``2**(j / 16)``."
     yield (
@@ -221,7 +228,7 @@ def constants():
     )
 
 
-def main():
+def main() -> None:
     lines = ['"""Constants of the math functions. Written by tools/fit_coefficients.py: do not edit."""', ""]
     for name, value, description in constants():
         lines += [f"{name} = {value!r}", f'"""{description}"""', ""]
