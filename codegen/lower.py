@@ -121,7 +121,14 @@ def _assemble(nests: Mapping[Stage, Nest], bound: Arguments, target: Target) -> 
     if lodgers:
         with contextlib.suppress(Cycle, Conflict):
             return assemble(nests, Homes(nests, (*bound.tensors, *lodgers)), stricter, target)
-    return assemble(nests, Homes(nests, bound.tensors), before, target)
+    try:
+        return assemble(nests, Homes(nests, bound.tensors), before, target)
+    except Conflict:
+        if not bound.overwrites:
+            raise
+    # If the stages have an order when nothing is overwritten, the placement is not to blame.
+    assemble(nests, Homes(nests, bound.tensors), find_predecessors(nests, {}), target)
+    raise Cycle
 
 
 def _undo_placement(conflict: Conflict, stages: Sequence[Stage], unplaced: set[Stage]) -> None:

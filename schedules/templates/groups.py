@@ -69,7 +69,8 @@ class Group:
 
     def is_internal(self, node: Node) -> bool:
         """Whether only members need the node, so that one row of it at a time is enough."""
-        return not node.is_output and all(reader in self.rows for reader in node.readers)
+        needed = bool(node.readers) and not node.is_output
+        return needed and all(reader in self.rows for reader in node.readers)
 
 
 def find_groups(

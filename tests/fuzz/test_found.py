@@ -65,6 +65,23 @@ CASES = {
         s[total].compute_at(s[outputs[0]], outputs[0].op.axis[0])
         s[total].bind(k, te.thread_axis("threadIdx.x"))
     """,
+    "a stage that only an unused output of an inlined stage needs is scheduled": """
+        x, k = array("x", (3,), "int64"), te.reduce_axis((0, 3))
+        total = te.compute((), lambda: te.sum(x[k], axis=k))
+        outputs = [te.compute((3,), lambda i: (x[i] + total[()], x[i] * 2))[1] + 1]
+        s = automatic(outputs, choices=None, rewrites=False)
+    """,
+    "an empty map and its sum are scheduled": """
+        x = array("x", (size("n", 2), 0), "int64")
+        outputs = [(y := x + 1), te.ops.sum(y)]
+        s = automatic(outputs, choices=None, rewrites=False)
+    """,
+    "a donation that leaves the stages no order is declined": """
+        x, y = array("x", (5,), "float32"), array("y", (2,), "float32")
+        picked = te.compute((2,), lambda i: x[3 * i])
+        outputs, donate = [picked, te.ops.sum(te.minimum(picked, y))], True
+        s = automatic(outputs, choices=None, rewrites=False)
+    """,
 }
 
 

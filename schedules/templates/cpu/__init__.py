@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tedsl.ir.dtypes import byte_size
+from tedsl.ir.expr import ZERO
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.chunks import Chunks, open_chunks
@@ -79,7 +80,8 @@ def _grouped(request: Request, chunks: Chunks) -> tuple[list[Node], list[Group]]
             or _is_contraction(node)
             or transposed_read(node) is not None
         )
-        return isinstance(stage.op, ComputeOp) and not special
+        empty = any(axis.extent is ZERO for axis in node.axes)
+        return isinstance(stage.op, ComputeOp) and not special and not empty
 
     return nodes, chunks.groups(nodes, eligible, lambda node: _has_enough_rows(node, request))
 

@@ -145,6 +145,8 @@ class RowShape:
 
     def has_one_layout(self) -> bool:
         """Whether the rows of all streams start equally far from a vector's edge."""
+        if not self.regular:
+            return False
         layouts = {
             (*map(id, self.in_common(node, each)), *(id(fold.index(extent)) for extent in each.tensor.shape))
             for node, streams in self.streams.items()
@@ -152,7 +154,7 @@ class RowShape:
         }
         sources = {read for each in self.sources for node in each.readers for read in self.streams[node]}
         shapes = {tuple(id(fold.index(extent)) for extent in read.tensor.shape) for read in sources}
-        return len(layouts) == 1 and len(shapes) <= 1 and all(self.streams.values()) and self.regular
+        return len(layouts) == 1 and len(shapes) <= 1 and all(self.streams.values())
 
 
 def _is_gather(access: Read) -> bool:

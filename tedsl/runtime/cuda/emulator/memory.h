@@ -149,11 +149,12 @@ static void access_shared(const char *address, unsigned rank, unsigned bytes, Ac
 static void access_outside_stack(const char *address, unsigned bytes, Access access, void *site) {
   for (Buffer *buffer = launch->buffers; buffer < launch->buffers + launch->buffer_count; buffer++)
     if (within(address, buffer->address, buffer->bytes)) return access_global(*buffer, address, bytes, access, site);
-  if (within(address, shared_begin, shared_span)) return access_shared(address, live_rank, bytes, access, site);
+  // Parked memory goes first: the allocator may have put it in the margin around the live arrays.
   if (parked && within(address, parked, blocks.size() * shared_span)) {
     size_t offset = address - parked;
     return access_shared(shared_begin + offset % shared_span, offset / shared_span, bytes, access, site);
   }
+  if (within(address, shared_begin, shared_span)) return access_shared(address, live_rank, bytes, access, site);
   if (access == Access::Read && within(address, launch->image, launch->image_bytes)) return;  // a constant
   if (launch->buffer_count) {
     Buffer &buffer = *nearest(launch->buffers, launch->buffer_count, address);
