@@ -148,7 +148,8 @@ def _sweep(reader: Nest, loops: Sequence[Loop]) -> _Sweep:
     fixed = {leaf for leaf, loop in own.items() if loop not in loops}
     given: dict[Axis, Expr] = {leaf: loop.variable for leaf, loop in own.items()}
     for axis, extent in reader.extents.items():
-        if extent is ONE:
+        # The idle iterations of a scan must stay outside the tensor, or they would repeat a step.
+        if extent is ONE and not isinstance(stage.op, ScanOp):
             given[axis] = ZERO
         elif axis not in own and fixed.isdisjoint(descendants(stage._relations, (axis,))):
             given[axis] = offset = Var(axis.name)
@@ -243,8 +244,8 @@ def _write_once(nest: Nest, uses: Sequence[Use], nests: Mapping[Stage, Nest]) ->
             nest.guards[guard] = "spatial"
 
 
-def facts_of_reads(nest: Nest) -> Iterator[Facts]:
-    """Yield ever more of what holds wherever the stage's values are evaluated.
+def facts_of_reads(nest: Nest, source: Nest) -> Iterator[Facts]:
+    """Yield ever more of what holds wherever the stage reads ``source``.
 
     More facts do not always prove more: they may simplify an extent past recognition.
     """
@@ -252,4 +253,5 @@ def facts_of_reads(nest: Nest) -> Iterator[Facts]:
     first = nest.expressions[0] if nest.expressions else None
     if isinstance(first, Reduce) and not isinstance(first.where, Const) and not first.where.has & Has.READ:
         yield (facts := facts.assuming(simplify(substitute(first.where, nest.point), facts)))
-    yield facts.assuming(fold.conjunction(nest.extents[axis] > 0 for axis in nest.point))
+    lengths = (each.extents[axis] for each in (nest, source) for axis in each.point)
+    yield facts.assuming(fold.conjunction(length > 0 for length in lengths))

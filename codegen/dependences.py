@@ -13,7 +13,7 @@ from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Buffer
 from tedsl.ir.walk import substitute, substitute_all
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
-from tedsl.schedules.relations import Align, Fuse, counterparts, descendants
+from tedsl.schedules.relations import Align, Fuse, Split, counterparts, descendants
 from tedsl.schedules.stage import Stage
 
 Predecessors = dict[Nest, dict[Nest, None]]
@@ -66,7 +66,8 @@ def _same_iteration(reader: Nest, read: Read, writer: Nest) -> bool:
         loop in written
         and not written[loop].has & (Has.READ | Has.CHECKED)
         and any(
-            known.proves(simplify(written[loop] == loop.variable, known)) for known in facts_of_reads(reader)
+            known.proves(simplify(written[loop] == loop.variable, known))
+            for known in facts_of_reads(reader, writer)
         )
         for loop in shared
     )
@@ -90,7 +91,7 @@ def _scheduled_alike(reader: Nest, read: Read, writer: Nest, count: int) -> bool
 def _is_current(reader: Nest, read: Read, writer: Nest, count: int) -> bool:
     """Whether the read names, term for term, the row that the writer's first ``count`` loops stand at.
 
-    Loops that come from fusing and at most one split reach each row once, so that iteration writes it.
+    Unless an inner loop is split again, the loops reach each row once, so that iteration writes it.
     """
     stage, shared = writer.stage, {loop.variable for loop in writer.loops[:count]}
     rows = {
@@ -100,9 +101,9 @@ def _is_current(reader: Nest, read: Read, writer: Nest, count: int) -> bool:
     }
     derived = descendants(stage._relations, rows)
     cuts = [each for each in stage._relations if not isinstance(each, Fuse) and each.parent in derived]
-    if len(cuts) > 1 or [leaf in derived for leaf in stage._leaves] != [
-        k < count for k in range(len(stage._leaves))
-    ]:
+    inner = descendants(stage._relations, (each.inner for each in cuts if isinstance(each, Split)))
+    leading = [leaf in derived for leaf in stage._leaves] == [k < count for k in range(len(stage._leaves))]
+    if not leading or any(each.parent in inner for each in cuts):
         return False
     facts = reader.facts
     return not any(isinstance(each, Align) for each in cuts) and all(

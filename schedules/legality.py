@@ -251,7 +251,9 @@ def _reads_own_iteration(reader: Stage, read: Read, producer: Stage, count: int)
     ):
         return True
     extents = extents_down(reader._relations, reader._roots())
-    facts = Facts().assuming(fold.conjunction(extent > 0 for extent in reader._roots().values()))
+    # Nothing is read if either is empty.
+    lengths = (*reader._roots().values(), *producer._roots().values())
+    facts = Facts().assuming(fold.conjunction(length > 0 for length in lengths))
     for leaf in reader._leaves:
         facts = facts.within(leaf, ZERO, extents[leaf])
     values, guards = values_up(reader._relations, extents, {leaf: leaf for leaf in reader._leaves})

@@ -82,6 +82,19 @@ CASES = {
         outputs, donate = [picked, te.ops.sum(te.minimum(picked, y))], True
         s = automatic(outputs, choices=None, rewrites=False)
     """,
+    "the idle lanes of a scan do not repeat a step": """
+        x, state = array("x", (3, 1), "float32"), te.placeholder((3, 1))
+        update = te.compute((3, 1), lambda t, j: state[t - 1, j] + x[t, j])
+        outputs = [y := te.scan(te.compute((1, 1), lambda t, j: x[t, j]), update, state)]
+        s = te.create_schedule(outputs)
+        s[y].vectorize(s[y].tile(y.op.axis[1], y.op.axis[0], 4, 2)[2])
+    """,
+    "a flattened map of symbolic width shares its loops with a partial sum": """
+        x = array("x", (2, size("n", 3)), "int16")
+        y, i, j = x * 3, te.reduce_axis((0, 2)), te.reduce_axis((0, x.shape[1]))
+        outputs = [y, te.compute((), lambda: te.sum(y[i, j], axis=[i, j], where=i % 3 != 0))]
+        s = automatic(outputs, choices=94, rewrites=True)
+    """,
 }
 
 

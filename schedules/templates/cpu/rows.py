@@ -113,7 +113,8 @@ class _Rows(Plan):
         steps = -(-volume(self.rows[self.group.kept :]) // rows_a_step)
         grain = max(work // (self.row_work * rows_a_step), 1)
         inner = self.group.inner(self.group.anchor)
-        if not self.part and not is_constant(inner):
+        single = is_constant(self.rows) and steps <= 1
+        if not self.part and not is_constant(inner) and not single:
             return grain * volume(inner) // fold.maximum(fold.product(axis.extent for axis in inner), 1)
         grain = 1 << (grain.bit_length() - 1)
         if self.part:
