@@ -70,11 +70,14 @@ class Location(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.line}   {self.text}".rstrip()
 
 
+_NOT_THE_USERS = sys.stdlib_module_names | {"tedsl", "torch"}
+
+
 def user_location() -> Location | None:
-    """Return the innermost line on the call stack that is neither tedsl's nor PyTorch's."""
+    """Return the innermost line on the call stack outside tedsl, PyTorch and the standard library."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("tedsl", "torch"):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS:
             return Location(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
