@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tedsl.codegen.placement import Nest
@@ -43,9 +43,18 @@ def _parts(tensor: Tensor) -> list[Tensor]:
 
 
 class Homes:
-    """``of[tensor]`` lists the places that a tensor is written to. Readers use the first."""
+    """``of[tensor]`` lists the places that a tensor is written to. Readers use the first.
 
-    def __init__(self, nests: Mapping[Stage, Nest], arguments: Sequence[tuple[Tensor, Buffer]]) -> None:
+    Tensors of a half type are kept in float32, but for those in ``narrow``.
+    """
+
+    def __init__(
+        self,
+        nests: Mapping[Stage, Nest],
+        arguments: Sequence[tuple[Tensor, Buffer]],
+        narrow: Collection[Tensor],
+    ) -> None:
+        self._narrow = narrow
         self.of: dict[Tensor, list[Home]] = {}
         self.allocations: dict[Nest, list[Buffer]] = {nest: [] for nest in nests.values()}
         for tensor, buffer in arguments:
@@ -56,7 +65,8 @@ class Homes:
                 homes, parts = self.of.setdefault(tensor, []), _parts(tensor)
                 # An output of a half type is rounded, and its readers must not see that.
                 homes.sort(key=lambda home: home.buffer.dtype in HALVES)
-                if not homes or (homes[0].buffer.dtype in HALVES and (parts or tensor in read)):
+                rounds = bool(homes) and homes[0].buffer.dtype in HALVES and tensor not in narrow
+                if not homes or (rounds and (parts or tensor in read)):
                     homes.insert(0, self._allocate(nest, tensor))
                     first_writer = stage._schedule._stages[parts[0].op] if parts else stage
                     self.allocations[nests[first_writer]].append(homes[0].buffer)
@@ -64,7 +74,7 @@ class Homes:
                     self.of.setdefault(part, []).extend(homes)
 
     def _allocate(self, nest: Nest, tensor: Tensor) -> Home:
-        stage, dtype = nest.stage, working_dtype(tensor.dtype)
+        stage, dtype = nest.stage, tensor.dtype if tensor in self._narrow else working_dtype(tensor.dtype)
         if not isinstance(stage.op, ComputeOp):
             return _whole(whole_buffer(tensor, dtype))
         axes = stage.op.axis

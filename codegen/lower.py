@@ -28,6 +28,7 @@ from tedsl.errors import ScheduleError, located
 from tedsl.ir.stmt import Body, Function
 from tedsl.lang.tensor import Tensor
 from tedsl.schedules.inlining import expanded
+from tedsl.schedules.precision import exact_halves
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 from tedsl.target import Target
@@ -98,12 +99,14 @@ def build_loops(
     bound = bind_arguments(schedule, args, expressions, overwrites or {})
     whole = {schedule._stages[tensor.op] for tensor, buffer in bound.tensors if buffer in bound.outputs}
     addresses = dict(bound.tensors) if target.kind == "llvm" else {}
+    # A CPU would convert a narrow copy again at each use, and has no unit that takes it as it is.
+    narrow = exact_halves(schedule) if target.kind == "cuda" else set()
     unplaced: set[Stage] = set()
     while True:
         try:
             nests = place_stages(expressions, unplaced)
             infer_bounds(nests, whole, addresses)
-            body = _assemble(nests, bound, target)
+            body = _assemble(nests, bound, narrow, target)
             break
         except Conflict as conflict:
             _undo_placement(conflict, list(expressions), unplaced)
@@ -114,14 +117,14 @@ def build_loops(
     return distribute(function) if target.kind == "cuda" else function
 
 
-def _assemble(nests: Mapping[Stage, Nest], bound: Arguments, target: Target) -> Body:
+def _assemble(nests: Mapping[Stage, Nest], bound: Arguments, narrow: set[Tensor], target: Target) -> Body:
     """Honour ``store_in`` where that is safe and leaves the stages an order."""
     before = find_predecessors(nests, bound.overwrites)
     lodgers, stricter = lodge(nests, bound.tensors, bound.outputs, before)
     if lodgers:
         with contextlib.suppress(ScheduleError, Conflict):
-            return assemble(nests, Homes(nests, (*bound.tensors, *lodgers)), stricter, target)
-    return assemble(nests, Homes(nests, bound.tensors), before, target)
+            return assemble(nests, Homes(nests, (*bound.tensors, *lodgers), narrow), stricter, target)
+    return assemble(nests, Homes(nests, bound.tensors, narrow), before, target)
 
 
 def _undo_placement(conflict: Conflict, stages: Sequence[Stage], unplaced: set[Stage]) -> None:

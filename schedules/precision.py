@@ -1,0 +1,58 @@
+"""Which tensors of a half type can be stored in that type, with no change to their values."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from tedsl.ir.dtypes import HALVES, working_dtype
+from tedsl.ir.expr import Binary, Call, Const, Expr, Read, Select
+from tedsl.ir.walk import post_order
+from tedsl.lang.tensor import ComputeOp, PlaceholderOp, Tensor
+
+if TYPE_CHECKING:
+    from tedsl.schedules.schedule import Schedule
+
+
+def stored_dtype(schedule: Schedule, tensor: Tensor) -> str:
+    """Return the type in which a GPU stores ``tensor``."""
+    narrow = tensor.dtype in HALVES and tensor in exact_halves(schedule)
+    return tensor.dtype if narrow else working_dtype(tensor.dtype)
+
+
+def exact_halves(schedule: Schedule) -> set[Tensor]:
+    """Return the half-typed tensors whose elements have no more bits than their type.
+
+    Those are the inputs, what has been rounded, and what only copies or chooses among such values.
+    """
+    exact: set[Tensor] = set()
+    for stage in schedule.stages:
+        op = stage.op
+        for position, tensor in enumerate(stage.origin_op.outputs):
+            if tensor.dtype not in HALVES:
+                continue
+            is_input = isinstance(op, PlaceholderOp) and not stage._scan
+            if is_input or (isinstance(op, ComputeOp) and _is_exact(op.body[position], exact)):
+                exact.add(tensor)
+    return exact
+
+
+def _is_exact(root: Expr, exact: set[Tensor]) -> bool:
+    found: set[Expr] = set()
+    for node in post_order((root,), lambda node: node.dtype == root.dtype):
+        match node:
+            case Call("round_to_storage"):
+                holds = True
+            case Read():
+                holds = node.tensor in exact
+            case Const(value):
+                holds = value in (0, 1, -1) or not math.isfinite(value)
+            case Select(_, a, b) | Binary("max" | "min", a, b):
+                holds = a in found and b in found
+            case Call("negate" | "abs", (a,)):
+                holds = a in found
+            case _:
+                holds = False
+        if holds:
+            found.add(node)
+    return root in found
