@@ -8,6 +8,7 @@ from tedsl.codegen.bounds import facts_inside
 from tedsl.codegen.dependences import Predecessors
 from tedsl.codegen.formulas import bounds_mask, lower_values, reports
 from tedsl.codegen.homes import Homes
+from tedsl.codegen.intrinsics.marking import check_tensorized, marked
 from tedsl.codegen.ordering import ordered_units
 from tedsl.codegen.placement import Loop, Nest
 from tedsl.codegen.prefetches import prefetches
@@ -26,6 +27,7 @@ from tedsl.target import Target
 
 def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, target: Target) -> Body:
     everything = list(nests.values())
+    check_tensorized(everything, target)
     codes = {nest: _stage_code(nest, homes, target) for nest in everything}
     for nest, code in codes.items():
         for depth, body in (*reports(nest, homes, nests), *prefetches(nest, everything, homes)):
@@ -56,6 +58,8 @@ def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, ta
                 *inner,
                 *(statement for each, level in own for statement in each.after.get(level, ())),
             )
+            if isinstance(key, Loop) and key is unit[-1].tensorized_loop:
+                code = marked(code, unit[-1])
             if starts_kernel:
                 code = _launched(code, unit[-1])
             body += [*allocations, *code]

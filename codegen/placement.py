@@ -11,6 +11,7 @@ from tedsl.ir.facts import Facts
 from tedsl.ir.stmt import LoopKind, Origin, Scope
 from tedsl.lang.tensor import LoopOp
 from tedsl.schedules import legality
+from tedsl.schedules.intrinsics import Intrinsic
 from tedsl.schedules.stage import Place, Stage
 
 _DEEPEST = 64
@@ -71,6 +72,16 @@ class Nest:
     @property
     def variables(self) -> dict[Axis, Var]:
         return {leaf: loop.variable for leaf, loop in zip(self.stage._leaves, self.loops, strict=True)}
+
+    @property
+    def intrinsic(self) -> Intrinsic | None:
+        return self.stage._tensorized.intrinsic if self.stage._tensorized else None
+
+    @property
+    def tensorized_loop(self) -> Loop | None:
+        """The outermost of the loops that the intrinsic replaces."""
+        mark = self.stage._tensorized
+        return self.loops[self.stage._position(mark.axis, "tensorize")] if mark else None
 
     @property
     def origin(self) -> Origin:

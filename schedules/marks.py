@@ -1,4 +1,4 @@
-"""Mark a loop as parallel, vectorised, unrolled or bound, if every stage that shares it can run so."""
+"""Mark a loop as parallel, vectorised, unrolled, bound or tensorized, if its stages can run so."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from tedsl.ir import fold
 from tedsl.ir.expr import Axis
 from tedsl.ir.facts import Facts
 from tedsl.ir.stmt import THREAD_INDICES, LoopKind
-from tedsl.schedules import legality
+from tedsl.lang.tensor import ComputeOp
+from tedsl.schedules import legality, reshaping
+from tedsl.schedules.intrinsics import INTRINSICS, Intrinsic
 from tedsl.schedules.relations import Split
 from tedsl.schedules.threads import UNSIZED, VIRTUAL
 
@@ -51,6 +53,8 @@ def unmark(stage: Stage, var: Axis) -> None:
     position = stage._position(var, "serial")
     if stage._with and position < legality.depth(stage._with):
         stage._refuse("serial", f"{var.name} is a loop of {stage._with.stage.name!r}; change it there")
+    if stage._tensorized and stage._tensorized.axis is var:
+        stage._tensorized = None
     for member in legality.sharing(stage, position):
         member._kinds.pop(member._leaves[position], None)
         if tag := member._threads.pop(member._leaves[position], None):
@@ -66,6 +70,19 @@ def vectorize(stage: Stage, var: Axis) -> None:
         if kind is LoopKind.VECTOR and axis is not var:
             stage._refuse("vectorize", f"{axis.name} is already vectorised; fuse the two, or unroll one")
     mark(stage, var, LoopKind.VECTOR, "vectorize")
+
+
+def check_tensorize(stage: Stage, var: Axis, name: str) -> Intrinsic:
+    position = stage._position(var, "tensorize")
+    if not isinstance(name, str) or name not in INTRINSICS:
+        stage._refuse("tensorize", f"unknown intrinsic {name!r}; use one of {', '.join(INTRINSICS)}")
+    reduction = stage.op.reduction if isinstance(stage.op, ComputeOp) else None
+    if reduction is None or reduction.reducer.operator != "+":
+        stage._refuse("tensorize", f"{name} computes a sum of products, and this stage is no sum")
+    if stage._tensorized:
+        stage._refuse("tensorize", f"{stage._tensorized.axis.name} is already tensorized; call serial on it")
+    reshaping.check_unshared(stage, position, "tensorize")
+    return INTRINSICS[name]
 
 
 def bind(stage: Stage, ivar: Axis, thread_ivar: Axis) -> None:

@@ -122,6 +122,8 @@ def _free_position(stage: Stage, axis: Any, primitive: str) -> int:
     if axis in stage._kinds:
         kind = stage._threads.get(axis) or stage._kinds[axis].value
         stage._refuse(primitive, f"{axis.name} is already marked {kind}; {primitive} before marking")
+    if stage._tensorized and stage._tensorized.axis is axis:
+        stage._refuse(primitive, f"{axis.name} is already tensorized; {primitive} before tensorize")
     check_unshared(stage, position, primitive)
     return position
 

@@ -91,6 +91,8 @@ def _check_splittable(stage: Stage, primitive: str) -> ComputeOp:
             check_unshared(stage, position, primitive)
             if user := user_of(stage, axis):
                 stage._refuse(primitive, f"{user} at {axis.name}, which would move; {primitive} first")
+    if stage._tensorized:
+        stage._refuse(primitive, f"{stage._tensorized.axis.name} is tensorized; {primitive} first")
     if stage._predicate is not TRUE:
         stage._refuse(primitive, f"it has a store predicate; {primitive} first")
     return stage.op

@@ -13,6 +13,7 @@ from tedsl.ir.expr import TRUE, Axis, Expr
 from tedsl.ir.stmt import LoopKind, Scope
 from tedsl.lang.tensor import LoopOp, Tensor, same_shape
 from tedsl.schedules import legality, marks, reshaping
+from tedsl.schedules.intrinsics import Intrinsic
 from tedsl.schedules.relations import Relation, listed
 from tedsl.schedules.trace import recorded
 
@@ -34,6 +35,13 @@ class Lookahead(NamedTuple):
     along: int | None
 
 
+class Tensorized(NamedTuple):
+    """``intrinsic`` replaces the loop over ``axis``, with those inside it."""
+
+    axis: Axis
+    intrinsic: Intrinsic
+
+
 class Stage:
     """The schedule of one operation: ``s[tensor]``. Its attributes are for reading."""
 
@@ -51,6 +59,7 @@ class Stage:
         self._relations: list[Relation] = []
         self._kinds: dict[Axis, LoopKind] = {}
         self._threads: dict[Axis, str] = {}
+        self._tensorized: Tensorized | None = None
         self._inlined = False
         self._at: Place | None = None
         self._with: Place | None = None
@@ -88,6 +97,8 @@ class Stage:
         where = " inlined" if self._inlined else ""
         for word, place in ("at", self._at), ("with", self._with):
             where += f" {word} {place.stage.name}.{place.axis.name}" if place else ""
+        if self._tensorized:
+            where += f" by {self._tensorized.intrinsic.name} from {self._tensorized.axis.name}"
         return loops, where + (f" in {self._scope}" if self._scope else "")
 
     @recorded
@@ -136,13 +147,21 @@ class Stage:
 
     @recorded
     def serial(self, var: Axis) -> None:
-        """Take back ``parallel``, ``vectorize``, ``unroll`` or ``bind``: the iterations run in turn again."""
+        """Take back a mark, such as ``parallel`` or ``tensorize``: the iterations run in turn again."""
         marks.unmark(self, var)
 
     @recorded
     def bind(self, ivar: Axis, thread_ivar: Axis) -> None:
         """Give each GPU block or thread one iteration of a loop. Threads combine a reduction's results."""
         marks.bind(self, ivar, thread_ivar)
+
+    @recorded
+    def tensorize(self, var: Axis, intrinsic: str) -> None:
+        """Replace a loop of a sum, with those inside it, by the intrinsic of this name.
+
+        The loops must do what the intrinsic does, which is checked when the kernel is built.
+        """
+        self._tensorized = Tensorized(var, marks.check_tensorize(self, var, intrinsic))
 
     @recorded
     def compute_at(self, parent: Stage, scope: Axis) -> None:

@@ -138,6 +138,8 @@ class _Lister:
     def header(self, statement: Stmt, printer: Printer) -> str:
         text = printer.text
         match statement:
+            case For(intrinsic=str(intrinsic)):
+                return f'with intrinsic("{intrinsic}"):'
             case For(variable, begin, end, _, kind, thread):
                 bounds = printer.listed((end,) if begin is ZERO else (begin, end))
                 binding = f', "{thread}"' if thread else ""

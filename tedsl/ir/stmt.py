@@ -57,11 +57,16 @@ class LoopKind(enum.Enum):
     THREAD = "threads"
     KERNEL = "launch"
     """One iteration, which is one GPU launch: every thread runs the whole body."""
+    INTRINSIC = "intrinsic"
+    """One iteration, around the scalar loops that an intrinsic will replace."""
 
 
 @dataclass(frozen=True, eq=False)
 class For:
-    """Run ``body`` for ``variable`` in ``range(begin, end)``. A THREAD loop is bound to ``thread``."""
+    """Run ``body`` for ``variable`` in ``range(begin, end)``. A THREAD loop is bound to ``thread``.
+
+    An INTRINSIC loop names its ``intrinsic``.
+    """
 
     variable: Var
     begin: Expr
@@ -70,6 +75,7 @@ class For:
     kind: LoopKind = LoopKind.SERIAL
     thread: str | None = None
     origin: Origin | None = None
+    intrinsic: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,8 +231,8 @@ def with_expressions(statement: Stmt, new: Sequence[Expr]) -> Stmt:
     match statement:
         case Store(buffer, _, _, _, mode, origin):
             return Store(buffer, tuple(new[2:]), new[0], new[1], mode, origin)
-        case For(variable, _, _, body, kind, thread, origin):
-            return For(variable, new[0], new[1], body, kind, thread, origin)
+        case For(variable, _, _, body, kind, thread, origin, intrinsic):
+            return For(variable, new[0], new[1], body, kind, thread, origin, intrinsic)
         case If(_, body, otherwise):
             return If(new[0], body, otherwise)
         case Let(variable):
@@ -245,8 +251,9 @@ def map_statements(body: Sequence[Stmt], rule: Callable[[Stmt], Sequence[Stmt] |
     result: list[Stmt] = []
     for statement in body:
         match statement:
-            case For(variable, begin, end, inner, kind, thread, origin):
-                statement = For(variable, begin, end, map_statements(inner, rule), kind, thread, origin)
+            case For(variable, begin, end, inner, kind, thread, origin, intrinsic):
+                inner = map_statements(inner, rule)
+                statement = For(variable, begin, end, inner, kind, thread, origin, intrinsic)
             case If(condition, inner, otherwise):
                 statement = If(condition, map_statements(inner, rule), map_statements(otherwise, rule))
         replacements = rule(statement)

@@ -1,0 +1,1 @@
+"""Replace tensorized loops by the instructions that they stand for."""

@@ -1,0 +1,45 @@
+"""Carry ``tensorize`` from the schedule into the loop IR, where the loops stay scalar under a mark."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tedsl.codegen.placement import Nest
+from tedsl.errors import ScheduleError, located
+from tedsl.ir.expr import ONE, ZERO, Var
+from tedsl.ir.stmt import Body, For, LoopKind, Origin, Stmt, map_statements
+from tedsl.target import Target
+
+
+def refusal(origin: Origin, intrinsic: str, reason: str) -> ScheduleError:
+    message = f"cannot tensorize {origin.name!r} with {intrinsic}: {reason}"
+    return ScheduleError(located(message, origin.location))
+
+
+def check_tensorized(nests: Sequence[Nest], target: Target) -> None:
+    """Refuse an intrinsic that the target lacks, or whose loops hold another stage."""
+    for nest in nests:
+        if nest.intrinsic is None:
+            continue
+        name, loop = nest.intrinsic.name, nest.tensorized_loop
+        if not nest.intrinsic.runs_on(target):
+            reason = f"it needs a GPU from sm_{nest.intrinsic.least_arch} on, and the target is {target}"
+            raise refusal(nest.origin, name, f"{reason}; leave the loops scalar for this target")
+        for other in nests:
+            if other is not nest and loop in other.path:
+                reason = f"{other.stage.name!r} is computed in the loops that it replaces"
+                raise refusal(nest.origin, name, f"{reason}; compute that further out")
+
+
+def marked(code: Sequence[Stmt], nest: Nest) -> Body:
+    """Wrap all that ``nest`` does from its tensorized loop inwards, and keep the passes from reshaping it."""
+
+    def serial(statement: Stmt) -> Body | None:
+        if isinstance(statement, For) and not statement.thread:
+            return (replace(statement, kind=LoopKind.SERIAL),)
+        return None
+
+    assert nest.intrinsic
+    body = map_statements(code, serial)
+    return (For(Var("once"), ZERO, ONE, body, LoopKind.INTRINSIC, None, nest.origin, nest.intrinsic.name),)
