@@ -24,6 +24,8 @@ from tedsl.ir.stmt import (
 )
 from tedsl.target import Target
 
+_KEPT = (LoopKind.THREAD, LoopKind.KERNEL, LoopKind.INTRINSIC)
+
 
 def simplify_loops(function: Function, target: Target) -> Function:
     """Also drop branches that are decided, loops of no iteration, and the header of loops of one."""
@@ -57,7 +59,7 @@ def _loop(loop: For, facts: Facts) -> Body:
     if isinstance(length, Const) and length.value <= 0:
         return ()
     body = simplify_body(loop.body, facts.within(loop.variable, begin, begin + 1 if length is ONE else end))
-    if not body or (length is ONE and loop.kind not in (LoopKind.THREAD, LoopKind.KERNEL)):
+    if not body or (length is ONE and loop.kind not in _KEPT):
         return body
     return (replace(loop, begin=begin, end=end, body=body),)
 
