@@ -3,7 +3,7 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
 
-.PHONY: run test slow lint bench
+.PHONY: run test slow lint bench gpu
 
 run: $(VENV)/.has-tedsl
 	$(BIN)/python examples/quickstart.py
@@ -22,6 +22,10 @@ lint: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.cross_entropy
+
+# This one installs nothing: it uses the Python whose PyTorch already sees the GPU.
+gpu:
+	$(PYTHON) -m tools.gpu_report $(OPTIONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

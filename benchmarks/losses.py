@@ -68,10 +68,11 @@ def huber(f: Library, predictions: Any, targets: Any) -> Any:
 LOSSES = {
     loss.__name__: loss for loss in (focal, smoothed_capped_z, distillation, jensen_shannon, binary, huber)
 }
+WITH_LABELS = ("focal", "smoothed_capped_z")
 
 
 def inputs(loss: str, shape: Sequence[int]) -> list[np.ndarray]:
-    if loss in ("focal", "smoothed_capped_z"):
+    if loss in WITH_LABELS:
         return [data.logits(shape), data.labels(shape)]
     second = data.logits(shape, seed=2)
     if loss == "binary":
@@ -90,7 +91,7 @@ def ours(loss: str) -> Callable[..., Any]:
     return lambda first, second: LOSSES[loss](library, first, second)
 
 
-def _in_torch(loss: str) -> Callable[..., Any]:
+def in_torch(loss: str) -> Callable[..., Any]:
     import torch
     from torch.nn import functional
 
@@ -131,7 +132,7 @@ def prepare(name: str, case: tuple[str, Sequence[int]]) -> Callable[[], Any]:
     elif name == "JAX":
         step = jax_step(in_jax(loss), *arrays)
     else:
-        step = torch_step(_in_torch(loss), *arrays, compiled=name == "torch.compile")
+        step = torch_step(in_torch(loss), *arrays, compiled=name == "torch.compile")
     check(step(), loss, arrays)
     return step
 

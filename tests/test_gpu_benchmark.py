@@ -1,23 +1,30 @@
-"""What of the GPU benchmark can be exercised without a GPU."""
+"""What of the GPU benchmarks can be exercised without a GPU."""
 
 import pytest
-import torch
 
-from benchmarks import gpu
-
-
-def test_the_steps_run_and_pass_their_check(capsys):
-    gpu.main(["--rehearse", "--shapes", "3x50", "--only", "tedsl", "PyTorch", "copy"])
-    assert capsys.readouterr().out.count("is ready for 3x50") == 3
+from benchmarks.gpu import __main__ as benchmark
+from benchmarks.gpu import cases, timing
 
 
-def test_a_wrong_gradient_fails_the_check(monkeypatch):
-    monkeypatch.setattr(gpu, "_step", lambda name, x, t: lambda: (torch.tensor(1.0), torch.zeros_like(x)))
-    with pytest.raises(AssertionError, match="not close"):
-        gpu.prepare("tedsl", ((3, 50), "float32", "cpu"))
+def test_a_rehearsal_checks_the_kernels_in_the_emulator(capsys):
+    benchmark.main(["--rehearse", "--suites", "cross-entropy"])
+    assert capsys.readouterr().out.count("is right in the emulator") == 2
+
+
+@pytest.mark.parametrize("spoiled", range(3))
+@pytest.mark.parametrize("factor", [1.1, float("nan")])
+def test_a_wrong_loss_or_gradient_fails_the_check(spoiled, factor):
+    case = cases.linear_cross_entropy(700, 8, 20)
+    inputs = case.tensors("cpu")
+    result = list(timing.step_of(case.in_torch, case, [inputs[0].float(), inputs[1].float(), inputs[2]])())
+    assert timing.checked("tedsl", result, case, inputs) < 1e-5
+    result[spoiled] = result[spoiled] * factor
+    with pytest.raises(AssertionError, match="tedsl is wrong for linear_cross_entropy"):
+        timing.checked("tedsl", result, case, inputs)
 
 
 def test_the_report_counts_one_read_and_one_write():
-    batches = {"tedsl": 0.02, "PyTorch": 0.06, "torch.compile": 0.03, "copy": 0.018}
-    row = gpu.report([(1000, 250_000)], [batches], 4, 4.0).splitlines()[-1]
-    assert row == "| 1000x250000 | 1 ms | 2.00 | 50% | 3.00 | 1.50 | 0.90 |"
+    seconds = {"tedsl": 1e-3, "PyTorch": 3e-3, "torch.compile": 1.5e-3, "copy": 0.9e-3}
+    results = {name: timing.Result(each, 0, 0) for name, each in seconds.items()}
+    text = benchmark.report("cross-entropy", [cases.cross_entropy((1000, 250_000), "float32")], [results])
+    assert text.splitlines()[-1] == "| 1000x250000 | float32 | 1 ms | 2.00 | 90% | 3.00 | 1.50 |"

@@ -13,22 +13,23 @@ import tempfile
 import time
 
 from tedsl import lower
-from tests.fuzz.campaign import Report, describe, outcomes
+from tests.fuzz.campaign import EMULATED, Report, describe, outcomes
 from tests.fuzz.check import arguments, check
 from tests.fuzz.script import Script
 
 _BATCH = 100
 
 
-def run_batch(seeds, emulated):
-    return list(outcomes(seeds, emulated))
+def run_batch(seeds, cuda, device):
+    return list(outcomes(seeds, cuda, device))
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--cases", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="the first case's seed; the others follow it")
-    parser.add_argument("--emulated", type=float, default=0.03, help="the share that runs on cuda -emulate")
+    parser.add_argument("--cuda", type=float, default=0.03, help="the share of cases that are for CUDA")
+    parser.add_argument("--device", default=EMULATED, help="their target: 'cuda -arch=sm_90' runs on a GPU")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop and report after this long")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--shrink", type=int, default=2, help="how many failures of each kind to shrink")
@@ -43,8 +44,9 @@ def main():
     report, seen = Report(), collections.Counter()
     seeds = range(options.seed, options.seed + options.cases)
     deadline = time.monotonic() + options.seconds
-    batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
-    run = functools.partial(run_batch, emulated=options.emulated)
+    size = min(_BATCH, len(seeds) // options.jobs + 1)
+    batches = [seeds[start : start + size] for start in range(0, len(seeds), size)]
+    run = functools.partial(run_batch, cuda=options.cuda, device=options.device)
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
         for case, verdict in itertools.chain.from_iterable(pool.imap_unordered(run, batches)):
             if time.monotonic() > deadline:

@@ -33,17 +33,17 @@ def cpu_targets():
     return ["llvm", *(each for each in older if parse_target(each).features <= host.features)]
 
 
-def write_case(seed, script, emulated):
-    """Fill ``script``, and return the features of its program. ``emulated`` is the share of CUDA cases."""
+def write_case(seed, script, cuda, device=EMULATED):
+    """Fill ``script``, and return its program's features. A share ``cuda`` of cases is for ``device``."""
     numbers = random.Random(seed)
-    on_gpu, older = numbers.random() < emulated, numbers.random()
-    targets = cpu_targets()
-    target = EMULATED if on_gpu else targets[-1 if older < 0.1 else len(targets) // 2 if older < 0.25 else 0]
+    on_gpu, older = numbers.random() < cuda, numbers.random()
+    targets = [device] if on_gpu else cpu_targets()
+    target = targets[-1 if older < 0.1 else len(targets) // 2 if older < 0.25 else 0]
     script.run(f'target = "{target}"')
     script.run(f"at_end = {numbers.random() < 0.6}")
     writer = ProgramWriter(script, numbers)
     writer.write()
-    features = {*writer.features, target}
+    features = {*writer.features, "cuda" if on_gpu else target}
     if numbers.random() < 0.15:
         script.run("donate = True")
     ScheduleWriter(script, numbers).write()
@@ -53,13 +53,13 @@ def write_case(seed, script, emulated):
     return features | ({"auto_schedule"} if script.from_template else set())
 
 
-def _cases(seeds, emulated):
+def _cases(seeds, cuda, device):
     """Yield each case before it runs, so that a crash can be pinned on it, and then its verdict."""
     for seed in seeds:
         script = Script()
         yield Case(seed, [])
         try:
-            features = write_case(seed, script, emulated)
+            features = write_case(seed, script, cuda, device)
             applied = [step["primitive"] for step in script["s"].trace.steps]
             applied += ["tile" for line in set(script.lines) - set(script.refused) if ".tile(" in line]
             refused = tuple(_CALL.search(line)[1] for line in script.refused)
@@ -74,18 +74,18 @@ def _cases(seeds, emulated):
 
 
 @functools.cache
-def _warm_up(emulated):
-    """Import the compiler once, and not in every child."""
-    for target in "llvm", *[EMULATED] * emulated:
+def _warm_up(cuda):
+    """Import the compiler once, and not in every child. Only a child may touch a GPU."""
+    for target in ["llvm"] * (cuda < 1) + [EMULATED] * (cuda > 0):
         lines = ['x = array("x", (2,), "bfloat16")', "outputs = [te.exp(x)]", "s = automatic(outputs)"]
         verdict_of([f'target = "{target}"', *lines])
 
 
-def outcomes(seeds, emulated):
+def outcomes(seeds, cuda, device=EMULATED):
     """Yield a case and a verdict for each seed."""
-    _warm_up(bool(emulated))
+    _warm_up(cuda)
     while seeds:
-        for message in in_child(lambda todo=seeds: _cases(todo, emulated)):
+        for message in in_child(lambda todo=seeds: _cases(todo, cuda, device)):
             if isinstance(message, Case):
                 case = message
             else:
@@ -97,15 +97,15 @@ class Report:
     def __init__(self):
         self.verdicts, self.features = collections.Counter(), collections.Counter()
         self.applied, self.refused = collections.Counter(), collections.Counter()
-        self.emulated = collections.Counter()
+        self.on_cuda = collections.Counter()
         self.three_or_more = self.undone = 0
         self.failures = []
 
     def add(self, case, verdict):
         self.verdicts[verdict.kind] += 1
         self.refused.update(case.refused)
-        if EMULATED in case.features:
-            self.emulated[verdict.kind] += 1
+        if "cuda" in case.features:
+            self.on_cuda[verdict.kind] += 1
         if verdict.failed:
             self.failures.append((case, verdict))
         elif verdict.kind in FINE[:2]:
@@ -116,9 +116,9 @@ class Report:
 
     def __str__(self):
         lines = [f"{self.verdicts.total()} cases, {len(self.failures)} failures", ""]
-        lines += [f"{'verdict':40} {'all':>7} {'emulated':>9}"]
+        lines += [f"{'verdict':40} {'all':>7} {'CUDA':>9}"]
         lines += [
-            f"{kind:40} {count:7} {self.emulated[kind]:9}" for kind, count in self.verdicts.most_common()
+            f"{kind:40} {count:7} {self.on_cuda[kind]:9}" for kind, count in self.verdicts.most_common()
         ]
         lines += [f"{'ran with three or more primitives':40} {self.three_or_more:7}"]
         lines += [f"{'ran with a placement undone':40} {self.undone:7}", ""]

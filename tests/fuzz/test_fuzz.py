@@ -12,10 +12,10 @@ from tests.fuzz.campaign import Report, describe, outcomes
 from tests.fuzz.shrink import shrink
 
 
-@pytest.mark.parametrize(("seeds", "emulated"), [(range(100), 0), (range(100, 108), 1)], ids=["cpu", "cuda"])
-def test_random_schedules_agree_with_the_evaluator(seeds, emulated):
+@pytest.mark.parametrize(("seeds", "cuda"), [(range(100), 0), (range(100, 108), 1)], ids=["cpu", "cuda"])
+def test_random_schedules_agree_with_the_evaluator(seeds, cuda):
     report = Report()
-    for case, verdict in outcomes(seeds, emulated):
+    for case, verdict in outcomes(seeds, cuda):
         assert not verdict.failed, describe(case, verdict)
         report.add(case, verdict)
     assert report.three_or_more >= len(seeds) / 2, report

@@ -5,10 +5,10 @@ import pytest
 
 import tedsl as te
 import tedsl as tvm
+from tests.devices import CUDA
 from tests.programs import run, whole_numbers
 
-pytestmark = pytest.mark.filterwarnings("error::tedsl.PlacementWarning")
-GPU = "cuda -emulate"
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error::tedsl.PlacementWarning")]
 
 
 def test_vector_addition_with_a_scalar_and_a_size_among_the_arguments():
@@ -21,7 +21,7 @@ def test_vector_addition_with_a_scalar_and_a_size_among_the_arguments():
     s[C].bind(tx, te.thread_axis("threadIdx.x"))
     assert "def add" in str(tvm.lower(s, [n, alpha, A, B, C], simple_mode=True, name="add"))
     a, b, c = whole_numbers(100), whole_numbers(100, seed=1), np.zeros(100, C.dtype)
-    tvm.build(s, [n, alpha, A, B, C], GPU, name="add")(100, 2.0, a, b, c)
+    tvm.build(s, [n, alpha, A, B, C], CUDA, name="add")(100, 2.0, a, b, c)
     np.testing.assert_array_equal(c, 2 * a + b)
     assert list(C.op.input_tensors) == [A, B]
 
@@ -40,7 +40,7 @@ def test_a_reduction_across_threads_by_rfactor_and_a_store_predicate():
     s[BF].compute_at(s[B], s[B].op.reduce_axis[0])
     s[B].set_store_predicate(tx.var.equal(0))
     a = whole_numbers((19, 45))
-    np.testing.assert_array_equal(run(B, {A: a}, s, GPU), a.sum(1))
+    np.testing.assert_array_equal(run(B, {A: a}, s, CUDA), a.sum(1))
 
 
 def test_an_argmax_from_a_reducer_of_pairs():
@@ -58,7 +58,7 @@ def test_an_argmax_from_a_reducer_of_pairs():
     np.testing.assert_array_equal(run([where, value], {A: a}, s), [a.argmax(1), a.max(1)])
 
 
-@pytest.mark.parametrize("target", ["llvm", GPU])
+@pytest.mark.parametrize("target", ["llvm", CUDA])
 def test_a_scan_whose_step_has_two_stages(target):
     m, n = te.var("m"), te.var("n")
     X, state = te.placeholder((m, n), name="X"), te.placeholder((m, n))
@@ -69,10 +69,10 @@ def test_a_scan_whose_step_has_two_stages(target):
     s = te.create_schedule(result.op)
     for stage in init, update:
         xo, xi = s[stage].split(stage.op.axis[1], factor=32)
-        if target == GPU:
+        if target == CUDA:
             s[stage].bind(xo, te.thread_axis("blockIdx.x"))
             s[stage].bind(xi, te.thread_axis("threadIdx.x"))
-    s[doubled].compute_at(s[update], xi if target == GPU else xo)
+    s[doubled].compute_at(s[update], xi if target == CUDA else xo)
     x = whole_numbers((5, 70))
     expected = [sum(x[u] * 2 ** (t - u) for u in range(t + 1)) for t in range(5)]
     np.testing.assert_array_equal(run(result, {X: x}, s, target), expected)
@@ -127,7 +127,7 @@ def test_a_product_through_shared_memory_with_virtual_threads():
         for axis, thread in zip(s[tile].op.axis, threads, strict=True):
             s[tile].bind(s[tile].split(axis, nparts=4)[0], thread)
     a, b = whole_numbers((20, 40)), whole_numbers((20, 40), seed=1)
-    np.testing.assert_array_equal(run(C, {A: a, B: b}, s, GPU), a.T @ b)
+    np.testing.assert_array_equal(run(C, {A: a, B: b}, s, CUDA), a.T @ b)
 
 
 def test_a_padded_convolution_with_the_padding_inlined():

@@ -1,4 +1,4 @@
-"""Build kernels for the emulator, by hand or from the templates."""
+"""Build CUDA kernels, by hand or from the templates."""
 
 import warnings
 
@@ -7,6 +7,8 @@ import numpy as np
 import tedsl as te
 from tedsl.runtime.cuda.kernel import CudaKernel
 from tedsl.runtime.cuda.store import package
+from tedsl.target import parse_target
+from tests.devices import CUDA
 
 EMULATED = "cuda -emulate -arch=sm_90"
 
@@ -22,19 +24,20 @@ def spread(stage, threads=32):
     bind(stage, blockIdx_x=block, threadIdx_x=thread)
 
 
-def build(schedule, args, target=EMULATED):
+def build(schedule, args, target=CUDA):
     with warnings.catch_warnings():
         warnings.simplefilter("error", te.PlacementWarning)
         return te.build(schedule, args, target=target)
 
 
-def automatic(inputs, outputs, target=EMULATED):
+def automatic(inputs, outputs, target=CUDA):
     return build(te.auto_schedule(outputs, target=target), [*inputs, *outputs], target)
 
 
 def with_source(kernel, source):
+    """Return a kernel with edited text, for the emulator."""
     assert source != kernel.get_source()
-    return CudaKernel(package(kernel.program._replace(source=source), kernel.target))
+    return CudaKernel(package(kernel.program._replace(source=source), parse_target(EMULATED)))
 
 
 def whole_numbers(*shape, dtype="float32"):

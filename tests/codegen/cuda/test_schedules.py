@@ -8,6 +8,8 @@ import tedsl as te
 from tedsl.runtime.cuda.emulator.module import EmulatorFault
 from tests.codegen.cuda.building import automatic, bind, build, spread, whole_numbers, with_source
 
+pytestmark = pytest.mark.cuda
+
 
 def row_sums(shape):
     x = te.placeholder(shape, name="x")

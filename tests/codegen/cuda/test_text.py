@@ -13,6 +13,8 @@ from tedsl.ir.dtypes import BITS, INTEGERS, numpy_dtype
 from tedsl.lang.scatter import scatter_add
 from tests.codegen.cuda.building import automatic, bind, build, spread, whole_numbers
 
+pytestmark = pytest.mark.cuda
+
 
 def test_any_name_is_safe():
     names = (

@@ -12,8 +12,9 @@ from tedsl.codegen.storage import size_in_bytes
 from tedsl.ir.stmt import Allocate, statements
 from tedsl.schedules.templates import apply_template
 from tedsl.schedules.templates.choices import Choices
+from tests.devices import CUDA
 
-TARGETS = ["llvm", "cuda -emulate"]
+TARGETS = ["llvm", CUDA]
 pytestmark = pytest.mark.filterwarnings("error")
 
 
@@ -116,9 +117,10 @@ def test_results_for_each_row_leave_the_loop(target):
     assert_all_close(in_chunks(statistics, target, hidden, weight, labels)(hidden, weight, labels), expected)
 
 
+@pytest.mark.cuda
 def test_on_a_gpu_a_chunks_deep_sum_is_dealt_to_more_blocks():
     arrays = layer(rows=130, width=8, classes=530)[:3]
-    kernel = in_chunks(te.value_and_grad(nn.linear_cross_entropy, (0, 1)), "cuda -emulate", *arrays)
+    kernel = in_chunks(te.value_and_grad(nn.linear_cross_entropy, (0, 1)), CUDA, *arrays)
     assert_all_close(kernel(*arrays), reference(lambda h, w, t: F.cross_entropy(h @ w.T, t), arrays, (0, 1)))
     assert "d_hidden_sum_rf" in kernel.get_source()
 

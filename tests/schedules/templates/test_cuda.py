@@ -13,9 +13,11 @@ from tedsl.lang.evaluate import evaluate
 from tedsl.schedules.templates import apply_template
 from tedsl.schedules.templates.choices import Choices
 from tedsl.target import parse_target
-from tests.codegen.cuda.building import EMULATED, automatic, build, normal, whole_numbers
+from tests.codegen.cuda.building import automatic, build, normal, whole_numbers
+from tests.devices import CUDA
 from tests.runtime.cuda.programs import expected_loss
 
+pytestmark = pytest.mark.cuda
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -131,7 +133,7 @@ def test_the_loss_kernels_compile_without_spills(arch, classes, dtype):
 
 @pytest.mark.parametrize("classes", [10, 40_000])
 def test_the_gradient_may_take_the_place_of_the_logits(classes):
-    step = te.jit(te.value_and_grad(nn.softmax_cross_entropy), target=EMULATED, donate_argnums=0)
+    step = te.jit(te.value_and_grad(nn.softmax_cross_entropy), target=CUDA, donate_argnums=0)
     logits, labels = normal(5, classes), np.arange(5)
     expected = expected_loss(logits, labels, 1.0)
     loss, gradient = step(logits, labels)
@@ -141,7 +143,7 @@ def test_the_gradient_may_take_the_place_of_the_logits(classes):
 
 
 def test_one_kernel_serves_any_shape_and_rows_that_start_with_minus_infinity():
-    kernel = loss_kernel(te.var("rows"), te.var("classes"), EMULATED, reduction="none")
+    kernel = loss_kernel(te.var("rows"), te.var("classes"), CUDA, reduction="none")
     for shape in (3, 2501), (2, 2):
         logits, labels = normal(*shape), np.full(shape[0], shape[1] - 1)
         logits[:, : shape[1] // 2] = -np.inf
@@ -202,7 +204,7 @@ def test_any_graph_gets_a_right_schedule(name, symbolic):
 @pytest.mark.parametrize("name", ["map and sum", "rows of two axes", "long columns", "scans"])
 def test_every_option_of_every_knob_gives_a_right_schedule(name):
     function, shapes = GRAPHS[name]
-    inputs, target = placeholders(shapes), parse_target(EMULATED)
+    inputs, target = placeholders(shapes), parse_target(CUDA)
     outputs = function(*inputs)
     apply_template(outputs, target, choices=(defaults := Choices()))
     for knob, (options, default) in defaults.knobs.items():
