@@ -146,8 +146,8 @@ static bool holds_up(const Thread &other, const Thread &waiter) {
 
 // Called when no thread can run. The narrowest barrier that is stuck is the likeliest cause.
 static void check_all_exited() {
-  static const char *const DOING[] = {"", "waits at a shuffle, vote or __syncwarp", "waits at __syncthreads",
-                                      "waits at a cluster barrier", "has exited"};
+  static const char *const DOING[] = {"", "waits at a shuffle, vote, matrix instruction or __syncwarp",
+                                      "waits at __syncthreads", "waits at a cluster barrier", "has exited"};
   const Thread &waiter = *std::min_element(threads.begin(), threads.end(),
                                            [](Thread &a, Thread &b) { return a.state < b.state; });
   if (waiter.state == State::Exited) return;

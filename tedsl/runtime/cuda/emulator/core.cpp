@@ -9,6 +9,8 @@
 #include "traffic.h"
 #include "memory.h"
 #include "barriers.h"
+#include "matrices.h"
+#include "copies.h"
 
 #include <cmath>
 #include <csignal>
@@ -72,7 +74,8 @@ static void run_cluster(uint64_t cluster) {
   for (Thread &thread : threads) {
     thread.state = State::Ready;
     thread.site = nullptr;
-    thread.arrivals = thread.waits = 0;
+    thread.arrivals = thread.waits = thread.groups = 0;
+    thread.copies.clear();
   }
   for (bool ran = true; ran;) {
     ran = false;

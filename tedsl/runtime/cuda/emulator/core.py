@@ -22,7 +22,17 @@ FINISHED, PAUSED = 1, 2
 """Of ``enum Outcome`` in state.h. Any other outcome is a fault."""
 WIDTHS = (1, 2, 4, 8, 16)
 
-_CORE_FILES = ("core.cpp", "state.h", "fibers.h", "races.h", "traffic.h", "memory.h", "barriers.h")
+_CORE_FILES = (
+    "core.cpp",
+    "state.h",
+    "fibers.h",
+    "races.h",
+    "traffic.h",
+    "memory.h",
+    "barriers.h",
+    "matrices.h",
+    "copies.h",
+)
 # Control-flow protection would refuse the jump from one fiber's stack to another's.
 _CORE_FLAGS = ("-O2", "-fvisibility=hidden", "-fno-plt", "-fcf-protection=none")
 

@@ -141,6 +141,11 @@ static void access_shared(const char *address, unsigned rank, unsigned bytes, Ac
               Who().text, VERBS[int(access)], Place(array, at).text);
       cell = {};
     }
+    if (cell.write.atomic) {
+      launch->other_site = cell.write.site * 4;
+      fault("race", site, "%s %s %s, to which %s has started a copy, and has not waited for its group", Who().text,
+            VERBS[int(access)], Place(array, at).text, Who(cell.write.thread, cell.write.time).text);
+    }
     if (const Stamp *earlier = race(cell, access, stamp))
       report_race(cell, earlier, access, stamp, Place(array, at).text, site);
   }

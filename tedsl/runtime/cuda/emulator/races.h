@@ -6,6 +6,7 @@ static const char *const VERBS[] = {"reads", "writes", "atomically updates"};
 struct Stamp {
   uint64_t time : 32, thread : 14, atomic : 1, site : 17;  // time 0 is no access; sites are in words
 };
+// No atomic is recorded as `write`, so there the `atomic` bit marks an asynchronous copy in flight.
 struct Cell { Stamp write, shares[2]; };
 
 static Stamp stamp_for(Access access, void *site) {

@@ -34,6 +34,11 @@ unsigned __byte_perm(unsigned, unsigned, unsigned);
 void tedsl_shuffle(unsigned mask, void *value, int bytes, int source, int width);
 void tedsl_copy(void *to, const void *from, int bytes, void *site);
 void tedsl_atomic(void *address, int bytes);
+void tedsl_load_matrices(unsigned *registers, const void *row, int count, bool transposed);
+void tedsl_mma(float *d0, float *d1, float *d2, float *d3, const unsigned *a, const unsigned *b, bool bfloat16);
+void tedsl_copy_async(void *to, const void *from, int bytes, int present);
+void tedsl_commit_copies();
+void tedsl_wait_copies(int pending);
 }
 constexpr int warpSize = 32;
 
@@ -102,6 +107,20 @@ TEDSL_ATOMIC(atomicAdd, old + value) TEDSL_ATOMIC(atomicExch, value)
 TEDSL_ATOMIC(atomicMin, value < old ? value : old) TEDSL_ATOMIC(atomicMax, value > old ? value : old)
 TEDSL_ATOMIC(atomicOr, old | value) TEDSL_ATOMIC(atomicAnd, old & value)
 TEDSL_ATOMIC(atomicCAS, old == expected ? value : old, T expected)
+
+// These stand in for the functions that a kernel defines in PTX, unless it sees this macro.
+#define TEDSL_EMULATOR
+#define load_matrices_x2(...) tedsl_load_matrices(__VA_ARGS__, 2, false)
+#define load_matrices_x4(...) tedsl_load_matrices(__VA_ARGS__, 4, false)
+#define load_matrices_x2_transposed(...) tedsl_load_matrices(__VA_ARGS__, 2, true)
+#define load_matrices_x4_transposed(...) tedsl_load_matrices(__VA_ARGS__, 4, true)
+#define mma_bfloat16(...) tedsl_mma(__VA_ARGS__, true)
+#define mma_float16(...) tedsl_mma(__VA_ARGS__, false)
+#define commit_copies tedsl_commit_copies
+template <int Bytes> TEDSL_INLINE void copy_async(void *to, const void *from, int present = Bytes) {
+  tedsl_copy_async(to, from, Bytes, present);
+}
+template <int Pending> TEDSL_INLINE void wait_copies() { tedsl_wait_copies(Pending); }
 
 #define TEDSL_UNARY(name) float name##f(float) noexcept; double name(double) noexcept;
 #define TEDSL_BINARY(name) float name##f(float, float) noexcept; double name(double, double) noexcept;

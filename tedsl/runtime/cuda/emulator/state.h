@@ -49,7 +49,7 @@ __attribute__((visibility("default"))) Triple threadIdx, blockIdx, blockDim, gri
 }
 
 enum class State { Ready, AtWarp, AtBlock, AtCluster, Exited };
-enum class Collective { Sync, Shuffle, Ballot };
+enum class Collective { Sync, Shuffle, Ballot, Matrix };
 
 struct Fiber;
 struct Warp {
@@ -59,6 +59,8 @@ struct Warp {
   uint32_t clocks[32][32];
 };
 struct Block { unsigned waiting; uint32_t synced; void *site; };
+// An asynchronous copy that has been issued, and not yet waited for.
+struct Copy { char *to; unsigned bytes, group; void *site; char data[16]; };
 struct Thread {
   Fiber *fiber;
   Warp *warp;
@@ -72,6 +74,10 @@ struct Thread {
   unsigned arrivals, waits;  // at the cluster's barrier
   uint32_t arrived[4];  // when, for the last few
   void *remote_site;  // an access to another block that no cluster barrier has followed yet
+  uint32_t operands[6];  // what it gives to a matrix instruction
+  void *results[4];  // and where that puts its results
+  std::vector<Copy> copies;
+  unsigned groups;  // of copies, committed so far
 };
 
 static Launch *launch;
