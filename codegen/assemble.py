@@ -9,11 +9,13 @@ from tedsl.codegen.dependences import Predecessors
 from tedsl.codegen.formulas import bounds_mask, lower_values, reports
 from tedsl.codegen.homes import Homes
 from tedsl.codegen.intrinsics.marking import check_tensorized, marked
+from tedsl.codegen.intrinsics.tiles import fill_whole_tile
 from tedsl.codegen.ordering import ordered_units
 from tedsl.codegen.placement import Loop, Nest
 from tedsl.codegen.prefetches import prefetches
 from tedsl.codegen.reductions import ReductionCode
 from tedsl.codegen.stage_code import StageCode, looped, store_results
+from tedsl.codegen.strides import align_strides
 from tedsl.ir import fold
 from tedsl.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Has, Reduce, Select, Var
 from tedsl.ir.facts import Facts
@@ -38,7 +40,7 @@ def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, ta
         for key, unit in ordered_units(members, depth, before):
             own = [(codes[nest], depth - len(nest.outer)) for nest in unit if len(nest.outer) <= depth]
             allocations = [
-                Allocate(buffer, nest.origin)
+                Allocate(buffer, nest.origin, nest.stage._buffers)
                 for nest in unit
                 if len(nest.outer) == depth
                 for buffer in homes.allocations[nest]
@@ -65,7 +67,7 @@ def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, ta
             body += [*allocations, *code]
         return tuple(body)
 
-    return build(everything, 0, False)
+    return align_strides(build(everything, 0, False), everything, homes)
 
 
 def _launched(code: Sequence[Stmt], nest: Nest) -> Body:
@@ -121,7 +123,9 @@ def _stage_code(nest: Nest, homes: Homes, target: Target) -> StageCode:
         return ReductionCode(nest, homes, target)
     code = StageCode()
     inside = fold.conjunction(nest.guards)
-    if isinstance(op, ComputeOp):
+    if nest.feeds:
+        code.core = fill_whole_tile(nest, nest.feeds, homes)
+    elif isinstance(op, ComputeOp):
         code.core = guarded(inside, store_results(nest, homes, lower_values(nest.expressions, nest, homes)))
     elif isinstance(op, ScatterOp):
         (where,) = lower_values(nest.expressions[:1], nest, homes)

@@ -126,7 +126,7 @@ def _regions(nest: Nest, uses: Sequence[Use]) -> Iterator[tuple[Expr, Expr] | No
             yield None
         else:
             covered = functools.reduce(lambda a, b: union(a, b, facts), known)
-            yield _box(covered, axis.extent, nest.outer, facts)
+            yield _box(covered, None if nest.has_whole_tiles else axis.extent, nest.outer, facts)
 
 
 class _Sweep(NamedTuple):
@@ -174,7 +174,9 @@ def _index(reader: Nest, read: Read | None, dimension: int) -> Expr | None:
     return dict(zip((scan.dimension, *scan.batch), scan.axis, strict=True)).get(dimension)
 
 
-def _box(covered: Interval, whole: Expr, outer: Sequence[Loop], facts: Facts) -> tuple[Expr, Expr] | None:
+def _box(
+    covered: Interval, whole: Expr | None, outer: Sequence[Loop], facts: Facts
+) -> tuple[Expr, Expr] | None:
     start = simplify(covered.first, facts)
     length = simplify(covered.last - covered.first + 1, facts)
     if length.has & Has.AXIS:
@@ -187,7 +189,7 @@ def _box(covered: Interval, whole: Expr, outer: Sequence[Loop], facts: Facts) ->
             return None
     length = simplify(fold.maximum(length, 0))
     # A single step stays one even when it is all there is: a scan must not run ahead.
-    if (length is not ONE or start is ZERO) and Facts().proves(length >= whole):
+    if whole is not None and (length is not ONE or start is ZERO) and Facts().proves(length >= whole):
         return None
     return start, length
 

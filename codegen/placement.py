@@ -9,9 +9,10 @@ from tedsl.errors import ScheduleError, located
 from tedsl.ir.expr import ZERO, Axis, Expr, Read, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.stmt import LoopKind, Origin, Scope
+from tedsl.ir.walk import reads
 from tedsl.lang.tensor import LoopOp
 from tedsl.schedules import legality
-from tedsl.schedules.intrinsics import Intrinsic
+from tedsl.schedules.intrinsics import Intrinsic, MatrixInstruction
 from tedsl.schedules.stage import Place, Stage
 
 _DEEPEST = 64
@@ -54,6 +55,8 @@ class Nest:
     scope: Scope = "global"
     is_argument: bool = False
     """Whether the caller gets it, so that every element must be written, read or not."""
+    feeds: Nest | None = None
+    """The stage whose matrix instruction reads this tile, up to its edges even where the tensor ends."""
     reads: Sequence[Read] = ()
     starts: dict[Axis, Expr] = field(default_factory=dict)
     """Where the computed region begins on each axis of the operation."""
@@ -76,6 +79,12 @@ class Nest:
     @property
     def intrinsic(self) -> Intrinsic | None:
         return self.stage._tensorized.intrinsic if self.stage._tensorized else None
+
+    @property
+    def has_whole_tiles(self) -> bool:
+        """Whether its box keeps its size in a tensor that is smaller."""
+        multiplies = isinstance(self.intrinsic, MatrixInstruction) and self.scope != "global"
+        return multiplies or self.feeds is not None
 
     @property
     def tensorized_loop(self) -> Loop | None:
@@ -118,6 +127,10 @@ def place_stages(
         if grid and not nest.stage._scan and all(loop.kind is LoopKind.SERIAL for loop in nest.outer):
             for loop in nest.outer:
                 loop.on_host = True
+        for read in reads(nest.expressions) if isinstance(nest.intrinsic, MatrixInstruction) else ():
+            tile = nests.get(nest.stage._schedule[read.tensor])
+            if tile and tile.scope == "shared" and tile.outer:
+                tile.feeds = nest
     return {stage: nests[stage] for stage in expressions}
 
 

@@ -23,6 +23,7 @@ from tedsl.ir.expr import TRUE, ZERO, Const, Expr, Lanes, Load, Reduce, Var
 from tedsl.ir.stmt import THREAD_INDICES, Allocate, Body, Buffer, Combine, If, LoopKind, Stmt, Store, guarded
 from tedsl.ir.walk import combine
 from tedsl.lang import reducers
+from tedsl.schedules.intrinsics import MatrixInstruction
 from tedsl.target import Target
 
 _LARGEST_TILE = 512
@@ -68,7 +69,9 @@ class ReductionCode(StageCode):
             if start == len(loops)
             else self._use_tile(start, start > first, values)
         )
-        self.core = guarded(fold.conjunction(nest.guards), guarded(where, update))
+        # A matrix instruction runs whole: its tiles are 0 past the sum's end, and `_finish` drops the rest.
+        whole = isinstance(nest.intrinsic, MatrixInstruction)
+        self.core = update if whole else guarded(fold.conjunction(nest.guards), guarded(where, update))
 
     def _spatial(self, depth: int) -> list[Loop]:
         return [loop for loop in self.nest.loops[depth:] if loop not in self.reducing]
@@ -174,6 +177,8 @@ class ReductionCode(StageCode):
             for loop in loops[start:]
             if loop in self.reducing and not loop.thread
         }
+        if self.nest.intrinsic:
+            return None
         if not is_sum or vectors > _MOST_WIDE_VECTORS or not math.prod(steps.values()) > _LONGEST_PLAIN_SUM:
             return None
         inner = 1.0

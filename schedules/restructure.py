@@ -39,7 +39,7 @@ def _new_op(like: Stage, suffix: str, axes: Sequence[Axis], body: Sequence[Expr]
     )
 
 
-def cache_read(source: Stage, tensor: Tensor, scope: Any, readers: Sequence[Stage]) -> Tensor:
+def cache_read(source: Stage, tensor: Tensor, scope: Any, readers: Sequence[Stage], which: Any) -> Tensor:
     schedule = source._schedule
     scope = legality.check_scope(source, scope, "cache_read")
     if not readers:
@@ -49,6 +49,10 @@ def cache_read(source: Stage, tensor: Tensor, scope: Any, readers: Sequence[Stag
         if isinstance(reader.op, ScanOp) or all(read.tensor is not tensor for read in reads(roots)):
             actual = ", ".join(repr(each.name) for each in schedule._readers(source)) or "nothing"
             source._refuse("cache_read", f"{reader.name!r} does not read it; it is read by {actual}")
+        count = len(reads_of(reader, tensor))
+        if which is not None and (type(which) is not int or not 0 <= which < count):
+            reason = f"{reader.name!r} reads it in {count} ways, so read= is from 0 to {count - 1}"
+            source._refuse("cache_read", f"{reason}, not {which!r}")
     axes = spatial_axes(tensor.shape)
     cache = _new_op(source, scope, axes, (Read(tensor, axes),), tag.ELEMWISE).output(0)
     stage = schedule._add(cache.op)
@@ -58,12 +62,23 @@ def cache_read(source: Stage, tensor: Tensor, scope: Any, readers: Sequence[Stag
         return Read(cache, node.indices) if isinstance(node, Read) and node.tensor is tensor else None
 
     for reader, roots in formulas.items():
-        new = rewrite_all(roots, redirect, lambda node: node.has & Has.READ)
+        if which is None:
+            new = rewrite_all(roots, redirect, lambda node: node.has & Has.READ)
+        else:
+            chosen = reads_of(reader, tensor)[which]
+            new = rewrite_all(
+                roots, None, lambda node: node.has & Has.READ, {chosen: Read(cache, chosen.indices)}
+            )
         if isinstance(reader.op, ScatterOp):
             schedule._redefine(reader, replace(reader.op, where=new[0], value=new[1], indices=new[2:]))
         else:
             schedule._redefine(reader, replace(reader.op, body=new))
     return cache
+
+
+def reads_of(reader: Stage, tensor: Tensor) -> list[Read]:
+    """Return the different reads of ``tensor``, in the order in which ``cache_read`` counts them."""
+    return [read for read in reads(_reading(reader, tensor)) if read.tensor is tensor]
 
 
 def _reading(reader: Stage, tensor: Tensor) -> tuple[Expr, ...]:

@@ -107,11 +107,14 @@ class Schedule:
         return view("Schedule", [("stage", "loops", "place"), *rows], {"as Python": str(self.trace)})
 
     @recorded
-    def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
-        """Return a copy of ``tensor``, in ``scope``, which ``readers`` now read in its place."""
+    def cache_read(self, tensor: Tensor, scope: str, readers: Any, read: int | None = None) -> Tensor:
+        """Return a copy of ``tensor``, in ``scope``, which ``readers`` now read in its place.
+
+        With ``read``, it serves only that one of each reader's different reads of it, counted from 0.
+        """
         stages = [each if isinstance(each, Stage) else self[each] for each in _listed(readers)]
         return restructure.cache_read(
-            self[tensor], self._tensor(tensor), scope, [self[s.origin_op] for s in stages]
+            self[tensor], self._tensor(tensor), scope, [self[s.origin_op] for s in stages], read
         )
 
     @recorded

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from tedsl.schedules.schedule import Schedule
 
 
+_MOST_BUFFERS = 8
+_WIDEST_ALIGNMENT = 2**16
+
+
 class Place(NamedTuple):
     """Just inside the loop over ``axis`` of ``stage``."""
 
@@ -69,6 +73,9 @@ class Stage:
         """The scan in whose step this stage runs."""
         self._scope: Scope | None = None
         self._storage_order: tuple[int, ...] | None = None
+        self._alignments: dict[int, tuple[int, int]] = {}
+        """The factor and the offset of an axis's stride, by its position."""
+        self._buffers = 1
         self._predicate: Expr = TRUE
         self._prefetches: list[Lookahead] = []
         self._streams = False
@@ -211,6 +218,41 @@ class Stage:
         ):
             self._refuse("reorder_storage", f"give each of {listed(self.op.axis)} once")
         self._storage_order = tuple(positions[axis] for axis in axes)
+
+    @recorded
+    def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
+        """Pad the tensor until the stride of ``axis``, in elements, is ``offset`` modulo ``factor``."""
+        self._require_loops("storage_align")
+        legality.check_own_storage(self, "storage_align")
+        stored = [self.op.axis[k] for k in self._storage_order or range(len(self.op.axis))]
+        if not any(axis is each for each in stored[:-1]):
+            self._refuse("storage_align", f"give one of {listed(stored)} but the last, which is contiguous")
+        if (
+            type(factor) is not int
+            or type(offset) is not int
+            or not 0 <= offset < factor <= _WIDEST_ALIGNMENT
+        ):
+            self._refuse(
+                "storage_align",
+                f"expected integers with 0 <= offset < factor <= {_WIDEST_ALIGNMENT}, "
+                f"not factor={factor!r} and offset={offset!r}",
+            )
+        position = next(k for k, each in enumerate(self.op.axis) if each is axis)
+        self._alignments[position] = factor, offset
+
+    @recorded
+    def double_buffer(self, stages: int = 2) -> None:
+        """Fill a shared tile ``stages - 1`` iterations ahead, in the serial loop that it is computed at.
+
+        Where its formula needs what the same launch computes, or on a CPU, it keeps one buffer.
+        """
+        self._require_loops("double_buffer")
+        legality.check_own_storage(self, "double_buffer")
+        if self.op.reduction is not None:
+            self._refuse("double_buffer", "it is a reduction; pipeline the copies that s.cache_read makes")
+        if type(stages) is not int or not 1 <= stages <= _MOST_BUFFERS:
+            self._refuse("double_buffer", f"expected from 1 to {_MOST_BUFFERS} stages, not {stages!r}")
+        self._buffers = stages
 
     @recorded
     def store_in(self, output: Tensor) -> None:

@@ -18,7 +18,7 @@ _OF_SCHEDULES = frozenset({"cache_read", "cache_write", "rfactor", "rewrite"})
 _OF_STAGES = frozenset(
     {"split", "fuse", "reorder", "align", "parallel", "vectorize", "unroll", "bind", "prefetch", "stream"}
     | {"serial", "tensorize", "compute_at", "compute_with", "compute_inline", "compute_root"}
-    | {"set_scope", "set_store_predicate", "reorder_storage", "store_in"}
+    | {"set_scope", "set_store_predicate", "reorder_storage", "store_in", "storage_align", "double_buffer"}
 )
 _INFIX = frozenset({"+", "-", "*", "//", "%", "<", "<=", "==", "!=", "&", "|", "^", "<<", ">>"})
 _FUNCTIONS = {"min": "te.minimum", "max": "te.maximum", "select": "te.if_then_else"}

@@ -22,6 +22,7 @@ from tedsl.ir.stmt import (
     Buffer,
     For,
     If,
+    Instruction,
     Let,
     LoopKind,
     Origin,
@@ -89,6 +90,8 @@ class KernelText(ExpressionText):
                     self.line(f"{self.declaration(buffer)};")
                 case Report():
                     self._report(statement)
+                case Instruction():
+                    self._instruction(statement)
                 case Barrier(level):
                     wait = self.operators.call("__syncthreads" if level == "block" else "cluster_sync")
                     self.line(f"{wait};")
@@ -157,6 +160,17 @@ class KernelText(ExpressionText):
             value = f"*(const {mover}*)&{self.element(source.buffer, origin)}"
             streams = store.mode == "stream" and store.buffer.scope == "global"
             self.line(f"__stcs({address}, {value});" if streams else f"*{address} = {value};")
+
+    def _instruction(self, instruction: Instruction) -> None:
+        operands = instruction.operands
+        terms = self.terms(
+            [self.offset(each.buffer, each.indices) if isinstance(each, Load) else each for each in operands]
+        )
+        arguments = [
+            f"&{self.element(each.buffer, term)}" if isinstance(each, Load) else term
+            for each, term in zip(operands, terms, strict=True)
+        ]
+        self.line(f"{self.operators.call(instruction.function, *arguments)};")
 
     def _report(self, report: Report) -> None:
         slot = self.error_slot = self.error_slot or self.names.fresh("error")

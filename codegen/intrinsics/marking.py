@@ -9,6 +9,7 @@ from tedsl.codegen.placement import Nest
 from tedsl.errors import ScheduleError, located
 from tedsl.ir.expr import ONE, ZERO, Var
 from tedsl.ir.stmt import Body, For, LoopKind, Origin, Stmt, map_statements
+from tedsl.schedules.intrinsics import MatrixInstruction
 from tedsl.target import Target
 
 
@@ -30,6 +31,24 @@ def check_tensorized(nests: Sequence[Nest], target: Target) -> None:
             if other is not nest and loop in other.path:
                 reason = f"{other.stage.name!r} is computed in the loops that it replaces"
                 raise refusal(nest.origin, name, f"{reason}; compute that further out")
+        if isinstance(nest.intrinsic, MatrixInstruction):
+            _check_tiles(nest, nests, name)
+
+
+def _check_tiles(nest: Nest, nests: Sequence[Nest], name: str) -> None:
+    """Each factor needs a tile to itself, since the end of the sum decides where the tile is 0."""
+    for read in nest.reads:
+        tile = next((each for each in nests if each.stage.origin_op is read.tensor.op), None)
+        if tile is None or tile.feeds is not nest or tile.stage.op.reduce_axis:
+            reason = f"{read.tensor.name!r} is not a copy in shared memory, computed in the loops of the sum"
+            raise refusal(
+                nest.origin, name, f'{reason}; use s.cache_read(tensor, "shared", ...) and compute_at'
+            )
+        if sum(each.tensor.op is read.tensor.op for other in nests for each in other.reads) > 1:
+            reason = f"{read.tensor.name!r} is read more than once"
+            raise refusal(
+                nest.origin, name, f"{reason}; give each factor a copy, with s.cache_read(..., read=0)"
+            )
 
 
 def marked(code: Sequence[Stmt], nest: Nest) -> Body:

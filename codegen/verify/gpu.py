@@ -218,6 +218,7 @@ def _too_much_memory(
         sizes = {
             buffer: math.prod(getattr(extent, "value", 1) for extent in buffer.shape)
             * byte_size(buffer.dtype)
+            * (getattr(survey.allocations[buffer].statement, "stages", 1) if scope == "shared" else 1)
             for buffer in launch.accesses
             if buffer.scope == scope and buffer in survey.allocations
             if survey.allocations[buffer].origin not in reported

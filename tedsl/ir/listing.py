@@ -21,6 +21,7 @@ from tedsl.ir.stmt import (
     For,
     Function,
     If,
+    Instruction,
     Let,
     LoopKind,
     Prefetch,
@@ -33,6 +34,7 @@ from tedsl.ir.stmt import (
 from tedsl.ir.walk import loads, post_order
 
 _RESERVED = (*keyword.kwlist, *(kind.value for kind in LoopKind), "allocate", "lanes", "load", "min", "max")
+_MODES = {"stream": "streaming", "async": "asynchronous"}
 _LONGEST_SHARED, _LONGEST = 24, 90
 _LEAST_USES, _MOST_ALIASES = 4, 32
 
@@ -147,14 +149,15 @@ class _Lister:
             case If(condition):
                 return f"if {text(condition)}:"
             case Store(buffer, indices, value, mask, mode):
-                right = f"streaming({text(value)})" if mode == "stream" else text(value)
+                right = f"{_MODES[mode]}({text(value)})" if mode in _MODES else text(value)
                 line = f"{printer.element(buffer, indices)} {'+=' if mode == 'add' else '='} {right}"
                 return line if mask is TRUE else f"where {text(mask)}: {line}"
             case Let(variable, value):
                 return f"{self.name(variable)} = {text(value)}"
-            case Allocate(buffer):
+            case Allocate(buffer, _, stages):
                 scope = "" if buffer.scope == "global" else f', "{buffer.scope}"'
-                return f"{self.name(buffer)} = allocate({_type(buffer, printer)}{scope})"
+                copies = f", stages={stages}" if stages > 1 else ""
+                return f"{self.name(buffer)} = allocate({_type(buffer, printer)}{scope}{copies})"
             case Combine(reducer, results, values, threads):
                 across = ", ".join((["lanes"] if values[0].lanes > results[0].lanes else []) + list(threads))
                 call = f"reduce_{Names().fresh(reducer.name)}({printer.listed(values)}, across=[{across}])"
@@ -163,6 +166,8 @@ class _Lister:
                 return f"if {text(failed)}: report_bad_index({printer.listed((index, extent))})"
             case Prefetch(buffer, indices):
                 return f"prefetch({printer.element(buffer, indices)})"
+            case Instruction(function, operands):
+                return f"{function}({printer.listed(operands)})"
             case Barrier(level):
                 return f'barrier("{level}")'
 

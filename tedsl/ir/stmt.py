@@ -92,14 +92,14 @@ class Store:
     """Write ``value`` in the lanes where ``mask`` holds.
 
     "stream" may bypass the caches. "add" adds to the element, and other lanes or GPU threads may be
-    adding to the same one.
+    adding to the same one. "async" may land as late as the wait for its group of copies.
     """
 
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
     mask: Expr = TRUE
-    mode: Literal["plain", "stream", "add"] = "plain"
+    mode: Literal["plain", "stream", "add", "async"] = "plain"
     origin: Origin | None = None
 
 
@@ -111,10 +111,11 @@ class Let:
 
 @dataclass(frozen=True, eq=False)
 class Allocate:
-    """Fresh storage with undefined contents."""
+    """Fresh storage with undefined contents. A pipeline may hold ``stages`` iterations' copies at once."""
 
     buffer: Buffer
     origin: Origin | None = None
+    stages: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +159,16 @@ class Barrier:
     level: Literal["block", "cluster"] = "block"
 
 
-Stmt: TypeAlias = For | If | Store | Let | Allocate | Combine | Report | Prefetch | Barrier
+@dataclass(frozen=True, eq=False)
+class Instruction:
+    """A call of one of the back end's own functions. A ``Load`` among its operands stands for an address."""
+
+    function: str
+    operands: tuple[Expr, ...] = ()
+    origin: Origin | None = None
+
+
+Stmt: TypeAlias = For | If | Store | Let | Allocate | Combine | Report | Prefetch | Barrier | Instruction
 Body: TypeAlias = tuple[Stmt, ...]
 
 
@@ -219,7 +229,7 @@ def expressions(statement: Stmt) -> tuple[Expr, ...]:
             return (begin, end)
         case If(value) | Let(_, value):
             return (value,)
-        case Combine(_, _, values) | Prefetch(_, values):
+        case Combine(_, _, values) | Prefetch(_, values) | Instruction(_, values):
             return values
         case Report(failed, _, index, extent, position):
             return (failed, index, extent, *position)
@@ -239,6 +249,8 @@ def with_expressions(statement: Stmt, new: Sequence[Expr]) -> Stmt:
             return Let(variable, new[0])
         case Combine():
             return replace(statement, values=tuple(new))
+        case Instruction(function, _, origin):
+            return Instruction(function, tuple(new), origin)
         case Prefetch(buffer):
             return Prefetch(buffer, tuple(new))
         case Report(_, site):

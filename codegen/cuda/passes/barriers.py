@@ -79,7 +79,12 @@ class _Kernel:
     def __init__(self, kernel: For, aliases: Mapping[Buffer, Buffer]) -> None:
         self.aliases = aliases
         self.tags = {tag for tag, extent in launch_extents(kernel).items() if extent is not ONE}
-        stored = {each.buffer for each in statements(kernel.body) if isinstance(each, Store)}
+        # A pipeline comes with its own barriers.
+        stored = {
+            each.buffer
+            for each in statements(kernel.body)
+            if isinstance(each, Store) and each.mode != "async"
+        }
         self.written = {aliases.get(buffer, buffer) for buffer in stored if buffer.scope != "local"}
         self.born: dict[Buffer, int] = {}
 

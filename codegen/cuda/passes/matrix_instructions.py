@@ -1,0 +1,99 @@
+"""Replace tensorized loops by ``ldmatrix`` and ``mma``."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tedsl.codegen.cuda.launches import map_kernels, thread_nest
+from tedsl.codegen.intrinsics.marking import refusal
+from tedsl.codegen.intrinsics.matching import Tile, match_instruction
+from tedsl.codegen.intrinsics.ptx import load_function
+from tedsl.codegen.passes.simplify import simplify_body
+from tedsl.ir import fold
+from tedsl.ir.expr import ONE, TRUE, ZERO, Expr, Load, Var
+from tedsl.ir.facts import Facts
+from tedsl.ir.simplify import simplify
+from tedsl.ir.stmt import Allocate, Body, Buffer, For, Function, Instruction, LoopKind, Stmt, map_statements
+from tedsl.ir.walk import substitute, substitute_all
+from tedsl.schedules.intrinsics import INTRINSICS, REGISTER, Fragment, MatrixInstruction
+from tedsl.target import Target
+
+_SIDE = 8
+"""Of the matrices that ``ldmatrix`` loads, each row of which is 16 aligned bytes."""
+
+
+def select_matrix_instructions(function: Function, target: Target) -> Function:
+    """Load each fragment that the marked loops use once, and then issue an instruction for each pair.
+
+    Needs ``gather_threads``, and the tiles' final layout. Refuses loops that do not match.
+    """
+
+    def change(kernel: For) -> Body:
+        threads, _ = thread_nest(kernel)
+
+        def rule(statement: Stmt) -> Body | None:
+            if isinstance(statement, For) and statement.intrinsic:
+                instruction = INTRINSICS[statement.intrinsic]
+                if isinstance(instruction, MatrixInstruction):
+                    return _replacement(statement, instruction, threads)
+            return None
+
+        return map_statements(kernel.body, rule)
+
+    return map_kernels(function, change)
+
+
+def _replacement(mark: For, instruction: MatrixInstruction, threads: Mapping[str, For]) -> Body:
+    repeats, accumulators, left, right = match_instruction(mark, instruction, threads)
+    lane: Expr = ZERO
+    facts = Facts()
+    for tag in reversed(list(instruction.lanes)):
+        lane = lane * threads[tag].end + threads[tag].variable
+        facts = facts.within(threads[tag].variable, ZERO, threads[tag].end)
+    first, a = _load_fragments(mark, left, instruction.left, repeats, lane, facts)
+    second, b = _load_fragments(mark, right, instruction.right, repeats, lane, facts)
+    body: Body = (Instruction(instruction.functions[left.corner.dtype], (*accumulators, a, b), mark.origin),)
+    for loop in reversed(repeats):
+        body = (replace(loop, body=body, kind=LoopKind.UNROLLED),)
+    return simplify_body((*first, *second, *body), facts)
+
+
+def _load_fragments(
+    mark: For, tile: Tile, fragment: Fragment, repeats: Sequence[For], lane: Expr, facts: Facts
+) -> tuple[Body, Load]:
+    """Return the loads of all that the ``repeats`` use of a tile, and the first register of one iteration."""
+    source = tile.corner.buffer
+    loops = [each for each in repeats if each.variable in tile.corner.free]
+    shape = (*(each.end for each in loops), fold.index(fragment.registers))
+    total = math.prod(map(int, shape))
+    count = 4 if total % 4 == 0 else 2
+    step = Var("load")
+    facts = facts.within(step, ZERO, fold.index(total // count))
+
+    # Eight neighbouring lanes give the rows of one matrix.
+    number = step * count + lane // _SIDE % count
+    values: dict[Expr, Expr] = {}
+    for variable, extent in zip(
+        (REGISTER, *(each.variable for each in reversed(loops))), shape[::-1], strict=True
+    ):
+        values[variable], number = number % extent, number // extent
+    across, down = substitute_all(fragment.corner, values)
+    transposed = tile.stride(tile.down) is not ONE
+    row = (
+        tile.element(across, down + lane % _SIDE) if transposed else tile.element(across + lane % _SIDE, down)
+    )
+    indices = tuple(simplify(substitute(index, values), facts) for index in row.indices)
+    contiguous = tile.stride(tile.across if transposed else tile.down) is ONE
+    if not contiguous or simplify(source.offset(indices) % _SIDE, facts) is not ZERO:
+        assert mark.origin and mark.intrinsic
+        reason = f"the rows of {source.name!r} are not contiguous runs that start at multiples of 16 bytes"
+        raise refusal(mark.origin, mark.intrinsic, f"{reason}; pad them with storage_align(axis, 16, 8)")
+
+    registers = Buffer(f"{source.name}.fragments", "uint32", (fold.index(total),), "local")
+    operands = Load(registers, (step * count,), TRUE), Load(source, indices, TRUE)
+    load = Instruction(load_function(count, transposed), operands, mark.origin)
+    loop = For(step, ZERO, fold.index(total // count), (load,), LoopKind.UNROLLED, None, mark.origin)
+    first = replace(registers, shape=shape).offset((*(each.variable for each in loops), ZERO))
+    return (Allocate(registers), loop), Load(registers, (first,), TRUE)
