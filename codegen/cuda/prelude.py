@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 
 from tedsl.codegen.cuda.program import DYNAMIC_SHARED
+from tedsl.codegen.intrinsics.ptx import INSTRUCTIONS
 from tedsl.ir import fold
 from tedsl.ir.names import Names
 
@@ -102,6 +103,7 @@ FUNCTIONS = {
 {_INLINE} bool claim_error(long long* slot, unsigned long long site) {{
   return atomicCAS((unsigned long long*)slot, 0ULL, site + 1) == 0;
 }}""",
+    **INSTRUCTIONS,
 }
 
 _KEYWORDS = """

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from tedsl.codegen.cuda.passes.allocations import sink_allocations
+from tedsl.codegen.cuda.passes.async_copies import select_async_copies
 from tedsl.codegen.cuda.passes.barriers import insert_barriers
 from tedsl.codegen.cuda.passes.combine import expand_combines
 from tedsl.codegen.cuda.passes.forward_stores import forward_stores
 from tedsl.codegen.cuda.passes.gather_threads import gather_threads
 from tedsl.codegen.cuda.passes.hoist_loads import hoist_loads
 from tedsl.codegen.cuda.passes.lanes import expand_lanes
+from tedsl.codegen.cuda.passes.matrix_instructions import select_matrix_instructions
 from tedsl.codegen.cuda.passes.pad_banks import pad_banks
+from tedsl.codegen.cuda.passes.pipeline import pipeline_copies
 from tedsl.codegen.cuda.passes.poison import poison_results
 from tedsl.codegen.cuda.passes.single_writer import choose_writers
 from tedsl.codegen.cuda.passes.slices import slice_scratch
@@ -17,13 +20,22 @@ from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
 from tedsl.ir.stmt import Function
 from tedsl.target import Target
 
-EARLY_PASSES = (sink_allocations, forward_stores, choose_writers, insert_barriers, slice_scratch)
+EARLY_PASSES = (
+    sink_allocations,
+    forward_stores,
+    choose_writers,
+    pipeline_copies,
+    insert_barriers,
+    slice_scratch,
+)
 """These come before the common passes, while guards are innermost and all threads run the same loops."""
 LATE_PASSES = (
     gather_threads,
     pad_banks,
     hoist_loads,
     poison_results,
+    select_matrix_instructions,
+    select_async_copies,
     expand_lanes,
     expand_combines,
     fuse_multiply_adds,
