@@ -11,7 +11,7 @@ shared loop outermost, and calls ``Chunks.close``.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,6 +38,8 @@ class Budget(NamedTuple):
     """Chunks are multiples of this many rows, so that they hold whole tiles."""
     least_rows: int
     """Each chunk reads the other operands again, so shorter ones would wait for memory."""
+    epilogues: Mapping[Stage, Stage] = {}
+    """For each product that stays in registers, the stage that is stored in its place."""
 
 
 class Part(NamedTuple):
@@ -203,7 +205,8 @@ def _is_exposed(node: Node, rows: Collection[Node]) -> bool:
 
 def _chunk_size(seed: Node, rows: dict[Node, Axis], budget: Budget) -> int:
     """Return how many rows to take at a time, or 0 if all of them fit."""
-    held = [node for node in rows if not _is_exposed(node, rows) and _is_held(node, rows)]
+    inside = [node for node in rows if not _is_exposed(node, rows) and node.stage not in budget.epilogues]
+    held = [node for node in inside if _is_held(node, rows) or node.stage in budget.epilogues.values()]
     row_bytes = sum(
         volume(each for each in node.spatial if each is not rows[node]) * byte_size(working_dtype(dtype))
         for node in held
