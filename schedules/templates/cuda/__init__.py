@@ -18,6 +18,7 @@ from tedsl.schedules.templates.cuda.maps import schedule_map
 from tedsl.schedules.templates.cuda.recurrences import schedule_scan, schedule_scatter
 from tedsl.schedules.templates.cuda.row_plan import longest_held_row
 from tedsl.schedules.templates.cuda.rows import schedule_rows
+from tedsl.schedules.templates.cuda.tensor_cores import find_products, fused_epilogues, schedule_product
 from tedsl.schedules.templates.cuda.totals import Hosts, schedule_scalar
 from tedsl.schedules.templates.cuda.transpose import schedule_transpose, tileable
 from tedsl.schedules.templates.flow import Node, flow_graph, transposed_read
@@ -37,15 +38,19 @@ def schedule_for_cuda(request: Request) -> None:
         request.rewrite("online")
     recompute = request.choices.flag("recompute", True)
     inline_cheap_stages(schedule.stages, request.is_custom, _CHEAPER_THAN_A_REGISTER if recompute else 0)
-    chunks = open_chunks(request, BUDGET)
+    chunks = open_chunks(request, BUDGET._replace(epilogues=fused_epilogues(request)))
     nodes = flow_graph(schedule)
     unchunked = [node for node in nodes if node.stage not in chunks.parts]
     dealt = [node for node in unchunked if _is_ordinary(node, request) and deal_columns(node, request)]
     dealt += [node for node in nodes if deal_depth(node, chunks, request)]
     nodes = flow_graph(schedule) if dealt else nodes
 
+    products = find_products(nodes, chunks, request)
+    epilogues = {product.epilogue.node for product in products.values() if product.epilogue}
     groups = chunks.groups(
-        nodes, lambda node: _is_ordinary(node, request), lambda node: _has_enough_rows(node, request)
+        nodes,
+        lambda node: node not in epilogues and _is_ordinary(node, request),
+        lambda node: _has_enough_rows(node, request),
     )
     grouped = {node for group in groups for node in group.rows}
     # Found first, since scheduling a stage may redefine its neighbours.
@@ -53,12 +58,14 @@ def schedule_for_cuda(request: Request) -> None:
     _schedule_groups(groups, chunks, nodes, request)
     for node, contraction in contractions.items():
         stage = node.stage
-        if node.is_input or request.is_custom(stage) or stage._scan:
+        if node.is_input or request.is_custom(stage) or stage._scan or node in epilogues:
             continue
         if isinstance(stage.op, ScanOp):
             schedule_scan(node, nodes, request)
         elif isinstance(stage.op, ScatterOp):
             schedule_scatter(node)
+        elif node in products:
+            schedule_product(node, products[node], chunks, request)
         elif contraction is not None:
             schedule_contraction(node, contraction, request, chunks.parts.get(stage))
         elif chunks.shares_loop(stage):

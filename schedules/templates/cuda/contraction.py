@@ -74,7 +74,7 @@ def schedule_contraction(node: Node, found: Contraction, request: Request, part:
     )
     slab = pick(f"{name}.depth", (8, 16, 32), power_of_two(estimate(found.depth.extent), 1, 16))
     tiled = (found.row, found.column, found.depth)
-    cached = [read for read in found.factors if _has_slab(node, read, tiled)]
+    cached = [read for read in found.factors if is_only_read(node, read) and is_one_box(read, tiled)]
     slabs = [(schedule[schedule.cache_read(read.tensor, "shared", [stage])], read) for read in cached]
     # A sum across chunks has no stage for its registers: each launch adds its tile to the result.
     shared = part.shared if part else ()
@@ -112,18 +112,14 @@ def _is_narrow(node: Node) -> bool:
     return not node.stage.output().dtype.endswith("64")
 
 
-def _has_slab(node: Node, read: Read, tiled: tuple[Axis, ...]) -> bool:
+def is_one_box(read: Read, tiled: tuple[Axis, ...]) -> bool:
     """Whether one small box of the factor serves a step."""
     spans = [index for index in read.indices if not index.free.isdisjoint(tiled)]
     moved = [axis for index in spans for axis in index.free.intersection(tiled)]
     boxed = len(set(moved)) == len(moved) == len(spans) and all(
         simplify(index - axis).free.isdisjoint(tiled) for index, axis in zip(spans, moved, strict=True)
     )
-    return (
-        is_only_read(node, read)
-        and boxed
-        and not any(index.has & (Has.READ | Has.CHECKED) for index in read.indices)
-    )
+    return boxed and not any(index.has & (Has.READ | Has.CHECKED) for index in read.indices)
 
 
 def _fetch_together(copy: Stage, read: Read, depth: Axis) -> None:

@@ -1,0 +1,297 @@
+"""A sum of products of two half-precision factors, on tensor cores.
+
+A block computes one tile of the result, and each of its warps a part of that tile, in registers. The
+block's threads copy a slab of both factors to shared memory, some steps ahead of the one that they multiply.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tedsl.ir import fold
+from tedsl.ir.dtypes import working_dtype
+from tedsl.ir.expr import Axis, Binary, Cast, Const, Expr, Has, Read
+from tedsl.ir.facts import slack
+from tedsl.ir.polynomial import linear_in, to_expr
+from tedsl.schedules.inlining import expanded
+from tedsl.schedules.intrinsics import MMA
+from tedsl.schedules.precision import stored_dtype
+from tedsl.schedules.restructure import reads_of
+from tedsl.schedules.stage import Stage
+from tedsl.schedules.templates.chunks import Chunks, Part
+from tedsl.schedules.templates.costs import estimate
+from tedsl.schedules.templates.cuda.contraction import Contraction, find_contraction, is_one_box
+from tedsl.schedules.templates.cuda.epilogues import Epilogue, find_epilogue
+from tedsl.schedules.templates.cuda.machine import (
+    BLOCK_X,
+    THREAD_X,
+    THREAD_Y,
+    bind,
+    power_of_two,
+    runs_along,
+    split_into,
+)
+from tedsl.schedules.templates.flow import Node, flow_graph
+from tedsl.schedules.templates.loops import fused, order_first
+from tedsl.schedules.templates.request import Request
+
+_WARPS = "threadIdx.z"
+_ROWS, _COLUMNS, _DEPTH = MMA.shape
+_IN_GROUP, _GROUPS = MMA.lanes[THREAD_X], MMA.lanes[THREAD_Y]
+_VECTOR = 8
+"""The elements in 16 bytes: the widest copy, and a row of the matrices that a warp loads."""
+_SIDES, _WARP_SIDES = (16, 32, 64, 128, 256), (16, 32, 64)
+_MOST_WARPS = 16
+_PIPELINES = ((64, 3), (32, 4), (32, 3), (32, 2), (16, 2))
+"""Depths with their stages, the best first."""
+_MOST_GROUPED = 16
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warp_rows: int
+    warp_columns: int
+    depth: int
+    stages: int
+    group: tuple[int, int]
+    """How many tiles along the rows, or else the columns, go to consecutive blocks."""
+
+    @property
+    def warps(self) -> int:
+        return self.rows // self.warp_rows * (self.columns // self.warp_columns)
+
+
+class Product(NamedTuple):
+    """A contraction for tensor cores. Its factors are the reads that get a copy in shared memory."""
+
+    found: Contraction
+    epilogue: Epilogue | None
+
+
+def find_products(nodes: Sequence[Node], chunks: Chunks, request: Request) -> dict[Node, Product]:
+    """Return the sums of nothing but two factors that are stored in one half type."""
+    products: dict[Node, Product] = {}
+    taken: set[Node] = set()
+    for node in nodes if MMA.runs_on(request.target) else ():
+        found = None if node.stage._scan or request.is_custom(node.stage) else find_contraction(node)
+        if found and (factors := _half_factors(node, found)) and request.choices.flag("tensor_cores", True):
+            epilogue = find_epilogue(node, chunks, request)
+            if epilogue and epilogue.node in taken:
+                epilogue = None
+            taken.update([epilogue.node] if epilogue else [])
+            products[node] = Product(found._replace(factors=factors), epilogue)
+    return products
+
+
+def fused_epilogues(request: Request) -> dict[Stage, Stage]:
+    """Return, before there are chunks, the stage that will take each product from its registers."""
+    products = find_products(flow_graph(request.schedule), Chunks(), request)
+    return {node.stage: each.epilogue.node.stage for node, each in products.items() if each.epilogue}
+
+
+def _half_factors(node: Node, found: Contraction) -> tuple[Read, Read] | None:
+    """Look through inlined views to the stored tensors. Failing that, each copy evaluates its view."""
+    stage, tiled = node.stage, (found.row, found.column, found.depth)
+    for reduction in expanded(stage)[0], stage.op.reduction:
+        where, value = reduction.operands
+        match _uncast(value):
+            case Binary("*", left, right) if working_dtype(value.dtype) == "float32":
+                a, b = _uncast(left), _uncast(right)
+            case _:
+                continue
+        if not isinstance(a, Read) or not isinstance(b, Read):
+            continue
+        a, b = (a, b) if found.row in a.free else (b, a)
+        dtype, other = (stored_dtype(stage._schedule, read.tensor) for read in (a, b))
+        if (
+            dtype == other
+            and dtype in MMA.functions
+            and all(_ends_the_sum(each, found) for each in fold.conjuncts(where))
+            and all(
+                read.free.intersection(tiled) == {own, found.depth}
+                and is_one_box(read, tiled)
+                and read in set(reads_of(stage, read.tensor))
+                for read, own in ((a, found.row), (b, found.column))
+            )
+        ):
+            return a, b
+    return None
+
+
+def _uncast(value: Expr) -> Expr:
+    while isinstance(value, Cast) and working_dtype(value.dtype) == working_dtype(value.value.dtype):
+        value = value.value
+    return value
+
+
+def _ends_the_sum(condition: Expr, found: Contraction) -> bool:
+    """Whether a condition on the terms only cuts the summed axis short, alike for a whole tile."""
+    if condition.has & (Has.READ | Has.CHECKED) or not condition.free.isdisjoint((found.row, found.column)):
+        return False
+    if found.depth not in condition.free:
+        return True
+    margin = slack(condition)
+    line = None if margin is None else linear_in(to_expr(margin), found.depth)
+    return line is not None and line[0] is fold.index(-1)
+
+
+def schedule_product(node: Node, product: Product, chunks: Chunks, request: Request) -> None:
+    """Schedule all of a product, or the part of it that one chunk covers, and its epilogue."""
+    schedule, stage, (found, epilogue) = request.schedule, node.stage, product
+    part = chunks.parts.get(stage)
+    tiling = _choose_tiling(node, found, request, part)
+    copies = []
+    for read in found.factors:
+        which = next(k for k, each in enumerate(reads_of(stage, read.tensor)) if each is read)
+        only = {"read": which} if len(reads_of(stage, read.tensor)) > 1 else {}
+        copies.append(schedule[schedule.cache_read(read.tensor, "shared", [stage], **only)])
+
+    if epilogue:
+        reader, axes = epilogue.node.stage, epilogue.axes
+        row, column, warp = _share_out(
+            reader, axes[found.row], axes[found.column], tiling, chunks.parts.get(reader)
+        )
+        _lay_out_fragments(reader, row, column)
+        stage.set_scope("local")
+        stage.compute_at(reader, warp)
+        row, column = found.row, found.column
+    else:
+        row, column, _ = _share_out(stage, found.row, found.column, tiling, part)
+    repeats = _lay_out_fragments(stage, row, column)
+
+    sums = {axis: part.inner if part and axis is part.axis else axis for axis in node.reduced}
+    step, slice_, term = split_into(stage, sums.pop(found.depth), (tiling.depth // _DEPTH, _DEPTH))
+    stage.reorder(*sums.values(), step, slice_, *repeats, term)
+    step = fused(stage, (*sums.values(), step))
+    stage.unroll(slice_)
+    stage.tensorize(repeats[0], MMA.name)
+    for copy, read in zip(copies, found.factors, strict=True):
+        copy.compute_at(stage, step)
+        _fetch_together(copy, read, found, tiling)
+
+
+def _choose_tiling(node: Node, found: Contraction, request: Request, part: Part | None) -> Tiling:
+    name, pick, target = f"stage{node.number}", request.choices.pick, request.target
+
+    def extent(axis: Axis) -> int:
+        return part.size if part and axis is part.axis else estimate(axis.extent)
+
+    height, width = extent(found.row), extent(found.column)
+    batch = math.prod(
+        extent(axis) for axis in node.spatial if axis is not found.row and axis is not found.column
+    )
+    rows, columns = power_of_two(height, _SIDES[0], 128), power_of_two(width, _SIDES[0], 128)
+    while batch * -(-height // rows) * -(-width // columns) < target.sm_count and max(rows, columns) > 64:
+        rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
+    rows, columns = pick(f"{name}.tile_rows", _SIDES, rows), pick(f"{name}.tile_columns", _SIDES, columns)
+    warp_rows, warp_columns = (
+        min(
+            pick(f"{name}.{knob}", _WARP_SIDES, power_of_two(side / 2, _WARP_SIDES[0], _WARP_SIDES[-1])), side
+        )
+        for knob, side in (("warp_rows", rows), ("warp_columns", columns))
+    )
+    while rows // warp_rows * (columns // warp_columns) > _MOST_WARPS:
+        taller = rows // warp_rows > columns // warp_columns
+        warp_rows, warp_columns = (2 * warp_rows, warp_columns) if taller else (warp_rows, 2 * warp_columns)
+
+    def shared_bytes(depth: int, stages: int) -> int:
+        sides = zip(found.factors, (rows, columns), strict=True)
+        return (
+            2
+            * stages
+            * sum(
+                side * depth + _VECTOR * (side if runs_along(read, found.depth) else depth)
+                for read, side in sides
+            )
+        )
+
+    # With two blocks on a multiprocessor, one multiplies while the other waits at its barrier.
+    deepest = max(extent(found.depth) // 2, _DEPTH)
+    depth, stages = next(
+        (
+            each
+            for each in _PIPELINES
+            if each[0] <= deepest and 2 * shared_bytes(*each) <= target.max_shared_bytes
+        ),
+        _PIPELINES[-1],
+    )
+    depth = pick(f"{name}.tile_depth", (16, 32, 64, 128), depth)
+    stages = pick(f"{name}.stages", (1, 2, 3, 4, 5), stages)
+    while shared_bytes(depth, stages) > target.max_shared_bytes:
+        depth, stages = (depth, stages - 1) if stages > 2 else (depth // 2, stages)
+
+    # Blocks that run together should cover a square of the result, so that they share slabs in the L2 cache.
+    most = pick(f"{name}.group", (1, 4, 8, _MOST_GROUPED), _MOST_GROUPED)
+    down, across = (
+        max(size for size in range(1, most + 1) if -(-extent(axis) // side) % size == 0)
+        if isinstance(axis.extent, Const) or (part and axis is part.axis)
+        else 1
+        for axis, side in ((found.row, rows), (found.column, columns))
+    )
+    if -(-width // columns) <= most:
+        down = across = 1
+    elif down == -(-height // rows):
+        across = 1
+    group = (down, 1) if down >= across else (1, across)
+    return Tiling(rows, columns, warp_rows, warp_columns, depth, stages, group)
+
+
+def _share_out(
+    stage: Stage, row: Axis, column: Axis, tiling: Tiling, part: Part | None
+) -> tuple[Axis, Axis, Axis]:
+    """Bind the blocks and the warps. Return the loops over a warp's rows, its columns, and the warps."""
+    loops = {axis: part.inner if part and axis is part.axis else axis for axis in stage.op.axis}
+    row, column, others = loops.pop(row), loops.pop(column), loops.values()
+    row_block, row = stage.split(row, tiling.rows)
+    column_block, column = stage.split(column, tiling.columns)
+    blocks = [row_block, column_block]
+    if tiling.group[0] > 1:
+        outer, inner = stage.split(row_block, tiling.group[0])
+        blocks = [outer, column_block, inner]
+    elif tiling.group[1] > 1:
+        outer, inner = stage.split(column_block, tiling.group[1])
+        blocks = [outer, row_block, inner]
+    row_warp, row = stage.split(row, tiling.warp_rows)
+    column_warp, column = stage.split(column, tiling.warp_columns)
+    order_first(stage, (*(part.shared if part else ()), *others, *blocks, row_warp, column_warp, row, column))
+    bind(stage, fused(stage, (*others, *blocks)), BLOCK_X)
+    warp = stage.fuse(row_warp, column_warp)
+    bind(stage, warp, _WARPS)
+    return row, column, warp
+
+
+def _lay_out_fragments(stage: Stage, row: Axis, column: Axis) -> tuple[Axis, ...]:
+    """Deal a warp's results to its lanes as the instruction does, and return the loops left to each lane."""
+    row_tile, half, group = split_into(stage, row, (_ROWS // _GROUPS, _GROUPS))
+    column_tile, in_group, pair = split_into(stage, column, (_IN_GROUP, _COLUMNS // _IN_GROUP))
+    own = (group, in_group, row_tile, half, column_tile, pair)
+    stage.reorder(*own)
+    bind(stage, group, THREAD_Y)
+    bind(stage, in_group, THREAD_X)
+    for loop in row_tile, half, column_tile:
+        stage.unroll(loop)
+    stage.vectorize(pair)
+    return own[2:]
+
+
+def _fetch_together(copy: Stage, read: Read, found: Contraction, tiling: Tiling) -> None:
+    """Copy a slab as it lies in memory, in the widest vectors that its rows' alignment may allow."""
+    axes, tiled = copy.op.axis, (found.row, found.column, found.depth)
+    outer, inner = (
+        axis for axis, index in zip(axes, read.indices, strict=True) if not index.free.isdisjoint(tiled)
+    )
+    lanes = math.gcd(inner.extent.value, _VECTOR) if isinstance(inner.extent, Const) else _VECTOR
+    run, lane = copy.split(inner, lanes)
+    order_first(copy, [axis for axis in axes if axis is not outer and axis is not inner])
+    step, warp, group, in_group = split_into(copy, copy.fuse(outer, run), (tiling.warps, _GROUPS, _IN_GROUP))
+    for loop, tag in (warp, _WARPS), (group, THREAD_Y), (in_group, THREAD_X):
+        bind(copy, loop, tag)
+    copy.unroll(step)
+    copy.vectorize(lane)
+    # With an odd number of vectors in a row, the eight rows of a matrix lie in different banks.
+    copy.storage_align(outer, 2 * _VECTOR, _VECTOR)
+    if tiling.stages > 1:
+        copy.double_buffer(tiling.stages)
