@@ -184,6 +184,8 @@ def _bounds(operator: str, a: Term, b: Term) -> tuple[int, int] | None:
             return 0, min(a.high, b.high - 1)
         case "&" if a.low >= 0 or b.low >= 0:
             return 0, min(each.high for each in (a, b) if each.low >= 0)
+        case "^" if a.low >= 0 and b.low >= 0:
+            return 0, 2 ** max(a.high, b.high).bit_length() - 1
         case ">>":
             return min(a.low, 0), max(a.high, 0) >> max(b.low, 0)
         case "<<" if a.low >= 0 and b.low >= 0 and b.high < 64:

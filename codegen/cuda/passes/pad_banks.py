@@ -8,7 +8,6 @@ from tedsl.codegen.buffers import Relocation, relocate
 from tedsl.codegen.cuda.launches import WARP, map_kernels, thread_nest
 from tedsl.codegen.cuda.program import ALIGNMENT
 from tedsl.codegen.cuda.shared_memory import shared_bytes
-from tedsl.codegen.storage import buffers_used
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Const, Load
 from tedsl.ir.stmt import Body, For, Function, Store, expressions, statements
@@ -19,7 +18,7 @@ from tedsl.target import Target
 def pad_banks(function: Function, target: Target) -> Function:
     """Lengthen the rows of a shared tile that a warp walks down, when a column would lie in one bank.
 
-    Needs ``gather_threads``. A tile that vectors or an intrinsic move keeps their alignment.
+    Needs ``gather_threads``. A tile that is also moved in vectors keeps their alignment.
     """
 
     def change(kernel: For) -> Body:
@@ -30,15 +29,13 @@ def pad_banks(function: Function, target: Target) -> Function:
         everything = list(statements(body))
         accesses: list[Load | Store] = [each for each in everything if isinstance(each, Store)]
         accesses += loads(value for each in everything for value in expressions(each))
-        marked = [each for each in everything if isinstance(each, For) and each.intrinsic]
-        whole_rows = buffers_used(marked)
         moves = {}
         for access in accesses:
             buffer = access.buffer
             if buffer.scope == "shared" and any(lane in index.free for index in access.indices[:-1]):
                 *rows, length = buffer.shape
                 if isinstance(length, Const) and length.value % WARP == 0:
-                    in_vectors = buffer in whole_rows or any(
+                    in_vectors = any(
                         each.buffer is buffer and each.indices[-1].lanes > 1 for each in accesses
                     )
                     padding = ALIGNMENT // byte_size(buffer.dtype) if in_vectors else 1
