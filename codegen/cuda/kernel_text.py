@@ -8,7 +8,7 @@ from tedsl.codegen.cuda.expression_text import ExpressionText, is_scalar
 from tedsl.codegen.cuda.operators import Operators
 from tedsl.codegen.cuda.prelude import MEMORY_TYPES
 from tedsl.codegen.cuda.program import ALIGNMENT
-from tedsl.codegen.cuda.terms import Term, index_type
+from tedsl.codegen.cuda.terms import CHOICE, Term, index_type
 from tedsl.codegen.signature import Interface
 from tedsl.ir import fold
 from tedsl.ir.dtypes import HALVES, INDEX, byte_size
@@ -132,9 +132,11 @@ class KernelText(ExpressionText):
         if isinstance(value, Load) and value.lanes > 1:
             return self._move(store, value)
         place = self.offset(buffer, store.indices)
-        if isinstance(value, Load) and value.dtype == buffer.dtype in HALVES and value.mask is TRUE:
-            to, origin = self.terms((place, self.offset(value.buffer, value.indices)))
-            return self.line(f"{self.element(buffer, to)} = {self.element(value.buffer, origin)};")
+        if isinstance(value, Load) and value.dtype == buffer.dtype in HALVES:
+            to, origin, mask = self.terms((place, self.offset(value.buffer, value.indices), value.mask))
+            bits = self.element(value.buffer, origin)
+            bits = bits if value.mask is TRUE else f"{mask.within(CHOICE + 1)} ? {bits} : 0"
+            return self.line(f"{self.element(buffer, to)} = {bits};")
         offset, term = self.terms((place, value))
         element = self.element(buffer, offset)
         text = self.operators.call(f"to_{buffer.dtype}", term) if buffer.dtype in HALVES else term.text

@@ -13,6 +13,9 @@ def load_function(count: int, transposed: bool) -> str:
     return f"load_matrices_x{count}{'_transposed' * transposed}"
 
 
+LOADS = {load_function(count, flag): (count, flag) for count in (2, 4) for flag in (False, True)}
+
+
 def _load(count: int, transposed: bool) -> str:
     places = ", ".join(f"%{k}" for k in range(count))
     results = ", ".join(f'"=r"(fragment[{k}])' for k in range(count))
@@ -36,7 +39,7 @@ def _multiply(dtype: str, suffix: str) -> str:
 
 
 _DEFINITIONS = {
-    **{load_function(count, flag): _load(count, flag) for count in (2, 4) for flag in (False, True)},
+    **{name: _load(*form) for name, form in LOADS.items()},
     "mma_bfloat16": _multiply("bfloat16", "bf16"),
     "mma_float16": _multiply("float16", "f16"),
     COPY: f"""// Reads `present` bytes, and fills up with zeros. Only 16 bytes can bypass the L1 cache.

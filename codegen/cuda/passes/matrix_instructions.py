@@ -27,7 +27,8 @@ _SIDE = 8
 def select_matrix_instructions(function: Function, target: Target) -> Function:
     """Load each fragment that the marked loops use once, and then issue an instruction for each pair.
 
-    Needs ``gather_threads``, and the tiles' final layout. Refuses loops that do not match.
+    Needs ``gather_threads``, and the tiles' final layout. Refuses loops that do not match. Leaves
+    the mark around the loads and, last, one statement with all the instructions.
     """
 
     def change(kernel: For) -> Body:
@@ -57,7 +58,7 @@ def _replacement(mark: For, instruction: MatrixInstruction, threads: Mapping[str
     body: Body = (Instruction(instruction.functions[left.corner.dtype], (*accumulators, a, b), mark.origin),)
     for loop in reversed(repeats):
         body = (replace(loop, body=body, kind=LoopKind.UNROLLED),)
-    return simplify_body((*first, *second, *body), facts)
+    return (replace(mark, body=simplify_body((*first, *second, *body), facts)),)
 
 
 def _load_fragments(

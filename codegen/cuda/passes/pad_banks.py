@@ -8,6 +8,7 @@ from tedsl.codegen.buffers import Relocation, relocate
 from tedsl.codegen.cuda.launches import WARP, map_kernels, thread_nest
 from tedsl.codegen.cuda.program import ALIGNMENT
 from tedsl.codegen.cuda.shared_memory import shared_bytes
+from tedsl.codegen.storage import buffers_used
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Const, Load
 from tedsl.ir.stmt import Body, For, Function, Store, expressions, statements
@@ -18,7 +19,8 @@ from tedsl.target import Target
 def pad_banks(function: Function, target: Target) -> Function:
     """Lengthen the rows of a shared tile that a warp walks down, when a column would lie in one bank.
 
-    Needs ``gather_threads``. A tile that is also moved in vectors keeps their alignment.
+    Needs ``gather_threads``. A tile that is also moved in vectors keeps their alignment. One that a
+    matrix instruction reads is left to ``swizzle_tiles``.
     """
 
     def change(kernel: For) -> Body:
@@ -29,6 +31,8 @@ def pad_banks(function: Function, target: Target) -> Function:
         everything = list(statements(body))
         accesses: list[Load | Store] = [each for each in everything if isinstance(each, Store)]
         accesses += loads(value for each in everything for value in expressions(each))
+        swizzled = buffers_used([each for each in everything if isinstance(each, For) and each.intrinsic])
+        accesses = [each for each in accesses if each.buffer not in swizzled]
         moves = {}
         for access in accesses:
             buffer = access.buffer

@@ -9,7 +9,8 @@ from tedsl.codegen.buffers import Relocation, relocate
 from tedsl.codegen.cuda.launches import map_kernels
 from tedsl.codegen.intrinsics.ptx import COMMIT, LEAST_ASYNC_ARCH, WAIT
 from tedsl.ir import fold
-from tedsl.ir.expr import ZERO, Expr, Var
+from tedsl.ir.expr import ZERO, Const, Expr, Var
+from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import (
     Allocate,
     Barrier,
@@ -38,7 +39,8 @@ def pipeline_copies(function: Function, target: Target) -> Function:
     """Rotate a loop's tiles through several buffers, and fill each some iterations before it is read.
 
     Needs ``choose_writers``. Leaves the tiles' stores "async", with all the waits and barriers that they
-    need: one of each an iteration. A tile whose formula reads what the launch writes keeps one buffer.
+    need: one of each an iteration. The last iterations, which fetch nothing, get a loop of their own.
+    A tile whose formula reads what the launch writes keeps one buffer.
     """
 
     def change(kernel: For) -> Body:
@@ -82,30 +84,52 @@ def _pipelined(loop: For, changing: Collection[Buffer], repeated: bool, target: 
         moves = {old: Relocation(ring, lambda at: (iteration % stages, *at)) for old, ring in rings.items()}
         return relocate(tuple(body), moves)
 
-    def fetch(iteration: Expr) -> Body:
+    def fetches(iteration: Expr) -> Body:
         body = map_statements(list(fills.values()), _deferred)
-        body = map_expressions(body, lambda roots: substitute_all(roots, {loop.variable: iteration}))
-        # An empty group is committed too, so that the wait can count groups.
-        return (*guarded(iteration < loop.end, in_slot(body, iteration)), *asynchronous(COMMIT))
+        return in_slot(
+            map_expressions(body, lambda roots: substitute_all(roots, {loop.variable: iteration})), iteration
+        )
 
     def asynchronous(function: str) -> Body:
         return (Instruction(function),) if target.arch >= LEAST_ASYNC_ARCH else ()
 
-    first = Var(f"{loop.variable.name.partition('.')[0]}.ahead")
-    rest = [each for each in loop.body if each not in fills and each not in fills.values()]
     # Past the barrier, this iteration's tiles are complete, and the last one's are free to be filled again.
-    steady = (
-        *asynchronous(f"{WAIT}<{stages - 2}>"),
-        Barrier(),
-        *fetch(loop.variable + (stages - 1)),
-        *in_slot(rest, loop.variable),
+    arrive = (*asynchronous(f"{WAIT}<{stages - 2}>"), Barrier())
+    # Every iteration commits a group, even an empty one, since the wait counts groups.
+    commit = asynchronous(COMMIT)
+    work = in_slot(
+        [each for each in loop.body if each not in fills and each not in fills.values()], loop.variable
     )
+    first = Var(f"{loop.variable.name.partition('.')[0]}.ahead")
+    last = simplify(fold.maximum(loop.end - (stages - 1), 0))
     return (
         *(Allocate(rings[each.buffer], each.origin) for each in fills),
         *([Barrier()] if repeated else []),
-        For(first, ZERO, fold.index(stages - 1), fetch(first), LoopKind.UNROLLED),
-        replace(loop, body=steady),
+        For(
+            first,
+            ZERO,
+            fold.index(stages - 1),
+            (*guarded(first < loop.end, fetches(first)), *commit),
+            LoopKind.UNROLLED,
+        ),
+        replace(
+            loop,
+            end=last,
+            body=(*arrive, *_interleaved(fetches(loop.variable + (stages - 1)), work), *commit),
+        ),
+        replace(loop, begin=last, body=(*arrive, *work, *commit)),
     )
+
+
+def _interleaved(fetches: Body, work: Body) -> Body:
+    """If the work comes in unrolled steps, issue the copies between those, where they delay nothing."""
+    match work:
+        case (For(step, begin, Const(count), body, LoopKind.UNROLLED) as loop,) if (
+            begin is ZERO and count > 1
+        ):
+            spread = [If(step == min(number, count - 2), (each,)) for number, each in enumerate(fetches)]
+            return (replace(loop, body=(*body, *spread)),)
+    return (*fetches, *work)
 
 
 def _only_fill(buffer: Buffer, loop: For, changing: Collection[Buffer]) -> Stmt | None:

@@ -21,7 +21,6 @@ from tedsl.schedules.precision import stored_dtype
 from tedsl.schedules.restructure import reads_of
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.chunks import Chunks, Part
-from tedsl.schedules.templates.costs import estimate
 from tedsl.schedules.templates.cuda.contraction import Contraction, find_contraction, is_one_box
 from tedsl.schedules.templates.cuda.epilogues import Epilogue, find_epilogue
 from tedsl.schedules.templates.cuda.machine import (
@@ -29,10 +28,9 @@ from tedsl.schedules.templates.cuda.machine import (
     THREAD_X,
     THREAD_Y,
     bind,
-    power_of_two,
-    runs_along,
     split_into,
 )
+from tedsl.schedules.templates.cuda.warp_tiles import VECTOR, Tiling, choose_tiling
 from tedsl.schedules.templates.flow import Node, flow_graph
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
@@ -40,28 +38,6 @@ from tedsl.schedules.templates.request import Request
 _WARPS = "threadIdx.z"
 _ROWS, _COLUMNS, _DEPTH = MMA.shape
 _IN_GROUP, _GROUPS = MMA.lanes[THREAD_X], MMA.lanes[THREAD_Y]
-_VECTOR = 8
-"""The elements in 16 bytes: the widest copy, and a row of the matrices that a warp loads."""
-_SIDES, _WARP_SIDES = (16, 32, 64, 128, 256), (16, 32, 64)
-_MOST_WARPS = 16
-_PIPELINES = ((64, 3), (32, 4), (32, 3), (32, 2), (16, 2))
-"""Depths with their stages, the best first."""
-_MOST_GROUPED = 16
-
-
-class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    warp_rows: int
-    warp_columns: int
-    depth: int
-    stages: int
-    group: tuple[int, int]
-    """How many tiles along the rows, or else the columns, go to consecutive blocks."""
-
-    @property
-    def warps(self) -> int:
-        return self.rows // self.warp_rows * (self.columns // self.warp_columns)
 
 
 class Product(NamedTuple):
@@ -142,7 +118,7 @@ def schedule_product(node: Node, product: Product, chunks: Chunks, request: Requ
     """Schedule all of a product, or the part of it that one chunk covers, and its epilogue."""
     schedule, stage, (found, epilogue) = request.schedule, node.stage, product
     part = chunks.parts.get(stage)
-    tiling = _choose_tiling(node, found, request, part)
+    tiling = choose_tiling(node, found, request, part)
     copies = []
     for read in found.factors:
         which = next(k for k, each in enumerate(reads_of(stage, read.tensor)) if each is read)
@@ -171,72 +147,6 @@ def schedule_product(node: Node, product: Product, chunks: Chunks, request: Requ
     for copy, read in zip(copies, found.factors, strict=True):
         copy.compute_at(stage, step)
         _fetch_together(copy, read, found, tiling)
-
-
-def _choose_tiling(node: Node, found: Contraction, request: Request, part: Part | None) -> Tiling:
-    name, pick, target = f"stage{node.number}", request.choices.pick, request.target
-
-    def extent(axis: Axis) -> int:
-        return part.size if part and axis is part.axis else estimate(axis.extent)
-
-    height, width = extent(found.row), extent(found.column)
-    batch = math.prod(
-        extent(axis) for axis in node.spatial if axis is not found.row and axis is not found.column
-    )
-    rows, columns = power_of_two(height, _SIDES[0], 128), power_of_two(width, _SIDES[0], 128)
-    while batch * -(-height // rows) * -(-width // columns) < target.sm_count and max(rows, columns) > 64:
-        rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
-    rows, columns = pick(f"{name}.tile_rows", _SIDES, rows), pick(f"{name}.tile_columns", _SIDES, columns)
-    warp_rows, warp_columns = (
-        min(
-            pick(f"{name}.{knob}", _WARP_SIDES, power_of_two(side / 2, _WARP_SIDES[0], _WARP_SIDES[-1])), side
-        )
-        for knob, side in (("warp_rows", rows), ("warp_columns", columns))
-    )
-    while rows // warp_rows * (columns // warp_columns) > _MOST_WARPS:
-        taller = rows // warp_rows > columns // warp_columns
-        warp_rows, warp_columns = (2 * warp_rows, warp_columns) if taller else (warp_rows, 2 * warp_columns)
-
-    def shared_bytes(depth: int, stages: int) -> int:
-        sides = zip(found.factors, (rows, columns), strict=True)
-        return (
-            2
-            * stages
-            * sum(
-                side * depth + _VECTOR * (side if runs_along(read, found.depth) else depth)
-                for read, side in sides
-            )
-        )
-
-    # With two blocks on a multiprocessor, one multiplies while the other waits at its barrier.
-    deepest = max(extent(found.depth) // 2, _DEPTH)
-    depth, stages = next(
-        (
-            each
-            for each in _PIPELINES
-            if each[0] <= deepest and 2 * shared_bytes(*each) <= target.max_shared_bytes
-        ),
-        _PIPELINES[-1],
-    )
-    depth = pick(f"{name}.tile_depth", (16, 32, 64, 128), depth)
-    stages = pick(f"{name}.stages", (1, 2, 3, 4, 5), stages)
-    while shared_bytes(depth, stages) > target.max_shared_bytes:
-        depth, stages = (depth, stages - 1) if stages > 2 else (depth // 2, stages)
-
-    # Blocks that run together should cover a square of the result, so that they share slabs in the L2 cache.
-    most = pick(f"{name}.group", (1, 4, 8, _MOST_GROUPED), _MOST_GROUPED)
-    down, across = (
-        max(size for size in range(1, most + 1) if -(-extent(axis) // side) % size == 0)
-        if isinstance(axis.extent, Const) or (part and axis is part.axis)
-        else 1
-        for axis, side in ((found.row, rows), (found.column, columns))
-    )
-    if -(-width // columns) <= most:
-        down = across = 1
-    elif down == -(-height // rows):
-        across = 1
-    group = (down, 1) if down >= across else (1, across)
-    return Tiling(rows, columns, warp_rows, warp_columns, depth, stages, group)
 
 
 def _share_out(
@@ -283,7 +193,7 @@ def _fetch_together(copy: Stage, read: Read, found: Contraction, tiling: Tiling)
     outer, inner = (
         axis for axis, index in zip(axes, read.indices, strict=True) if not index.free.isdisjoint(tiled)
     )
-    lanes = math.gcd(inner.extent.value, _VECTOR) if isinstance(inner.extent, Const) else _VECTOR
+    lanes = math.gcd(inner.extent.value, VECTOR) if isinstance(inner.extent, Const) else VECTOR
     run, lane = copy.split(inner, lanes)
     order_first(copy, [axis for axis in axes if axis is not outer and axis is not inner])
     step, warp, group, in_group = split_into(copy, copy.fuse(outer, run), (tiling.warps, _GROUPS, _IN_GROUP))
@@ -291,7 +201,7 @@ def _fetch_together(copy: Stage, read: Read, found: Contraction, tiling: Tiling)
         bind(copy, loop, tag)
     copy.unroll(step)
     copy.vectorize(lane)
-    # With an odd number of vectors in a row, the eight rows of a matrix lie in different banks.
-    copy.storage_align(outer, 2 * _VECTOR, _VECTOR)
+    if tiling.padded:
+        copy.storage_align(outer, 2 * VECTOR, VECTOR)
     if tiling.stages > 1:
         copy.double_buffer(tiling.stages)
