@@ -14,8 +14,10 @@ from tedsl.codegen.cuda.passes.matrix_instructions import select_matrix_instruct
 from tedsl.codegen.cuda.passes.pad_banks import pad_banks
 from tedsl.codegen.cuda.passes.pipeline import pipeline_copies
 from tedsl.codegen.cuda.passes.poison import poison_results
+from tedsl.codegen.cuda.passes.prefetch_fragments import prefetch_fragments
 from tedsl.codegen.cuda.passes.single_writer import choose_writers
 from tedsl.codegen.cuda.passes.slices import slice_scratch
+from tedsl.codegen.cuda.passes.swizzle import swizzle_tiles
 from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
 from tedsl.ir.stmt import Function
 from tedsl.target import Target
@@ -35,8 +37,10 @@ LATE_PASSES = (
     hoist_loads,
     poison_results,
     select_matrix_instructions,
+    prefetch_fragments,
     select_async_copies,
     expand_lanes,
+    swizzle_tiles,
     expand_combines,
     fuse_multiply_adds,
 )
