@@ -37,6 +37,8 @@ class ExpressionText:
         self.known: dict[Expr, Term] = {}
         self._in_scope: collections.Counter[str | Buffer] = collections.Counter()
         self._depth = 1
+        self._moved: set[Buffer] = set()
+        """The buffers that vectors move to or from, which are aligned for that."""
 
     def name(self, item: Buffer | Var) -> str:
         return self.names.of(item, item.name)
@@ -130,7 +132,10 @@ class ExpressionText:
             text = f"{call('in_block', self.name(buffer.own), operands[0])}[{operands[1].text}]"
         else:
             text = self.element(buffer, operands[0])
-        text = call(f"from_{load.dtype}", text) if load.dtype in HALVES else text
+        if buffer in self._moved and _holds_pairs(buffer):
+            text = call("bfloat16_at", self.name(buffer), operands[0])
+        elif load.dtype in HALVES:
+            text = call(f"from_{load.dtype}", text)
         if load.mask is TRUE:
             return unknown(text, load.dtype)
         nothing = literal(fold.const(0, load.dtype)).text
@@ -153,6 +158,11 @@ def parameter_type(variable: Var) -> str:
 
 def is_scalar(buffer: Buffer) -> bool:
     return buffer.scope == "local" and not buffer.shape
+
+
+def _holds_pairs(buffer: Buffer) -> bool:
+    packed = buffer.scope == "local" and buffer.dtype == "bfloat16"
+    return packed and int(simplify(fold.product(buffer.shape))) % 2 == 0
 
 
 def _suggested_name(node: Expr) -> str:

@@ -38,6 +38,11 @@ FUNCTIONS = {
     "from_bfloat16": f"""{_INLINE} float from_bfloat16(unsigned short bits) {{
   return __uint_as_float((unsigned)bits << 16);
 }}""",
+    "bfloat16_at": f"""// Taken from its register as a whole, each of a pair costs one instruction.
+{_INLINE} float bfloat16_at(const unsigned short* array, int index) {{
+  const unsigned pair = ((const unsigned*)array)[index / 2];
+  return __uint_as_float(index % 2 ? pair & 0xffff0000 : pair << 16);
+}}""",
     "to_bfloat16": f"""{_INLINE} unsigned short to_bfloat16(float value) {{
 #if __CUDA_ARCH__ >= 800
   unsigned short rounded;
@@ -57,7 +62,13 @@ FUNCTIONS = {
 }}
 #endif""",
     "minimum": f"""// Unlike fmin, this keeps a NaN.
-{_TEMPLATE} T minimum(T a, T b) {{ return a < b || a != a ? a : b; }}""",
+{_TEMPLATE} T minimum(T a, T b) {{ return a < b || a != a ? a : b; }}
+#if __CUDA_ARCH__ >= 800
+{_INLINE} float minimum(float a, float b) {{
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}}
+#endif""",
     **{
         f"wrapping_{name}": f"""{_TEMPLATE} T wrapping_{name}(T a, T b) {{
   return (unsigned long long)a {sign} b;
@@ -89,6 +100,16 @@ FUNCTIONS = {
 {_INLINE} double sigmoid(double x) {{
   const double small = exp(-fabs(x));
   return (x < 0 ? small : 1.0) / (1.0 + small);
+}}""",
+    "fast_exp": f"""// The unit flushes subnormal results. Taking the root first, and squaring it, keeps them.
+{_INLINE} float fast_exp(float x) {{
+  float root = x * 0.72134752f;
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(root));
+#else
+  root = exp2f(root);
+#endif
+  return root * root;
 }}""",
     "in_block": f"""// A shared array as another block of the cluster has it.
 {_TEMPLATE} const T* in_block(const T* own, unsigned rank) {{

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from tedsl.codegen.cuda.passes.allocations import sink_allocations
+from tedsl.codegen.cuda.passes.approximate import approximate_functions
 from tedsl.codegen.cuda.passes.barriers import insert_barriers
 from tedsl.codegen.cuda.passes.combine import expand_combines
 from tedsl.codegen.cuda.passes.forward_stores import forward_stores
 from tedsl.codegen.cuda.passes.gather_threads import gather_threads
 from tedsl.codegen.cuda.passes.hoist_loads import hoist_loads
+from tedsl.codegen.cuda.passes.hoist_tests import hoist_tests
 from tedsl.codegen.cuda.passes.lanes import expand_lanes
+from tedsl.codegen.cuda.passes.merge_combines import merge_combines
 from tedsl.codegen.cuda.passes.pad_banks import pad_banks
+from tedsl.codegen.cuda.passes.peel_edges import peel_edges
 from tedsl.codegen.cuda.passes.poison import poison_results
 from tedsl.codegen.cuda.passes.single_writer import choose_writers
 from tedsl.codegen.cuda.passes.slices import slice_scratch
+from tedsl.codegen.cuda.passes.version_vectors import version_vectors
 from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
 from tedsl.ir.stmt import Function
 from tedsl.target import Target
@@ -24,8 +29,13 @@ LATE_PASSES = (
     pad_banks,
     hoist_loads,
     poison_results,
+    peel_edges,
+    version_vectors,
+    merge_combines,
     expand_lanes,
+    hoist_tests,
     expand_combines,
+    approximate_functions,
     fuse_multiply_adds,
 )
 """These come after the common passes, and leave what the emitter can write down line by line."""

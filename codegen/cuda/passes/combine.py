@@ -11,7 +11,7 @@ from tedsl.codegen.cuda.teams import team_of
 from tedsl.codegen.stage_code import named
 from tedsl.ir import fold
 from tedsl.ir.dtypes import working_dtype
-from tedsl.ir.expr import ONE, TRUE, ZERO, Binary, Call, Const, Expr, Load, Var
+from tedsl.ir.expr import ONE, TRUE, ZERO, Binary, Call, Const, Expr, Load, Reducer, Var
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import (
     Allocate,
@@ -69,6 +69,14 @@ def _expand(kernel: For) -> Body:
     return nested(loops, (*visit(body, False), *last))
 
 
+def _is_symmetric(reducer: Reducer) -> bool:
+    """Whether each result is one operator of its own two operands."""
+    return all(
+        isinstance(result, Binary) and {result.left, result.right} == {left, right}
+        for left, right, result in zip(reducer.left, reducer.right, reducer.results, strict=True)
+    )
+
+
 class _Meeting:
     def __init__(self, statement: Combine, loops: dict[str, For]) -> None:
         self.statement, self.loops = statement, loops
@@ -89,7 +97,7 @@ class _Meeting:
             body += [*map(Allocate, self.totals), *self._assign(values), *self._butterfly(self.team.width)]
             body += self._through_memory(scratch, repeats) if scratch else []
             values = self.current
-            if self.team.width > 1 and statement.reducer.operator is None:
+            if self.team.width > 1 and not _is_symmetric(statement.reducer):
                 # Swapping a reducer's operands may change its rounding, or which of two ties wins.
                 values = self._shuffled(self.member % self.team.width)
         return body + [Let(result, value) for result, value in zip(statement.results, values, strict=True)]

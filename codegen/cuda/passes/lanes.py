@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tedsl.codegen.buffers import flat_offset
+from tedsl.codegen.cuda.masks import in_all_lanes
 from tedsl.codegen.cuda.program import ALIGNMENT
 from tedsl.codegen.stage_code import named
 from tedsl.ir import fold
 from tedsl.ir import polynomial as poly
 from tedsl.ir.dtypes import byte_size, working_dtype
 from tedsl.ir.expr import FALSE, TRUE, ZERO, Binary, Const, Expr, Has, Lanes, Load, Select, Var
-from tedsl.ir.facts import Facts, slack
-from tedsl.ir.simplify import simplify, simplify_all
+from tedsl.ir.facts import Facts
+from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import (
     Allocate,
     Barrier,
@@ -52,7 +53,9 @@ def expand_lanes(function: Function, target: Target) -> Function:
                 case For(variable, begin, end, inner):
                     result.append(replace(statement, body=visit(inner, facts.within(variable, begin, end))))
                 case If(condition, inner, otherwise):
-                    result.append(If(condition, visit(inner, facts), visit(otherwise, facts)))
+                    # A condition on memory may stop holding at the next store.
+                    unless = facts if condition.has & Has.READ else facts.assuming(~condition)
+                    result.append(If(condition, visit(inner, facts), visit(otherwise, unless)))
                 case _ if (count := max((each.lanes for each in expressions(statement)), default=1)) > 1:
                     result += _Expansion(count, facts, arrays, fetched).of(statement)
                 case _:
@@ -85,7 +88,7 @@ class _Expansion:
                 and mask is statement.mask
                 and statement.mode != "add"
                 and self.is_wide(buffer, indices, TRUE) is self.is_wide(source, place, TRUE) is TRUE
-                and (whole := self.all_lanes(mask)) is not FALSE
+                and (whole := in_all_lanes(mask, self.facts)) is not FALSE
             ):
                 self.move(statement, whole)
                 return self.code
@@ -184,20 +187,7 @@ class _Expansion:
         if line is None or line[0] is not fold.index(1):
             return FALSE
         step = min(self.lanes.count, ALIGNMENT // byte_size(buffer.dtype))
-        return self.all_lanes(mask) & simplify(_residue(line[1], step) % step == 0, self.facts)
-
-    def all_lanes(self, mask: Expr) -> Expr:
-        """Return when ``mask`` holds in every lane, from the lane in which each inequality is tightest."""
-        tests = []
-        for part in fold.conjuncts(mask):
-            if part.lanes > 1:
-                margin = slack(part)
-                line = None if margin is None else poly.linear_in(poly.to_expr(margin), self.lanes)
-                if line is None or not isinstance(slope := line[0], Const):
-                    return FALSE
-                (part,) = self.at((part,), ZERO if slope.value > 0 else fold.index(self.lanes.count - 1))
-            tests.append(part)
-        return fold.conjunction(simplify_all(tests, self.facts))
+        return in_all_lanes(mask, self.facts) & simplify(_residue(line[1], step) % step == 0, self.facts)
 
 
 def _as_masked_copy(statement: Stmt) -> Stmt:
