@@ -7,6 +7,7 @@ import math
 
 from tedsl.codegen.buffers import Relocation, relocate
 from tedsl.codegen.intrinsics.ptx import LOADS
+from tedsl.codegen.passes.simplify import simplify_loops
 from tedsl.ir.expr import Const, Expr, Load
 from tedsl.ir.stmt import Function, Instruction, statements
 from tedsl.target import Target
@@ -28,7 +29,7 @@ def swizzle_tiles(function: Function, target: Target) -> Function:
                 period = math.gcd(tile.shape[-1].value // _VECTOR, 8)
                 if period > 1 and len(tile.shape) > 1:
                     moves[tile] = Relocation(tile, functools.partial(_swizzled, period))
-    return function.with_body(relocate(function.body, moves))
+    return simplify_loops(function.with_body(relocate(function.body, moves)), target) if moves else function
 
 
 def _swizzled(period: int, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:

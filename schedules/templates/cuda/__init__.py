@@ -18,7 +18,7 @@ from tedsl.schedules.templates.cuda.maps import schedule_map
 from tedsl.schedules.templates.cuda.recurrences import schedule_scan, schedule_scatter
 from tedsl.schedules.templates.cuda.row_plan import longest_held_row
 from tedsl.schedules.templates.cuda.rows import schedule_rows
-from tedsl.schedules.templates.cuda.tensor_cores import find_products, fused_epilogues, schedule_product
+from tedsl.schedules.templates.cuda.tensor_cores import find_products, fused_epilogues, schedule_products
 from tedsl.schedules.templates.cuda.totals import Hosts, schedule_scalar
 from tedsl.schedules.templates.cuda.transpose import schedule_transpose, tileable
 from tedsl.schedules.templates.flow import Node, flow_graph, transposed_read
@@ -56,16 +56,15 @@ def schedule_for_cuda(request: Request) -> None:
     # Found first, since scheduling a stage may redefine its neighbours.
     contractions = {node: find_contraction(node) for node in nodes if node not in grouped}
     _schedule_groups(groups, chunks, nodes, request)
+    schedule_products(products, chunks, request)
     for node, contraction in contractions.items():
         stage = node.stage
-        if node.is_input or request.is_custom(stage) or stage._scan or node in epilogues:
+        if node.is_input or request.is_custom(stage) or stage._scan or node in epilogues or node in products:
             continue
         if isinstance(stage.op, ScanOp):
             schedule_scan(node, nodes, request)
         elif isinstance(stage.op, ScatterOp):
             schedule_scatter(node)
-        elif node in products:
-            schedule_product(node, products[node], chunks, request)
         elif contraction is not None:
             schedule_contraction(node, contraction, request, chunks.parts.get(stage))
         elif chunks.shares_loop(stage):

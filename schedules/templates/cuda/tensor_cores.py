@@ -7,7 +7,7 @@ block's threads copy a slab of both factors to shared memory, some steps ahead o
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tedsl.ir import fold
@@ -21,6 +21,7 @@ from tedsl.schedules.precision import stored_dtype
 from tedsl.schedules.restructure import reads_of
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.chunks import Chunks, Part
+from tedsl.schedules.templates.cuda.aligned_copies import align_factors
 from tedsl.schedules.templates.cuda.contraction import Contraction, find_contraction, is_one_box
 from tedsl.schedules.templates.cuda.epilogues import Epilogue, find_epilogue
 from tedsl.schedules.templates.cuda.machine import (
@@ -114,9 +115,17 @@ def _ends_the_sum(condition: Expr, found: Contraction) -> bool:
     return line is not None and line[0] is fold.index(-1)
 
 
-def schedule_product(node: Node, product: Product, chunks: Chunks, request: Request) -> None:
-    """Schedule all of a product, or the part of it that one chunk covers, and its epilogue."""
-    schedule, stage, (found, epilogue) = request.schedule, node.stage, product
+def schedule_products(products: Mapping[Node, Product], chunks: Chunks, request: Request) -> None:
+    """Schedule all of each product, or the part of it that one chunk covers, and its epilogue."""
+    aligned = align_factors({node: each.found for node, each in products.items()}, chunks, request)
+    for node, found in aligned.items():
+        _schedule(node, found, products[node].epilogue, chunks, request)
+
+
+def _schedule(
+    node: Node, found: Contraction, epilogue: Epilogue | None, chunks: Chunks, request: Request
+) -> None:
+    schedule, stage = request.schedule, node.stage
     part = chunks.parts.get(stage)
     tiling = choose_tiling(node, found, request, part)
     copies = []
@@ -193,7 +202,8 @@ def _fetch_together(copy: Stage, read: Read, found: Contraction, tiling: Tiling)
     outer, inner = (
         axis for axis, index in zip(axes, read.indices, strict=True) if not index.free.isdisjoint(tiled)
     )
-    lanes = math.gcd(inner.extent.value, VECTOR) if isinstance(inner.extent, Const) else VECTOR
+    aligned = not isinstance(inner.extent, Const) or copy._schedule[read.tensor]._alignments
+    lanes = VECTOR if aligned else math.gcd(inner.extent.value, VECTOR)
     run, lane = copy.split(inner, lanes)
     order_first(copy, [axis for axis in axes if axis is not outer and axis is not inner])
     step, warp, group, in_group = split_into(copy, copy.fuse(outer, run), (tiling.warps, _GROUPS, _IN_GROUP))

@@ -71,6 +71,15 @@ def test_sizes_need_not_be_multiples_of_anything(rows, columns, depth):
     check(lambda a, b: a @ b, halves(rows, depth), halves(depth, columns))
 
 
+def test_rows_of_odd_length_are_aligned_by_a_copy_if_they_are_used_often():
+    a, b = halves(2, 260, 37), halves(37, 21)
+    kernel = check(lambda a, b: a @ b, a, b)
+    assert kernel.get_source().count("__global__") == 2
+    kernel = check(lambda a, b: a @ b, a, b, aligned_copy=True)
+    assert kernel.get_source().count("copy_async<16>(") == 4
+    check(lambda z: z @ z.T, halves(20, 45), aligned_copy=True)
+
+
 def test_one_kernel_serves_every_symbolic_size():
     m, n, k = (te.var(name) for name in "mnk")
     kernel = check(lambda a, b: a @ b, halves(40, 136), halves(136, 24), shapes=[(m, k), (k, n)])
@@ -138,15 +147,20 @@ def test_an_epilogue_of_two_products_takes_one_of_them_in():
     assert kernel.get_source().count("__global__") == 2
 
 
-def test_a_sum_across_chunks_uses_tensor_cores():
+@pytest.mark.parametrize("aligned_copy", [False, True])
+def test_a_sum_across_chunks_uses_tensor_cores(aligned_copy):
     def function(module, x, w):
         return module.clip(x @ w, -1, 1).astype(x.dtype).T @ x
 
-    x, w = halves(300, 24), halves(24, 40)
+    x, w = halves(300, 24), halves(24, 43)
     kernel = compiled(
-        lambda x, w: ops.clip((x @ w).astype("float32"), -1, 1).astype("bfloat16").T @ x, x, w, chunk=128
+        lambda x, w: ops.clip((x @ w).astype("float32"), -1, 1).astype("bfloat16").T @ x,
+        x,
+        w,
+        chunk=128,
+        aligned_copy=aligned_copy,
     )
-    assert kernel.get_source().count("mma_bfloat16(&") == 2
+    assert "fmaf(" not in kernel.get_source()
     assert_rounds(kernel(x, w), function(np, wide(x), wide(w)))
 
 
@@ -168,6 +182,7 @@ def test_a_deep_sum_in_a_chunk_is_cut_in_pieces():
     [
         {"tile_rows": 128, "tile_columns": 128, "warp_rows": 64, "warp_columns": 64, "tile_depth": 64},
         {"tile_rows": 16, "tile_columns": 16, "tile_depth": 16, "stages": 1, "group": 4},
+        {"tile_rows": 64, "tile_columns": 32, "tile_depth": 16, "padded": True},
         slow({"tile_rows": 128, "tile_columns": 256, "warp_rows": 64, "warp_columns": 64, "stages": 4}),
         slow({"tile_rows": 256, "tile_columns": 256, "warp_rows": 16, "tile_depth": 128, "stages": 5}),
         slow({"tile_rows": 32, "tile_columns": 64, "warp_rows": 64, "warp_columns": 16, "stages": 2}),
