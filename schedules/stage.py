@@ -13,11 +13,16 @@ from tedsl.ir.expr import TRUE, Axis, Expr
 from tedsl.ir.stmt import LoopKind, Scope
 from tedsl.lang.tensor import LoopOp, Tensor, same_shape
 from tedsl.schedules import legality, marks, reshaping
+from tedsl.schedules.intrinsics import Intrinsic
 from tedsl.schedules.relations import Relation, listed
 from tedsl.schedules.trace import recorded
 
 if TYPE_CHECKING:
     from tedsl.schedules.schedule import Schedule
+
+
+_MOST_BUFFERS = 8
+_WIDEST_ALIGNMENT = 2**16
 
 
 class Place(NamedTuple):
@@ -32,6 +37,13 @@ class Lookahead(NamedTuple):
     axis: Axis
     offset: Expr
     along: int | None
+
+
+class Tensorized(NamedTuple):
+    """``intrinsic`` replaces the loop over ``axis``, with those inside it."""
+
+    axis: Axis
+    intrinsic: Intrinsic
 
 
 class Stage:
@@ -51,6 +63,7 @@ class Stage:
         self._relations: list[Relation] = []
         self._kinds: dict[Axis, LoopKind] = {}
         self._threads: dict[Axis, str] = {}
+        self._tensorized: Tensorized | None = None
         self._inlined = False
         self._at: Place | None = None
         self._with: Place | None = None
@@ -60,6 +73,9 @@ class Stage:
         """The scan in whose step this stage runs."""
         self._scope: Scope | None = None
         self._storage_order: tuple[int, ...] | None = None
+        self._alignments: dict[int, tuple[int, int]] = {}
+        """The factor and the offset of an axis's stride, by its position."""
+        self._buffers = 1
         self._predicate: Expr = TRUE
         self._prefetches: list[Lookahead] = []
         self._streams = False
@@ -88,6 +104,8 @@ class Stage:
         where = " inlined" if self._inlined else ""
         for word, place in ("at", self._at), ("with", self._with):
             where += f" {word} {place.stage.name}.{place.axis.name}" if place else ""
+        if self._tensorized:
+            where += f" by {self._tensorized.intrinsic.name} from {self._tensorized.axis.name}"
         return loops, where + (f" in {self._scope}" if self._scope else "")
 
     @recorded
@@ -136,13 +154,21 @@ class Stage:
 
     @recorded
     def serial(self, var: Axis) -> None:
-        """Take back ``parallel``, ``vectorize``, ``unroll`` or ``bind``: the iterations run in turn again."""
+        """Take back a mark, such as ``parallel`` or ``tensorize``: the iterations run in turn again."""
         marks.unmark(self, var)
 
     @recorded
     def bind(self, ivar: Axis, thread_ivar: Axis) -> None:
         """Give each GPU block or thread one iteration of a loop. Threads combine a reduction's results."""
         marks.bind(self, ivar, thread_ivar)
+
+    @recorded
+    def tensorize(self, var: Axis, intrinsic: str) -> None:
+        """Replace a loop of a sum, with those inside it, by the intrinsic of this name.
+
+        The loops must do what the intrinsic does, which is checked when the kernel is built.
+        """
+        self._tensorized = Tensorized(var, marks.check_tensorize(self, var, intrinsic))
 
     @recorded
     def compute_at(self, parent: Stage, scope: Axis) -> None:
@@ -192,6 +218,41 @@ class Stage:
         ):
             self._refuse("reorder_storage", f"give each of {listed(self.op.axis)} once")
         self._storage_order = tuple(positions[axis] for axis in axes)
+
+    @recorded
+    def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
+        """Pad the tensor until the stride of ``axis``, in elements, is ``offset`` modulo ``factor``."""
+        self._require_loops("storage_align")
+        legality.check_own_storage(self, "storage_align")
+        stored = [self.op.axis[k] for k in self._storage_order or range(len(self.op.axis))]
+        if not any(axis is each for each in stored[:-1]):
+            self._refuse("storage_align", f"give one of {listed(stored)} but the last, which is contiguous")
+        if (
+            type(factor) is not int
+            or type(offset) is not int
+            or not 0 <= offset < factor <= _WIDEST_ALIGNMENT
+        ):
+            self._refuse(
+                "storage_align",
+                f"expected integers with 0 <= offset < factor <= {_WIDEST_ALIGNMENT}, "
+                f"not factor={factor!r} and offset={offset!r}",
+            )
+        position = next(k for k, each in enumerate(self.op.axis) if each is axis)
+        self._alignments[position] = factor, offset
+
+    @recorded
+    def double_buffer(self, stages: int = 2) -> None:
+        """Fill a shared tile ``stages - 1`` iterations ahead, in the serial loop that it is computed at.
+
+        Where its formula needs what the same launch computes, or on a CPU, it keeps one buffer.
+        """
+        self._require_loops("double_buffer")
+        legality.check_own_storage(self, "double_buffer")
+        if self.op.reduction is not None:
+            self._refuse("double_buffer", "it is a reduction; pipeline the copies that s.cache_read makes")
+        if type(stages) is not int or not 1 <= stages <= _MOST_BUFFERS:
+            self._refuse("double_buffer", f"expected from 1 to {_MOST_BUFFERS} stages, not {stages!r}")
+        self._buffers = stages
 
     @recorded
     def store_in(self, output: Tensor) -> None:

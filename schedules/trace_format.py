@@ -17,8 +17,8 @@ MOST_BYTES = 16 * 2**20
 _OF_SCHEDULES = frozenset({"cache_read", "cache_write", "rfactor", "rewrite"})
 _OF_STAGES = frozenset(
     {"split", "fuse", "reorder", "align", "parallel", "vectorize", "unroll", "bind", "prefetch", "stream"}
-    | {"serial", "compute_at", "compute_with", "compute_inline", "compute_root"}
-    | {"set_scope", "set_store_predicate", "reorder_storage", "store_in"}
+    | {"serial", "tensorize", "compute_at", "compute_with", "compute_inline", "compute_root"}
+    | {"set_scope", "set_store_predicate", "reorder_storage", "store_in", "storage_align", "double_buffer"}
 )
 _INFIX = frozenset({"+", "-", "*", "//", "%", "<", "<=", "==", "!=", "&", "|", "^", "<<", ">>"})
 _FUNCTIONS = {"min": "te.minimum", "max": "te.maximum", "select": "te.if_then_else"}

@@ -57,11 +57,16 @@ class LoopKind(enum.Enum):
     THREAD = "threads"
     KERNEL = "launch"
     """One iteration, which is one GPU launch: every thread runs the whole body."""
+    INTRINSIC = "intrinsic"
+    """One iteration, around the scalar loops that an intrinsic will replace."""
 
 
 @dataclass(frozen=True, eq=False)
 class For:
-    """Run ``body`` for ``variable`` in ``range(begin, end)``. A THREAD loop is bound to ``thread``."""
+    """Run ``body`` for ``variable`` in ``range(begin, end)``. A THREAD loop is bound to ``thread``.
+
+    An INTRINSIC loop names its ``intrinsic``.
+    """
 
     variable: Var
     begin: Expr
@@ -70,6 +75,7 @@ class For:
     kind: LoopKind = LoopKind.SERIAL
     thread: str | None = None
     origin: Origin | None = None
+    intrinsic: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,14 +92,14 @@ class Store:
     """Write ``value`` in the lanes where ``mask`` holds.
 
     "stream" may bypass the caches. "add" adds to the element, and other lanes or GPU threads may be
-    adding to the same one.
+    adding to the same one. "async" may land as late as the wait for its group of copies.
     """
 
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
     mask: Expr = TRUE
-    mode: Literal["plain", "stream", "add"] = "plain"
+    mode: Literal["plain", "stream", "add", "async"] = "plain"
     origin: Origin | None = None
 
 
@@ -105,10 +111,11 @@ class Let:
 
 @dataclass(frozen=True, eq=False)
 class Allocate:
-    """Fresh storage with undefined contents."""
+    """Fresh storage with undefined contents. A pipeline may hold ``stages`` iterations' copies at once."""
 
     buffer: Buffer
     origin: Origin | None = None
+    stages: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +159,16 @@ class Barrier:
     level: Literal["block", "cluster"] = "block"
 
 
-Stmt: TypeAlias = For | If | Store | Let | Allocate | Combine | Report | Prefetch | Barrier
+@dataclass(frozen=True, eq=False)
+class Instruction:
+    """A call of one of the back end's own functions. A ``Load`` among its operands stands for an address."""
+
+    function: str
+    operands: tuple[Expr, ...] = ()
+    origin: Origin | None = None
+
+
+Stmt: TypeAlias = For | If | Store | Let | Allocate | Combine | Report | Prefetch | Barrier | Instruction
 Body: TypeAlias = tuple[Stmt, ...]
 
 
@@ -213,7 +229,7 @@ def expressions(statement: Stmt) -> tuple[Expr, ...]:
             return (begin, end)
         case If(value) | Let(_, value):
             return (value,)
-        case Combine(_, _, values) | Prefetch(_, values):
+        case Combine(_, _, values) | Prefetch(_, values) | Instruction(_, values):
             return values
         case Report(failed, _, index, extent, position):
             return (failed, index, extent, *position)
@@ -225,14 +241,16 @@ def with_expressions(statement: Stmt, new: Sequence[Expr]) -> Stmt:
     match statement:
         case Store(buffer, _, _, _, mode, origin):
             return Store(buffer, tuple(new[2:]), new[0], new[1], mode, origin)
-        case For(variable, _, _, body, kind, thread, origin):
-            return For(variable, new[0], new[1], body, kind, thread, origin)
+        case For(variable, _, _, body, kind, thread, origin, intrinsic):
+            return For(variable, new[0], new[1], body, kind, thread, origin, intrinsic)
         case If(_, body, otherwise):
             return If(new[0], body, otherwise)
         case Let(variable):
             return Let(variable, new[0])
         case Combine():
             return replace(statement, values=tuple(new))
+        case Instruction(function, _, origin):
+            return Instruction(function, tuple(new), origin)
         case Prefetch(buffer):
             return Prefetch(buffer, tuple(new))
         case Report(_, site):
@@ -245,8 +263,9 @@ def map_statements(body: Sequence[Stmt], rule: Callable[[Stmt], Sequence[Stmt] |
     result: list[Stmt] = []
     for statement in body:
         match statement:
-            case For(variable, begin, end, inner, kind, thread, origin):
-                statement = For(variable, begin, end, map_statements(inner, rule), kind, thread, origin)
+            case For(variable, begin, end, inner, kind, thread, origin, intrinsic):
+                inner = map_statements(inner, rule)
+                statement = For(variable, begin, end, inner, kind, thread, origin, intrinsic)
             case If(condition, inner, otherwise):
                 statement = If(condition, map_statements(inner, rule), map_statements(otherwise, rule))
         replacements = rule(statement)
