@@ -103,15 +103,25 @@ class Convention:
         leaves: list[Any] = []
         kinds: list[Kind] = []
         arguments = []
-        names = [*map(self.name, range(len(args))), *keywords]
-        for name, value in zip(names, (*args, *keywords.values()), strict=True):
+        for name, value in self._named(args, keywords):
             own: list[Any] = []
             structure = flatten(value, own)
-            static = name in self.static or (self._rest in self.static and name.startswith(f"{self._rest}."))
+            static = self._is_static(name)
             kinds += [_kind(*each, static) for each in zip(own, leaf_names(structure, name), strict=True)]
             leaves += own
             arguments.append(Argument(name, structure, len(own), name in self._donated_names))
         return Call(tuple(arguments), tuple(keywords), leaves, kinds)
+
+    def static_floats(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[str, ...]:
+        """Return the digits of the arguments that are floats, and constants of the kernel."""
+        pairs = self._named(args, keywords)
+        return tuple(value.hex() for name, value in pairs if type(value) is float and self._is_static(name))
+
+    def _named(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        return [*zip(map(self.name, range(len(args))), args, strict=True), *keywords.items()]
+
+    def _is_static(self, name: str) -> bool:
+        return name in self.static or (self._rest in self.static and name.startswith(f"{self._rest}."))
 
     def name(self, position: int) -> str:
         if position < len(self._positional):

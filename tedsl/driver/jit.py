@@ -8,7 +8,7 @@ import os
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from tedsl.autodiff.controls import global_name
 from tedsl.driver.batching import Extents, Pattern, family_and_extents, generalise, sizes_for, with_pattern
 from tedsl.driver.calls import Call, Constant, Convention, Symbol
 from tedsl.driver.program import Program
-from tedsl.driver.pytree import flatten, only_tuples, unflatten
+from tedsl.driver.pytree import Branch, flatten, only_tuples, unflatten
 from tedsl.driver.scheduling import has_records
 from tedsl.driver.targets import resolve_target
 from tedsl.driver.tracing import Answer, Trace, trace
@@ -29,6 +29,9 @@ from tedsl.runtime.cpu.plans import Dispatcher, Fresh, Plan, Result, constant_gu
 from tedsl.runtime.cpu.threads import notice_torch
 from tedsl.runtime.kernel import Kernel
 from tedsl.target import Target, parse_target
+
+if TYPE_CHECKING:
+    from tedsl.runtime.cuda.prepared import CallCache, PreparedCall
 
 _MOST_FAMILIES = 256
 _MOST_VARIANTS = 64
@@ -87,6 +90,28 @@ class _Family:
         return next((variant for variant in self.variants if variant.serves(extents)), None)
 
 
+class _GpuCall:
+    """A kernel's prepared call, for the function's own arguments. None of those is a container."""
+
+    def __init__(self, prepared: PreparedCall, call: Call, traced: Trace) -> None:
+        self._prepared, self._traced = prepared, traced
+        self._positions = [k for k, kind in enumerate(call.kinds) if type(kind) is not Constant]
+        self._passed = [each for each in call.inputs if type(each) is float]
+        """The latest floats that were within the options' limits."""
+        count = traced.answer.output_count
+        own_structure = Branch(tuple, (), (None,) * count) if count > 1 else None
+        self._is_finished = traced.answer.structure == own_structure
+
+    def __call__(self, values: Sequence[Any]) -> Any:
+        """Return what the function returns, or ``None`` if the call is declined."""
+        inputs = [values[position] for position in self._positions]
+        if self._traced.limits and (floats := [x for x in inputs if type(x) is float]) != self._passed:
+            _check_options(self._traced, inputs)
+            self._passed = floats
+        result = self._prepared(inputs)
+        return result if result is None or self._is_finished else _finish(self._traced.answer, result)
+
+
 class Jitted:
     """What ``jit`` returns. Called with tensors, as in another trace, it is just the function."""
 
@@ -118,6 +143,7 @@ class Jitted:
         """Forget the kernels, so that the next call traces the function again."""
         self._families: dict[Hashable, _Family] = {}
         self._dispatcher: Dispatcher | None = None
+        self._gpu_calls: CallCache[_GpuCall] | None = None
         self.__call__: Callable[..., Any] = self._call
 
     def program(self, /, *args: Any, **keywords: Any) -> Program:
@@ -147,6 +173,10 @@ class Jitted:
         return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
     def _call(self, /, *args: Any, **keywords: Any) -> Any:
+        if (gpu_calls := self._gpu_calls) is not None:
+            repeat = gpu_calls.get(self._gpu_key(gpu_calls, args, keywords))
+            if repeat is not None and (result := repeat((*args, *keywords.values()))) is not None:
+                return result
         if any(map(is_foreign, args)):
             return self._call_with_views(args, keywords)
         call = self._convention.sort(args, keywords)
@@ -155,12 +185,14 @@ class Jitted:
         key, extents = family_and_extents(call)
         family = self._families.get(key)
         variant = (family and family.find(extents)) or self._compile(call, key, extents)
-        _check_options(variant.traced, call)
+        _check_options(variant.traced, call.inputs)
         if variant.kernel is None:
             return variant.traced.answer.assemble(())
         result = variant.kernel(*call.inputs)
         if isinstance(variant.kernel, CpuKernel):
             self._remember(_plan(call, (*args, *keywords.values()), variant.kernel, variant.traced))
+        else:
+            self._remember_on_gpu(args, keywords, call, variant)
         return _finish(variant.traced.answer, result)
 
     def _call_with_views(self, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -185,6 +217,24 @@ class Jitted:
                 self.__call__ = self._dispatcher.entry(self._call)
             self._dispatcher.add(plan)
 
+    def _remember_on_gpu(
+        self, args: Sequence[Any], keywords: dict[str, Any], call: Call, variant: _Variant
+    ) -> None:
+        from tedsl.runtime.cuda.kernel import CudaKernel
+        from tedsl.runtime.cuda.prepared import CallCache
+
+        if isinstance(variant.kernel, CudaKernel) and (prepared := variant.kernel.prepared_for(call.inputs)):
+            gpu_calls = self._gpu_calls = self._gpu_calls or CallCache()
+            if key := self._gpu_key(gpu_calls, args, keywords):
+                gpu_calls.add(key, _GpuCall(prepared, call, variant.traced))
+
+    def _gpu_key(self, cache: CallCache[_GpuCall], args: Sequence[Any], keywords: dict[str, Any]) -> Hashable:
+        if not keywords and not self._convention.static:
+            return cache.key(args)
+        key = cache.key((*args, *keywords.values()))
+        static = self._convention.static and self._convention.static_floats(args, keywords)
+        return key and (key, tuple(keywords), static)
+
     def _compile(self, call: Call, key: Hashable, extents: Extents) -> _Variant:
         # A lock for each process: the child of a fork may inherit one that is held.
         with self._locks.setdefault(os.getpid(), threading.RLock()):
@@ -202,7 +252,7 @@ class Jitted:
 
     def _exact(self, call: Call, family: _Family, extents: Extents) -> _Variant:
         traced = trace(self._function, call, call.kinds)
-        _check_options(traced, call)  # Before the wait for the compiler.
+        _check_options(traced, call.inputs)  # Before the wait for the compiler.
         variant = self._variant(call, traced, extents)
         family.exact = extents, traced
         return variant
@@ -245,11 +295,11 @@ def _finish(answer: Answer, result: Any) -> Any:
     return answer.assemble(result if answer.output_count > 1 else (result,))
 
 
-def _check_options(traced: Trace, call: Call) -> None:
+def _check_options(traced: Trace, inputs: Sequence[Any]) -> None:
     if traced.limits:
         from tedsl.driver.options import check_options
 
-        check_options(traced, call.inputs)
+        check_options(traced, inputs)
 
 
 def _plan(call: Call, values: Sequence[Any], kernel: CpuKernel, traced: Trace) -> Plan | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,6 +133,16 @@ class Library:
         handle: int | None = value.__cuda_array_interface__.get("stream")
         return handle
 
+    def layout_key(self, value: Any) -> Hashable:
+        """Return the class, device, dtype and shape of a contiguous array, or else ``None``.
+
+        Only a library that ``orders_memory`` answers, and then ``address`` tells all the rest of ``view``.
+        """
+        return None
+
+    def address(self, value: Any) -> int:
+        return self.view(value, 0).address
+
     def view(self, value: Any, stream: int) -> DeviceView:
         interface = value.__cuda_array_interface__
         if interface.get("mask") is not None:
@@ -190,7 +200,19 @@ class _PyTorch(Library):
         return int(value.get_device())
 
     def stream(self, value: Any) -> int:
-        return int(sys.modules["torch"].cuda.current_stream(value.get_device()).cuda_stream)
+        # torch.cuda.current_stream takes microseconds to wrap this handle in an object.
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(value.get_device()))
+
+    def layout_key(self, value: Any) -> Hashable:
+        try:
+            if value.is_contiguous() and not value.is_neg():
+                return type(value), value.device, value.dtype, value.shape
+        except RuntimeError:  # It is sparse or nested.
+            pass
+        return None
+
+    def address(self, value: Any) -> int:
+        return torch_address(value)
 
     def view(self, value: Any, stream: int) -> DeviceView:
         resolved = value.resolve_neg() if value.is_neg() else None
@@ -218,6 +240,12 @@ class _CuPy(Library):
         with value.device:
             return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
 
+    def layout_key(self, value: Any) -> Hashable:
+        return (type(value), value.device.id, value.dtype, value.shape) if value.flags.c_contiguous else None
+
+    def address(self, value: Any) -> int:
+        return int(value.data.ptr)
+
     def view(self, value: Any, stream: int) -> DeviceView:
         return super().view(value, stream)._replace(stream=None)
 
@@ -238,9 +266,9 @@ class _PyCuda(Library):
         return array, array.__cuda_array_interface__["data"][0]
 
 
-PYCUDA = _PyCuda()
+PYTORCH, PYCUDA = _PyTorch(), _PyCuda()
 _KNOWN = (
-    ("torch", "Tensor", _PyTorch()),
+    ("torch", "Tensor", PYTORCH),
     ("cupy", "ndarray", _CuPy()),
     ("pycuda.gpuarray", "GPUArray", PYCUDA),
 )

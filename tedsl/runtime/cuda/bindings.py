@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import ctypes
 import functools
@@ -13,13 +14,22 @@ import numpy as np
 
 from tedsl.codegen.cuda.program import SizedLaunch
 from tedsl.errors import TargetError, install_line
-from tedsl.runtime.cuda.launcher import LAUNCHERS, DriverError, Launcher, driver_error, stream_handle
+from tedsl.runtime.cuda.launcher import (
+    LAUNCHERS,
+    DriverError,
+    Launcher,
+    Step,
+    Words,
+    driver_error,
+    stream_handle,
+)
 
 LEGACY_STREAM = 1
 """The default stream. 0 will not do: a setting of cuda-bindings makes that the thread's own."""
 _NON_BLOCKING = 0x1  # CU_STREAM_NON_BLOCKING
 _MAPPED = 0x2  # CU_MEMHOSTALLOC_DEVICEMAP
 _MEMORY_POOLS_SUPPORTED = 115
+_ALREADY_ACTIVE = contextlib.nullcontext()
 
 
 @functools.cache
@@ -79,6 +89,22 @@ class _Owner:
         weakref.finalize(self, release, handle).atexit = False
 
 
+class _Launch:
+    """The arguments of ``cuLaunchKernel``, which copies the values at ``addresses`` before it returns."""
+
+    def __init__(
+        self, driver: Any, function: Any, launch: SizedLaunch, words: Words, addresses: Words
+    ) -> None:
+        self._driver, self._kernel, self._kept = driver, launch.kernel, (function, words, addresses)
+        self._head = (function[0], *launch.grid, *launch.block, launch.shared_bytes)
+        self._parameters = addresses.buffer_info()[0]
+
+    def enqueue(self, stream: int) -> None:
+        (status,) = self._driver.cuLaunchKernel(*self._head, stream, self._parameters, 0)
+        if status:
+            raise _refusal(self._driver, f"to launch {self._kernel!r}", status)
+
+
 class BindingsLauncher(Launcher):
     def __init__(self, device: int) -> None:
         self._driver = driver = load_driver()
@@ -90,7 +116,7 @@ class BindingsLauncher(Launcher):
 
     def activate(self) -> contextlib.AbstractContextManager[Any]:
         if int(call(self._driver.cuCtxGetCurrent)) == self.context_handle:
-            return contextlib.nullcontext()
+            return _ALREADY_ACTIVE
         return self._pushed()
 
     @contextlib.contextmanager
@@ -140,16 +166,12 @@ class BindingsLauncher(Launcher):
             self._driver.cuFuncSetAttribute, function[0], self._driver.CUfunction_attribute(attribute), value
         )
 
-    def launch(self, function: Any, launch: SizedLaunch, slots: Sequence[int], stream: int) -> None:
-        # One array holds the values, and then the list of their addresses that the driver wants.
-        count = len(slots)
-        packed = (ctypes.c_int64 * (2 * count))()
-        first = ctypes.addressof(packed)
-        packed[:] = [*slots, *range(first, first + 8 * count, 8)]
-        shape = (*launch.grid, *launch.block, launch.shared_bytes)
-        (status,) = self._driver.cuLaunchKernel(function[0], *shape, stream, count and first + 8 * count, 0)
-        if status:
-            raise _refusal(self._driver, f"to launch {launch.kernel!r}", status)
+    def prepare_launch(
+        self, function: Any, launch: SizedLaunch, words: Words, indices: Sequence[int]
+    ) -> Step:
+        first = words.buffer_info()[0]
+        addresses = array.array("Q", [first + 8 * index for index in indices])
+        return _Launch(self._driver, function, launch, words, addresses).enqueue
 
     @contextlib.contextmanager
     def scratch(self, size: int, stream: int) -> Iterator[int]:

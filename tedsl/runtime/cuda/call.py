@@ -118,8 +118,8 @@ def call_with_host_arrays(
 
 def call_with_device_arrays(
     signature: Signature, program: LoadedProgram, placement: Placement, values: list[Any]
-) -> Any:
-    """Put the call on its stream and return the outputs, without waiting."""
+) -> tuple[Any, Binding]:
+    """Put the call on its stream, without waiting. Return the outputs, and the sizes that were found."""
     launcher, stream, libraries = placement
     handle = stream_handle(stream or 0)
     views = [_view(signature, position, value, libraries, handle) for position, value in enumerate(values)]
@@ -162,7 +162,8 @@ def call_with_device_arrays(
             values[position] = library.finish(like, values[position])
         else:
             note_written(values[position])
-    return values[outputs[0]] if len(outputs) == 1 else tuple(values[position] for position in outputs)
+    results = tuple(values[position] for position in outputs)
+    return results[0] if len(results) == 1 else results, binding
 
 
 def _enqueue(

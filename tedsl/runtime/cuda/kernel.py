@@ -22,6 +22,7 @@ from tedsl.runtime.cuda.launcher import (
     synchronize,
 )
 from tedsl.runtime.cuda.loaded import LoadedProgram
+from tedsl.runtime.cuda.prepared import CallCache, PreparedCall, can_prepare
 from tedsl.runtime.cuda.store import CUBIN, PTX, cached_cubin, unpack
 from tedsl.runtime.kernel import Kernel
 from tedsl.runtime.staging import run_on_host
@@ -40,6 +41,7 @@ class CudaKernel(Kernel):
         super().__init__(artifact)
         self.program = unpack(artifact)
         self._loaded: dict[Launcher, LoadedProgram] = {}
+        self._prepared: CallCache[PreparedCall] = CallCache()
 
     @property
     def resources(self) -> dict[str, Resources]:
@@ -54,7 +56,15 @@ class CudaKernel(Kernel):
         """Wait for the GPU, and raise the ``BoundsError`` of any earlier call that met a bad index."""
         synchronize()
 
+    def prepared_for(self, args: Sequence[Any]) -> PreparedCall | None:
+        """Return the quick way to repeat a call that has been made, if it has one."""
+        return self._prepared.get(CallCache.key(args))
+
     def _call(self, *args: Any) -> Any:
+        key = CallCache.key(args)
+        prepared = self._prepared.get(key)
+        if prepared is not None and (result := prepared(args)) is not None:
+            return result
         if self.target.emulate:
             return self._emulate(args)[0]
         signature = self.signature
@@ -68,12 +78,15 @@ class CudaKernel(Kernel):
             if launcher not in self._loaded:
                 launcher.unload_retired()
             program = self._loaded.get(launcher) or self._load(launcher)
-            if program.error_slot and program.error_slot.words[0]:
+            if program.has_report():
                 launcher.raise_reported()
-            if placement.libraries:
-                return call.call_with_device_arrays(signature, program, placement, values)
-            run = functools.partial(call.call_with_host_arrays, signature, program, placement)
-            return run_on_host(signature, args, run)
+            if not placement.libraries:
+                run = functools.partial(call.call_with_host_arrays, signature, program, placement)
+                return run_on_host(signature, args, run)
+            result, binding = call.call_with_device_arrays(signature, program, placement, values)
+        if key is not None and prepared is None and can_prepare(signature, placement.libraries, values):
+            self._prepared.add(key, PreparedCall(signature, program, binding, args))
+        return result
 
     def _capture(self, placement: call.Placement, values: list[Any]) -> Any:
         """Add the call to a graph. Any wait, or query of an event, would spoil that."""
@@ -82,7 +95,7 @@ class CudaKernel(Kernel):
         with streams.relaxed_capture():
             program = self._loaded.get(launcher) or self._load(launcher)
             launcher.captured.add(program)
-            return call.call_with_device_arrays(self.signature, program, placement, values)
+            return call.call_with_device_arrays(self.signature, program, placement, values)[0]
 
     def _load(self, launcher: Launcher) -> LoadedProgram:
         program = LoadedProgram(self.program, self._artifact.files.get(CUBIN), self.target.arch, launcher)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextvars
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,6 +22,11 @@ from tedsl.runtime.arguments import index_error
 STATIC_SHARED_BYTES, MAX_DYNAMIC_SHARED_BYTES, NON_PORTABLE_CLUSTER_SIZE = 1, 8, 14
 CAPABILITY_MAJOR, CAPABILITY_MINOR, MAX_SHARED_BYTES_OPT_IN = 75, 76, 97
 PORTABLE_CLUSTER_SIZE = 8
+
+Words: TypeAlias = "array.array[int]"
+"""A table of 8-byte arguments. It must keep its length, since the driver is given addresses in it."""
+Step: TypeAlias = Callable[[Any], None]
+"""Puts some work on the stream that it is given."""
 
 _ADVICE = {
     "out of memory": "Free some GPU memory, or use a smaller batch.",
@@ -107,6 +113,9 @@ class Launcher(ABC):
         if functions:
             self.wait_for_device()
 
+    def launch(self, function: Any, launch: SizedLaunch, slots: Sequence[int], stream: Any) -> None:
+        self.prepare_launch(function, launch, array.array("q", slots), range(len(slots)))(stream)
+
     def hold(self, objects: Any, stream: Any) -> None:
         """Keep ``objects`` alive until the work that is now on ``stream`` is done."""
         self._held.append((self.record(stream), objects))
@@ -145,7 +154,10 @@ class Launcher(ABC):
     def set_function_attribute(self, function: Any, attribute: int, value: int) -> None: ...
 
     @abstractmethod
-    def launch(self, function: Any, launch: SizedLaunch, slots: Sequence[int], stream: Any) -> None: ...
+    def prepare_launch(
+        self, function: Any, launch: SizedLaunch, words: Words, indices: Sequence[int]
+    ) -> Step:
+        """Return a step that launches with whatever ``words`` then holds at ``indices``."""
 
     @abstractmethod
     def scratch(self, size: int, stream: Any) -> AbstractContextManager[int]:

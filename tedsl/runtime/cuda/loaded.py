@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import math
+import struct
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tedsl.codegen.cuda.program import (
+    Argument,
     DeviceProgram,
     SizedLaunch,
     launches_of,
@@ -23,12 +26,21 @@ _REMEMBERED_PLANS = 64
 _FIRST_WITH_CLUSTERS = 90
 
 
+class _PackedSteps(NamedTuple):
+    """A plan's steps, which read their arguments from one table. A call writes only the table's start."""
+
+    words: driver.Words
+    steps: list[driver.Step]
+
+
 class Plan(NamedTuple):
     """All of a call that depends only on its sizes."""
 
     launches: list[SizedLaunch]
     offsets: list[int]
     workspace_bytes: int
+    idle: list[_PackedSteps]
+    """A call takes one out while it launches, so threads that call at once never share a table."""
 
 
 class LoadedProgram:
@@ -37,7 +49,7 @@ class LoadedProgram:
     def __init__(
         self, program: DeviceProgram, cubin: bytes | None, arch: int, launcher: driver.Launcher
     ) -> None:
-        self._launcher = launcher
+        self.launcher = launcher
         launches = list(launches_of(program.steps))
         if launcher.arch < _FIRST_WITH_CLUSTERS and any(math.prod(each.cluster) > 1 for each in launches):
             raise TargetError(
@@ -64,18 +76,39 @@ class LoadedProgram:
 
         @functools.lru_cache(_REMEMBERED_PLANS)
         def plan(*sizes: int) -> Plan:
-            return Plan(sized_launches(program, sizes, limit), *workspace_layout(program, sizes))
+            return Plan(sized_launches(program, sizes, limit), *workspace_layout(program, sizes), [])
 
         self.plan = plan
         reports = any(argument.kind == "error" for launch in launches for argument in launch.arguments)
         self.error_slot = launcher.error_slot(program.signature) if reports else None
 
+        self._slot_count = len(program.signature.parameters) + len(program.signature.sizes)
+        self._write_start = struct.Struct(f"{self._slot_count + len(program.workspace)}q").pack_into
+
+    def has_report(self) -> bool:
+        """Tell whether the GPU has reported a bad index that is yet to be raised."""
+        return self.error_slot is not None and bool(self.error_slot.words[0])
+
     def enqueue(self, plan: Plan, slots: Sequence[int], workspace: int, stream: Any) -> None:
-        values = {
-            "parameter": slots,
-            "workspace": [workspace + offset for offset in plan.offsets],
-            "error": [self.error_slot.address] if self.error_slot else [],
-        }
-        for launch in plan.launches:
-            arguments = [value if kind == "size" else values[kind][value] for kind, value in launch.arguments]
-            self._launcher.launch(self._functions[launch.kernel], launch, arguments, stream)
+        try:
+            packed = plan.idle.pop()
+        except IndexError:
+            packed = self._pack(plan)
+        self._write_start(packed.words, 0, *slots, *[workspace + offset for offset in plan.offsets])
+        for step in packed.steps:
+            step(stream)
+        plan.idle.append(packed)
+
+    def _pack(self, plan: Plan) -> _PackedSteps:
+        """Lay out the slots, the workspace's addresses, and then the words that no call changes."""
+        start = [Argument("parameter", position) for position in range(self._slot_count)]
+        start += [Argument("workspace", number) for number in range(len(plan.offsets))]
+        table = dict.fromkeys([*start, *(each for launch in plan.launches for each in launch.arguments)])
+        error = self.error_slot.address if self.error_slot else 0
+        words = array.array("q", [error if kind == "error" else value for kind, value in table])
+        indices = {argument: index for index, argument in enumerate(table)}
+        return _PackedSteps(words, [self._step(launch, words, indices) for launch in plan.launches])
+
+    def _step(self, launch: SizedLaunch, words: driver.Words, indices: dict[Argument, int]) -> driver.Step:
+        own = [indices[argument] for argument in launch.arguments]
+        return self.launcher.prepare_launch(self._functions[launch.kernel], launch, words, own)

@@ -14,7 +14,7 @@ import numpy as np
 from tedsl.codegen.cuda.program import SizedLaunch
 from tedsl.errors import TargetError, install_line
 from tedsl.runtime.cuda import bindings
-from tedsl.runtime.cuda.launcher import LAUNCHERS, Launcher, driver_error, stream_handle
+from tedsl.runtime.cuda.launcher import LAUNCHERS, Launcher, Step, Words, driver_error, stream_handle
 
 _MAX_IDLE_SCRATCH = 8
 
@@ -139,10 +139,15 @@ class PyCudaLauncher(Launcher):
     def set_function_attribute(self, function: Any, attribute: int, value: int) -> None:
         function.set_attribute(self._pycuda.function_attribute(attribute), value)
 
-    def launch(self, function: Any, launch: SizedLaunch, slots: Sequence[int], stream: Any) -> None:
-        # The public ways to call a function all end here, but also use calls that CUDA has deprecated.
-        packed = struct.pack(f"{len(slots)}q", *slots)
-        function._launch_kernel(launch.grid, launch.block, packed, launch.shared_bytes, stream)
+    def prepare_launch(
+        self, function: Any, launch: SizedLaunch, words: Words, indices: Sequence[int]
+    ) -> Step:
+        def enqueue(stream: Any) -> None:
+            # The public ways to call a function all end here, but also use calls that CUDA has deprecated.
+            packed = struct.pack(f"{len(indices)}q", *(words[index] for index in indices))
+            function._launch_kernel(launch.grid, launch.block, packed, launch.shared_bytes, stream)
+
+        return enqueue
 
     @contextlib.contextmanager
     def scratch(self, size: int, stream: Any) -> Iterator[int]:

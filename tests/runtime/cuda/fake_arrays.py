@@ -61,6 +61,10 @@ def install_cupy(monkeypatch, stream):
     class Array(Interface):
         device = Device()
 
+        def __init__(self, array):
+            super().__init__(array)
+            self.dtype, self.shape, self.flags = array.dtype, array.shape, array.flags
+
         @property
         def data(self):
             return SimpleNamespace(ptr=self.array.ctypes.data)
@@ -87,8 +91,8 @@ def install_torch(monkeypatch, stream):
         def new_empty(self, shape, dtype):
             return tensor(np.empty(shape, str(dtype).removeprefix("torch.")))
 
-    def tensor(array):
-        return torch.from_numpy(on_device(array)).as_subclass(OnGpu)
+    def tensor(array, offset=0):
+        return torch.from_numpy(on_device(array, offset=offset)).as_subclass(OnGpu)
 
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=stream))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: stream, raising=False)
     return tensor

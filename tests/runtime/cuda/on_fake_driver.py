@@ -6,6 +6,7 @@ import gc
 import importlib.util
 import pickle
 import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,7 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tedsl as te
 from tedsl.codegen.cuda.program import Launch
 from tedsl.errors import BoundsError, DTypeError, ShapeError, TargetError
-from tedsl.runtime.cuda import synchronize, use_stream
+from tedsl.runtime.cuda import call, synchronize, use_stream
 from tedsl.runtime.cuda.kernel import CudaKernel, describe, device_arch
 from tedsl.runtime.cuda.launcher import LAUNCHERS
 from tedsl.runtime.cuda.store import package
@@ -418,6 +419,157 @@ def test_torch_tensors_stay_on_their_stream_and_in_their_allocator(monkeypatch):
     assert donated._version == 1
     with pytest.raises(TargetError, match="make that stream current in PyTorch"), use_stream(0):
         kernel(logits, labels, 2.0)
+
+
+@pytest.fixture
+def stream():
+    return DRIVER.new_stream()
+
+
+@pytest.fixture(params=["torch", "cupy"])
+def array(request, monkeypatch, stream):
+    """Copies a NumPy array to the device, as one of a library that has a current stream."""
+    if request.param == "torch":
+        return install_torch(monkeypatch, stream)
+    kind = install_cupy(monkeypatch, stream)
+    return lambda values, offset=0: kind(on_device(values, offset=offset))
+
+
+@pytest.fixture
+def tensor(monkeypatch, stream, tmp_path):
+    monkeypatch.setenv("TEDSL_CACHE_DIR", str(tmp_path))  # The fake knows only what this process compiled.
+    return install_torch(monkeypatch, stream)
+
+
+def values_of(array):
+    return array.array if isinstance(array, Interface) else array.detach().numpy()
+
+
+def test_a_repeated_call_is_not_checked_again_and_has_its_own_arguments(array, stream, monkeypatch):
+    kernel = new_copy(build(LOSS))
+    cases = [(LOGITS * k, np.roll(LABELS, k), 0.5 * k) for k in (1, 2, 3)]
+    inputs = [(array(logits), array(labels), scale) for logits, labels, scale in cases]
+    outputs = [(array(LOGITS[0, 0, ...]), array(LOGITS)) for _ in cases]
+    allocated = [kernel(*inputs[0])]
+    kernel(*inputs[0], *outputs[0])
+    monkeypatch.setattr(call, "place", None)
+    for each, given_outputs in zip(inputs[1:], outputs[1:], strict=True):
+        allocated.append(kernel(*each))
+        assert kernel(*each, *given_outputs)[1] is given_outputs[1]
+    DRIVER.drain(stream)
+    for results, case in zip(allocated + outputs, cases * 2, strict=True):
+        check_loss(results, *case, read=values_of)
+
+
+def test_a_repeated_call_notices_every_change(array, stream):
+    kernel, logits, labels = new_copy(build(LOSS)), array(LOGITS), array(LABELS)
+    loss, gradient = kernel(logits, labels, 2.0)
+    kernel(logits, labels, 2.0, loss, gradient)
+    shifted, other = array(LOGITS, offset=4), loss_inputs(3, 9)
+    moved, resized = kernel(shifted, labels, 2.0), kernel(*(kept := [*map(array, other)]), 2.0)
+    whole = [kernel(logits, labels, scale) for scale in (3, 4, 3)]
+    DRIVER.drain(stream)
+    check_loss(moved, read=values_of)
+    check_loss(resized, *map(values_of, kept), read=values_of)
+    for results, scale in zip(whole, (3, 4, 3), strict=True):
+        check_loss(results, scale=scale, read=values_of)
+    assert all(launch.slots[0] % 16 == 0 for launch in DRIVER.launches if launch.kernel == "rows")
+    with pytest.raises(ShapeError, match="overlaps argument 'logits'"):
+        kernel(logits, labels, 2.0, loss, logits)
+    with pytest.raises(DTypeError, match="must be float32"):
+        kernel(array(LOGITS.astype(np.float64)), labels, 2.0)
+    with pytest.raises(TargetError, match="make that stream current"), use_stream(0):
+        kernel(logits, labels, 2.0)
+    kernel(logits, array(LABELS + 70), 2.0)
+    DRIVER.drain(stream)
+    with pytest.raises(BoundsError, match="An earlier call"):
+        kernel(logits, labels, 2.0)
+
+
+def test_a_repeated_call_follows_pytorchs_stream_strides_and_storage(tensor, monkeypatch):
+    kernel, square = new_copy(build(SCAN)), LOGITS[:4, :4].copy()
+    kernel(x := tensor(square))
+    monkeypatch.setattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", lambda device: 0)
+    DRIVER.launches.clear()
+    results = kernel(x), kernel(x.T)
+    assert {launch.stream for launch in DRIVER.launches} == {1}
+    synchronize()
+    assert_allclose([*map(values_of, results)], [square.cumsum(0), square.T.cumsum(0)], rtol=1e-6)
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(DTypeError, match="no memory"):
+        kernel(freed)
+
+
+def test_a_tensor_that_stands_for_a_number_is_read_at_each_call(tensor):
+    kernel, logits, labels = new_copy(build(LOSS)), tensor(LOGITS), tensor(LABELS)
+    for scale in 2.0, 3.0:
+        results = kernel(logits, labels, tensor(np.array(scale)))
+        synchronize()
+        check_loss(results, scale=scale, read=values_of)
+
+
+def test_a_repeated_call_donates_and_counts_its_writes(tensor):
+    kernel, labels = new_copy(build(DONATING_LOSS)), tensor(LABELS)
+    for _ in range(2):
+        in_place = kernel(logits := tensor(LOGITS), labels, 2.0)
+        elsewhere = kernel(kept := tensor(LOGITS), labels, 2.0, None, tensor(0 * LOGITS))
+        synchronize()
+        assert in_place[1] is logits
+        assert (logits._version, elsewhere[1]._version, kept._version) == (1, 1, 0)
+        check_loss(in_place, read=values_of)
+        check_loss(elsewhere, read=values_of)
+
+
+def test_a_repeated_call_that_is_captured_keeps_its_code_loaded(tensor, stream):
+    kernel, x = new_copy(build(SCAN)), tensor(LOGITS)
+    kernel(x)
+    with DRIVER.capture(stream) as graph:
+        y = kernel(x)
+    del kernel
+    gc.collect()
+    synchronize()
+    for work in graph:
+        work()
+    assert_allclose(values_of(y), LOGITS.cumsum(axis=0), rtol=1e-6)
+
+
+def test_threads_that_repeat_a_call_do_not_share_its_arguments(tensor):
+    kernel, inputs = build(SCAN), [tensor(LOGITS[:, :8] + k) for k in range(24)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(kernel, inputs))
+    finally:
+        sys.setswitchinterval(interval)
+    synchronize()
+    for x, y in zip(inputs, results, strict=True):
+        assert_allclose(values_of(y), values_of(x).cumsum(axis=0), rtol=1e-6)
+
+
+def test_a_repeated_jitted_call_tells_its_options_apart_and_checks_their_limits(tensor, monkeypatch):
+    def function(x, times=1, *, delta=1.0, sign=1.0):
+        return {"loss": te.nn.huber_loss(x * times, 0 * x, "sum", delta), "sign": "-" if sign < 0 else "+"}
+
+    step, x = te.jit(function, static_argnames="sign"), tensor(np.full(8, 4, np.float32))
+    cases = [
+        ({"times": 1}, 28, "+"),
+        ({"times": 2}, 60, "+"),
+        ({"delta": 2.0}, 48, "+"),
+        ({"delta": 3.0}, 60, "+"),
+        ({"sign": 3.0}, 28, "+"),
+        ({"sign": -1.0}, 28, "-"),
+    ]
+    for _ in range(2):
+        for options, loss, sign in cases:
+            result = step(x, **options)
+            synchronize()
+            assert (result["loss"].item(), result["sign"]) == (loss, sign)
+        monkeypatch.setattr(step._convention, "sort", None)
+    for _ in range(2):
+        with pytest.raises(ShapeError, match="delta must be"):
+            step(x, delta=-1.0)
 
 
 def test_cupy_arrays_stay_on_their_stream(monkeypatch):
