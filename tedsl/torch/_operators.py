@@ -21,8 +21,10 @@ from tedsl.torch._errors import TRANSLATIONS, translated
 from tedsl.torch._formulas import FUNCTIONS, formula_of, parameter_names
 from tedsl.torch._templates import template_of
 
-_STATIC: dict[str, tuple[frozenset[str], frozenset[int]]] = {}
+_STATIC: dict[str, frozenset[str | int]] = {}
 """For each of the users' functions, the names and the positions of the arguments that are constants."""
+_LIBRARY_FLOATS: tuple[Callable[[float], bool], frozenset[str | int]] = float.is_integer, frozenset()
+"""In the library's losses, whole numbers such as 0 and 2 are constants: they select cheaper formulas."""
 
 
 def op(fn: Callable[..., Any] | None = None, *, static_argnames: str | Iterable[str] = ()) -> Any:
@@ -42,7 +44,7 @@ def op(fn: Callable[..., Any] | None = None, *, static_argnames: str | Iterable[
     numbered = itertools.chain([stem], (f"{stem}#{number}" for number in itertools.count(2)))
     name = next(each for each in numbered if each not in FUNCTIONS)
     names = parameter_names(fn, len(inspect.signature(fn).parameters))
-    FUNCTIONS[name], _STATIC[name] = fn, (static, frozenset(k for k, n in enumerate(names) if n in static))
+    FUNCTIONS[name], _STATIC[name] = fn, static | {k for k, n in enumerate(names) if n in static}
 
     @functools.wraps(fn, updated=())
     def operator(*args: Any, **keywords: Any) -> Any:
@@ -56,12 +58,15 @@ def call(name: str, args: Sequence[Any], keywords: Mapping[str, Any], overwrites
     """Call a registered function. Dynamo leaves this to the tracers after it, which see the operator."""
     inputs: list[Any] = []
     try:
+        usual, static = (_never, _STATIC[name]) if name in _STATIC else _LIBRARY_FLOATS
         templates = [
-            template_of(value, inputs, _constant_floats(name, key))
+            template_of(value, inputs, _always if key in static else usual)
             for key, value in (*enumerate(args), *keywords.items())
         ]
-        first = next((each for each in inputs if type(each) is not float), None)
-        if first is None:
+        for first in inputs:
+            if type(first) is not float:
+                break
+        else:
             return _without_tensors(name, args, keywords)
         positional = "sequence", "tuple", *templates[: len(args)]
         named = "dict", tuple(keywords), *templates[len(args) :]
@@ -69,7 +74,7 @@ def call(name: str, args: Sequence[Any], keywords: Mapping[str, Any], overwrites
         layout = layout_of(formula, inputs)
     except tuple(TRANSLATIONS) as error:
         raise translated(error) from None
-    return unflatten(layout.structure, list(apply(formula, inputs, layout, overwrites)))
+    return unflatten(layout.structure, apply(formula, inputs, layout, overwrites))
 
 
 def is_autocast(tensor: torch.Tensor) -> bool:
@@ -78,13 +83,6 @@ def is_autocast(tensor: torch.Tensor) -> bool:
         and not tensor.is_meta
         and torch.is_autocast_enabled(tensor.device.type)
     )
-
-
-def _constant_floats(name: str, key: Any) -> Callable[[float], bool]:
-    """In the library's losses, whole numbers such as 0 and 2 are constants: they select cheaper formulas."""
-    if name not in _STATIC:
-        return float.is_integer
-    return _always if key in _STATIC[name][isinstance(key, int)] else _never
 
 
 def _always(value: float) -> bool:

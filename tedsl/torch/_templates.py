@@ -20,24 +20,29 @@ Template = tuple[Any, ...]
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TENSOR, _SCALAR = ("tensor",), ("scalar",)
+_LITERALS = {kind: kind.__name__ for kind in (type(None), bool, int, str)}
 _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 def template_of(value: Any, inputs: list[Any], is_constant: Callable[[float], bool]) -> Template:
     """Append the tensors and the run-time floats in ``value`` to ``inputs``, and describe the rest."""
-    if isinstance(value, torch.Tensor):
-        order = _memory_order(value)
-        inputs.append(value.permute(order) if order else value)
-        return ("tensor", *map(order.index, range(len(order)))) if order else _TENSOR
     kind = type(value)
-    if kind in _SYMBOLIC or isinstance(value, np.number | np.bool_):
-        value = _SYMBOLIC[kind](value) if kind in _SYMBOLIC else value.item()
-        kind = type(value)
+    if kind in _LITERALS:
+        return "constant", _LITERALS[kind], value
     if kind is float:
         if is_constant(value):
             return "float", value.hex()  # As keys, 0.0 equals -0.0, and NaN differs from itself.
         inputs.append(value)
         return _SCALAR
+    if isinstance(value, torch.Tensor):
+        order = _memory_order(value)
+        inputs.append(value.permute(order) if order else value)
+        return ("tensor", *map(order.index, range(len(order)))) if order else _TENSOR
+    if kind in _SYMBOLIC:
+        return template_of(_SYMBOLIC[kind](value), inputs, is_constant)
+    # The item of a long double is still NumPy's.
+    if isinstance(value, np.number | np.bool_) and not isinstance(value.item(), np.generic):
+        return template_of(value.item(), inputs, is_constant)
     if isinstance(value, dict):
         return "dict", tuple(value), *(template_of(each, inputs, is_constant) for each in value.values())
     if isinstance(value, list) or kind is tuple or (isinstance(value, tuple) and _holds_tensors(value)):
@@ -48,7 +53,7 @@ def template_of(value: Any, inputs: list[Any], is_constant: Callable[[float], bo
             f"expected tensors, numbers and hashable options, not {kind.__name__}; convert an array with "
             "torch.as_tensor"
         )
-    if value is not None and kind not in (bool, int, str) and (state := state_of(value, "option")).may_change:
+    if (state := state_of(value, "option")).may_change:
         return "constant", state.key, value
     return "constant", kind.__name__, value
 
