@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from tedsl.runtime.cuda.scale import scale_in_place
 from tedsl.torch._dispatch import evaluate, is_eager, launch, merged, run
 from tedsl.torch._formulas import Formula, Layout, formula_from, is_float
 
@@ -22,7 +24,9 @@ def apply(
     if not wanted or not _can_fuse([inputs[k] for k in wanted], layout):
         return Evaluate.apply(formula, *inputs)
     overwrites = overwrites and eager and wanted[0] == 0 and inputs[0].is_contiguous()
-    loss = Loss.apply(formula, wanted, overwrites, *inputs)
+    fused = formula.derived(("with gradients", wanted))
+    kernel = (fused.overwriting_kernel if overwrites else fused.kernel) if eager else None
+    loss = Loss.apply((formula, wanted, fused, kernel), *inputs)
     if overwrites:
         # After autograd has noted the old version, so that whatever needs the old values raises.
         torch.autograd.graph.increment_version(inputs[0])
@@ -30,7 +34,7 @@ def apply(
 
 
 def _requiring_gradients(inputs: Sequence[Any]) -> tuple[int, ...]:
-    return tuple(k for k, each in enumerate(inputs) if type(each) is not float and each.requires_grad)
+    return tuple([k for k, each in enumerate(inputs) if type(each) is not float and each.requires_grad])
 
 
 def _can_fuse(variables: Sequence[torch.Tensor], layout: Layout) -> bool:
@@ -40,7 +44,7 @@ def _can_fuse(variables: Sequence[torch.Tensor], layout: Layout) -> bool:
         and not layout.outputs[0][0]
         and is_float(layout.outputs[0])
         # A loss scale is there to lift float16 gradients clear of underflow, so it cannot come after.
-        and all(each.dtype is not torch.float16 for each in variables)
+        and torch.float16 not in [each.dtype for each in variables]
         # Checkpointing and offloading ask to keep nothing between the passes.
         and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
         and not torch._C._are_functorch_transforms_active()
@@ -50,7 +54,7 @@ def _can_fuse(variables: Sequence[torch.Tensor], layout: Layout) -> bool:
 
 def _save(context: Any, formula: Formula, inputs: Sequence[Any]) -> None:
     context.formula, context.scalars = formula, [each for each in inputs if type(each) is float]
-    context.save_for_backward(*(each for each in inputs if type(each) is not float))
+    context.save_for_backward(*[each for each in inputs if type(each) is not float])
 
 
 def _saved(context: Any) -> list[Any]:
@@ -64,11 +68,27 @@ def _pull_back(context: Any, needed: Sequence[bool], upstream: Sequence[Any]) ->
     if not heads or not wanted:
         return [None] * len(needed)
     formula = context.formula.derived(("pullback", wanted, tuple(heads)))
-    return _spread(Evaluate.apply(formula, *_saved(context), *heads.values()), wanted, len(needed))
+    inputs = [*_saved(context), *heads.values()]
+    if torch.is_grad_enabled() or not is_eager(inputs):
+        return _spread(Evaluate.apply(formula, *inputs), wanted, len(needed))
+    return _spread(launch(formula.kernel, inputs), wanted, len(needed))
 
 
 def _spread(values: Sequence[Any], positions: Sequence[int], count: int) -> list[Any]:
-    return list(map(dict(zip(positions, values, strict=True)).get, range(count)))
+    spread = [None] * count
+    for k, position in enumerate(positions):
+        spread[position] = values[k]
+    return spread
+
+
+def _scale(gradients: Sequence[torch.Tensor], upstream: torch.Tensor) -> None:
+    """Multiply in place, unless ``upstream`` is 1. Only the GPU can look at its own without a wait."""
+    if upstream.is_cuda and not upstream._is_zerotensor():  # Such a tensor has no memory to read.
+        scale_in_place(gradients, upstream)
+        torch.autograd.graph.increment_version(gradients)
+    elif upstream.is_cuda or upstream.item() != 1:
+        for each in gradients:
+            each.mul_(upstream)
 
 
 class Evaluate(torch.autograd.Function):
@@ -110,6 +130,10 @@ class Evaluate(torch.autograd.Function):
         return tuple(_spread(pushed, heads, len(context.outputs)))
 
 
+# At each call, `apply` asks for the signature, which is slow to work out.
+Evaluate.forward.__signature__ = inspect.signature(Evaluate.forward)  # type: ignore[attr-defined]
+
+
 class Loss(torch.autograd.Function):
     """A formula whose one output has no axes: the same kernel forms its gradients.
 
@@ -118,27 +142,25 @@ class Loss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        context: Any, formula: Formula, wanted: tuple[int, ...], overwrites: bool, *inputs: Any
-    ) -> Any:
-        fused = formula.derived(("with gradients", wanted))
-        loss, *gradients = launch(fused.overwriting_kernel, inputs) if overwrites else run(fused, inputs)
+    def forward(context: Any, how: tuple[Formula, tuple[int, ...], Formula, Any], *inputs: Any) -> Any:
+        """``how`` ends in the formula with its gradients, and that one's kernel if the call is eager."""
+        formula, wanted, fused, kernel = how
+        loss, *gradients = launch(kernel, inputs) if kernel else run(fused, inputs)
         context.wanted, context.gradients = wanted, [each.detach() for each in gradients]
         _save(context, formula, inputs)
         return loss
 
     @staticmethod
     def backward(context: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
-        needed = context.needs_input_grad[3:]
+        needed = context.needs_input_grad[1:]
         gradients = vars(context).pop("gradients", None)
         if gradients is None or torch.is_grad_enabled():
-            return None, None, None, *_pull_back(context, needed, [upstream])
+            return None, *_pull_back(context, needed, [upstream])
         if not is_eager([upstream, *gradients]):
             gradients = [each * upstream for each in gradients]
-        elif not upstream.is_cpu or upstream.item() != 1:  # On a GPU, to look would be to wait.
-            for each in gradients:
-                each.mul_(upstream)
-        return None, None, None, *_spread(gradients, context.wanted, len(needed))
+        else:
+            _scale(gradients, upstream)
+        return None, *_spread(gradients, context.wanted, len(needed))
 
 
 def _set_up_operator(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def no_deferred_error():
+def no_garbage_or_deferred_error():
+    gc.collect()  # An earlier test's DeviceArray must not be dropped during a capture.
     yield
     te.synchronize()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +69,7 @@ class DeviceArray:
     def __init__(self, shape: tuple[int, ...], dtype: str, launcher: Launcher, stream: Any) -> None:
         self.shape, self.dtype = shape, numpy_dtype(dtype)
         self._launcher, self._stream = launcher, launcher.lasting_stream(stream)
-        self._owner, self._address = launcher.allocate(math.prod(shape) * self.dtype.itemsize)
+        self._owner, self._address = launcher.allocate(math.prod(shape) * self.dtype.itemsize, self._stream)
 
     @property
     def stream(self) -> int:
@@ -133,7 +133,7 @@ class Library:
         handle: int | None = value.__cuda_array_interface__.get("stream")
         return handle
 
-    def layout_key(self, value: Any) -> Hashable:
+    def layout_key(self, value: Any) -> tuple[Any, ...] | None:
         """Return the class, device, dtype and shape of a contiguous array, or else ``None``.
 
         Only a library that ``orders_memory`` answers, and then ``address`` tells all the rest of ``view``.
@@ -203,7 +203,7 @@ class _PyTorch(Library):
         # torch.cuda.current_stream takes microseconds to wrap this handle in an object.
         return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(value.get_device()))
 
-    def layout_key(self, value: Any) -> Hashable:
+    def layout_key(self, value: Any) -> tuple[Any, ...] | None:
         try:
             if value.is_contiguous() and not value.is_neg():
                 return type(value), value.device, value.dtype, value.shape
@@ -240,7 +240,7 @@ class _CuPy(Library):
         with value.device:
             return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
 
-    def layout_key(self, value: Any) -> Hashable:
+    def layout_key(self, value: Any) -> tuple[Any, ...] | None:
         return (type(value), value.device.id, value.dtype, value.shape) if value.flags.c_contiguous else None
 
     def address(self, value: Any) -> int:
@@ -266,9 +266,9 @@ class _PyCuda(Library):
         return array, array.__cuda_array_interface__["data"][0]
 
 
-PYTORCH, PYCUDA = _PyTorch(), _PyCuda()
+PYCUDA = _PyCuda()
 _KNOWN = (
-    ("torch", "Tensor", PYTORCH),
+    ("torch", "Tensor", _PyTorch()),
     ("cupy", "ndarray", _CuPy()),
     ("pycuda.gpuarray", "GPUArray", PYCUDA),
 )

@@ -14,6 +14,7 @@ import numpy as np
 
 from tedsl.codegen.cuda.program import SizedLaunch
 from tedsl.errors import TargetError, install_line
+from tedsl.ir.cached import cached_property
 from tedsl.runtime.cuda.launcher import (
     LAUNCHERS,
     DriverError,
@@ -26,9 +27,12 @@ from tedsl.runtime.cuda.launcher import (
 
 LEGACY_STREAM = 1
 """The default stream. 0 will not do: a setting of cuda-bindings makes that the thread's own."""
+NO_TIMING = 0x2  # CU_EVENT_DISABLE_TIMING
 _NON_BLOCKING = 0x1  # CU_STREAM_NON_BLOCKING
 _MAPPED = 0x2  # CU_MEMHOSTALLOC_DEVICEMAP
 _MEMORY_POOLS_SUPPORTED = 115
+_POOL_SHARE = 16
+"""At a wait, the pool keeps up to this part of the GPU's memory. By default it would keep none."""
 _ALREADY_ACTIVE = contextlib.nullcontext()
 
 
@@ -127,11 +131,9 @@ class BindingsLauncher(Launcher):
         finally:
             self._driver.cuCtxPopCurrent()
 
-    def _owner(self, handle: Any, release: Any, *, in_use: bool = False) -> _Owner:
+    def _owner(self, handle: Any, release: Any) -> _Owner:
         def release_in_context(handle: Any) -> None:
             with contextlib.suppress(DriverError), self.activate():
-                if in_use:
-                    self.wait_for_device()
                 release(handle)
 
         return _Owner(handle, release_in_context)
@@ -173,25 +175,62 @@ class BindingsLauncher(Launcher):
         addresses = array.array("Q", [first + 8 * index for index in indices])
         return _Launch(self._driver, function, launch, words, addresses).enqueue
 
+    @cached_property
+    def _pool(self) -> Any:
+        """A pool of our own: the default one's settings belong to the whole process."""
+        driver = self._driver
+        properties = driver.CUmemPoolProps()
+        properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.device
+        pool = call(driver.cuMemPoolCreate, properties)
+        kept = driver.cuuint64_t(call(driver.cuDeviceTotalMem, self._device) // _POOL_SHARE)
+        call(
+            driver.cuMemPoolSetAttribute,
+            pool,
+            driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
+            kept,
+        )
+        return pool
+
     @contextlib.contextmanager
     def scratch(self, size: int, stream: int) -> Iterator[int]:
         if not self._has_pools:
-            owner, address = self.allocate(size)
+            owner, address = self.allocate(size, stream)
             try:
                 yield address
             finally:
                 self.hold(owner, stream)
             return
-        pointer = call(self._driver.cuMemAllocAsync, size, stream)
+        pointer = call(self._driver.cuMemAllocFromPoolAsync, size, self._pool, stream)
         try:
             yield int(pointer)
         finally:
             self._driver.cuMemFreeAsync(pointer, stream)
 
-    def allocate(self, size: int) -> tuple[Any, int]:
-        pointer = call(self._driver.cuMemAlloc, max(size, 1))
+    def allocate(self, size: int, stream: int | _Owner) -> tuple[Any, int]:
+        driver, size = self._driver, max(size, 1)
+        if not self._has_pools:
+            pointer = call(driver.cuMemAlloc, size)
+            return self._owner(pointer, self._wait_and_free), int(pointer)
+        pointer = call(driver.cuMemAllocFromPoolAsync, size, self._pool, self.adopt_stream(stream))
+        return self._owner(pointer, functools.partial(self._free_after_all_work, stream)), int(pointer)
+
+    def _wait_and_free(self, pointer: Any) -> None:
         # The driver says only that freeing may wait for the work that uses the memory.
-        return self._owner(pointer, self._driver.cuMemFree, in_use=True), int(pointer)
+        self.wait_for_device()
+        self._driver.cuMemFree(pointer)
+
+    def _free_after_all_work(self, stream: int | _Owner, pointer: Any) -> None:
+        """Nothing tells on which streams another library has used the memory, so ``stream`` follows all."""
+        driver, handle = self._driver, self.adopt_stream(stream)
+        event = call(driver.cuEventCreate, NO_TIMING)
+        try:
+            call(driver.cuCtxRecordEvent, self._context, event)
+            call(driver.cuStreamWaitEvent, handle, event, 0)
+            call(driver.cuMemFreeAsync, pointer, handle)
+        finally:
+            driver.cuEventDestroy(event)
 
     def allocate_mapped(self, count: int) -> tuple[np.ndarray, int]:
         host = int(call(self._driver.cuMemHostAlloc, 8 * count, _MAPPED))

@@ -24,6 +24,7 @@ from tedsl.runtime.cuda.launcher import (
 from tedsl.runtime.cuda.loaded import LoadedProgram
 from tedsl.runtime.cuda.prepared import CallCache, PreparedCall, can_prepare
 from tedsl.runtime.cuda.store import CUBIN, PTX, cached_cubin, unpack
+from tedsl.runtime.cuda.timer import DeviceTimer
 from tedsl.runtime.kernel import Kernel
 from tedsl.runtime.staging import run_on_host
 
@@ -129,18 +130,7 @@ class CudaKernel(Kernel):
                 "or count what this one moves with its traffic method"
             )
         launcher, stream, _ = call.place(self.signature, spread(self.signature, args), self.target.launcher)
-
-        def timer(calls: int) -> float:
-            with launcher.activate():
-                start = launcher.record(stream)
-                for _ in range(calls):
-                    self(*args)
-                end = launcher.record(stream)
-                launcher.wait_for(end)
-                launcher.raise_reported()
-                return launcher.seconds_between(start, end)
-
-        return timer
+        return DeviceTimer(launcher, stream, functools.partial(self, *args))
 
     def _sources(self) -> dict[str, Callable[[], str]]:
         def ptx() -> str:

@@ -20,7 +20,7 @@ from tedsl.runtime.arguments import index_error
 
 # The driver's numbers for attributes of functions and of devices.
 STATIC_SHARED_BYTES, MAX_DYNAMIC_SHARED_BYTES, NON_PORTABLE_CLUSTER_SIZE = 1, 8, 14
-CAPABILITY_MAJOR, CAPABILITY_MINOR, MAX_SHARED_BYTES_OPT_IN = 75, 76, 97
+MULTIPROCESSORS, CAPABILITY_MAJOR, CAPABILITY_MINOR, MAX_SHARED_BYTES_OPT_IN = 16, 75, 76, 97
 PORTABLE_CLUSTER_SIZE = 8
 
 Words: TypeAlias = "array.array[int]"
@@ -67,6 +67,7 @@ class Launcher(ABC):
         self.device = device
         self.arch = 10 * self.device_attribute(CAPABILITY_MAJOR) + self.device_attribute(CAPABILITY_MINOR)
         self.max_shared_bytes = self.device_attribute(MAX_SHARED_BYTES_OPT_IN)
+        self.multiprocessors = self.device_attribute(MULTIPROCESSORS)
         self.staging_kernels: dict[str, Any] = {}
         self.captured: set[Any] = set()
         """Programs that a graph may launch. Nothing tells when a graph is gone, so they stay loaded."""
@@ -164,8 +165,12 @@ class Launcher(ABC):
         """Lend device memory to the work that is put on ``stream`` meanwhile, without waiting for it."""
 
     @abstractmethod
-    def allocate(self, size: int) -> tuple[Any, int]:
-        """Return an object that owns new device memory, and its address."""
+    def allocate(self, size: int, stream: Any) -> tuple[Any, int]:
+        """Return an object that owns new device memory, and its address. ``stream`` is a lasting one.
+
+        Work that follows ``stream`` may use the memory. Once the object is dropped, the memory outlives
+        all work that is by then on any stream.
+        """
 
     @abstractmethod
     def allocate_mapped(self, count: int) -> tuple[np.ndarray, int]:

@@ -163,7 +163,7 @@ class PyCudaLauncher(Launcher):
                 self._idle_scratch.clear()
             self._idle_scratch[handle] = block
 
-    def allocate(self, size: int) -> tuple[Any, int]:
+    def allocate(self, size: int, stream: Any) -> tuple[Any, int]:
         owner = self._pycuda.mem_alloc(max(size, 1))
         return owner, int(owner)
 

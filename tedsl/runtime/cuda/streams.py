@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from tedsl.runtime.cuda.bindings import LEGACY_STREAM, call, load_driver
-
-_NO_TIMING = 0x2  # CU_EVENT_DISABLE_TIMING
+from tedsl.runtime.cuda.bindings import LEGACY_STREAM, NO_TIMING, call, load_driver
 
 
 def order(first: int, then: int) -> None:
     """Make later work on ``then`` wait, on the device, for the work that is now on ``first``."""
     driver = load_driver()
-    event = call(driver.cuEventCreate, _NO_TIMING)
+    event = call(driver.cuEventCreate, NO_TIMING)
     try:
         call(driver.cuEventRecord, event, first or LEGACY_STREAM)
         call(driver.cuStreamWaitEvent, then or LEGACY_STREAM, event, 0)

@@ -30,9 +30,9 @@ from tedsl.runtime.cuda.emulator.module import EmulatorFault, Module
 
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, NO_BINARY = 1, 2, 201, 209
 INVALID_HANDLE, NOT_READY, ILLEGAL_ADDRESS, NOT_SUPPORTED = 400, 600, 700, 801
-CAPTURE_UNSUPPORTED, RELAXED = 900, 2
+CAPTURE_UNSUPPORTED, RELAXED, RELEASE_THRESHOLD = 900, 2, 4
 # During a capture the first calls are never allowed, and the second only in the relaxed mode.
-WAITS = {"cuCtxSynchronize", "cuMemFree"}
+WAITS = {"cuCtxSynchronize", "cuCtxRecordEvent", "cuMemFree"}
 UNSAFE = {"cuMemAlloc", "cuMemHostAlloc", "cuEventQuery", "cuEventSynchronize", "cuModuleUnload"}
 MESSAGES = {OUT_OF_MEMORY: b"out of memory", ILLEGAL_ADDRESS: b"an illegal memory access was encountered"}
 CAPACITY = 1 << 26
@@ -222,6 +222,7 @@ class Driver:
             "COMPUTE_CAPABILITY_MAJOR": arch // 10,
             "COMPUTE_CAPABILITY_MINOR": arch % 10,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self._shared_limit(arch),
+            "MULTIPROCESSOR_COUNT": 1,
             "MEMORY_POOLS_SUPPORTED": self.has_pools,
         }
         name = CUdevice_attribute(narrow(attribute)).name.removeprefix("CU_DEVICE_ATTRIBUTE_")
@@ -230,6 +231,9 @@ class Driver:
     @staticmethod
     def _shared_limit(arch):
         return 1024 * {90: 227, 80: 163}[arch]
+
+    def cuDeviceTotalMem(self, result):
+        put(result, CAPACITY)
 
     def cuDeviceComputeCapability(self, major, minor, device):
         put_int(major, self.ARCHS[narrow(device)] // 10)
@@ -278,6 +282,12 @@ class Driver:
         self.waits += 1
         self.drain_all()
 
+    def cuCtxRecordEvent(self, context, handle):
+        self._get(context)
+        self._get(handle).parts = parts = [SimpleNamespace(done=False, stream=each) for each in self.queues]
+        for part in parts:
+            self.queues[part.stream].append(functools.partial(setattr, part, "done", True))
+
     # Memory.
 
     def cuMemAlloc(self, result, size):
@@ -288,9 +298,23 @@ class Driver:
             self.cuCtxSynchronize()
         del self.memory[address]
 
-    def cuMemAllocAsync(self, result, size):
-        require(self.has_pools, NOT_SUPPORTED)
-        self.cuMemAlloc(result, size)
+    def cuMemPoolCreate(self, result, properties):
+        kind, handle_types, location, device = (ctypes.c_int * 4).from_address(properties)
+        require(self.has_pools and (kind, handle_types, location) == (1, 0, 1), NOT_SUPPORTED)
+        put(result, self._new(device=device, threshold=0))
+
+    def cuMemPoolSetAttribute(self, pool, attribute, value):
+        require(narrow(attribute) == RELEASE_THRESHOLD, NOT_SUPPORTED)
+        self._get(pool).threshold = word(value)
+
+    def cuMemAllocFromPoolAsync(self, result, size, pool, stream):
+        """Until the stream gets this far, the memory is no device's."""
+        address = self.allocate(size, device=-1).ctypes.data
+        self.memory[address].pool = self._get(pool)
+        self.enqueue(
+            stream, functools.partial(setattr, self.memory[address], "device", self._get(pool).device)
+        )
+        put(result, address)
 
     def cuMemFreeAsync(self, address, stream):
         self.enqueue(stream, lambda: self.memory.pop(address))
@@ -308,7 +332,8 @@ class Driver:
 
     def cuPointerGetAttribute(self, result, attribute, address):
         require(narrow(attribute) == 9, NOT_SUPPORTED)
-        put_int(result, self._holding(address).device)
+        allocation = self._holding(address)
+        put_int(result, getattr(allocation, "pool", allocation).device)
 
     def cuMemcpyHtoDAsync(self, to, source, size, stream):
         self._holding(to, size)
@@ -357,7 +382,8 @@ class Driver:
 
     def cuStreamWaitEvent(self, stream, handle):
         event = self._get(handle)
-        self.enqueue(stream, lambda: self.drain(event.stream, event))
+        for part in getattr(event, "parts", [event]):
+            self.enqueue(stream, functools.partial(self.drain, part.stream, part))
 
     def cuEventQuery(self, event):
         require(self._get(event).done, NOT_READY)
@@ -437,7 +463,10 @@ class Driver:
         self.enqueue(stream, run)
 
 
-compiled = functools.cache(Module)
+@functools.cache
+def compiled(source):
+    """The emulator has no clock. This one counts nanoseconds of the processor's time."""
+    return Module(f'extern "C" long clock();\n#define clock64() (1000LL * clock())\n#line 1\n{source}')
 
 
 def pycuda_imports():

@@ -7,6 +7,7 @@ import importlib.util
 import pickle
 import subprocess
 import sys
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,9 +21,12 @@ import tedsl as te
 from tedsl.codegen.cuda.program import Launch
 from tedsl.errors import BoundsError, DTypeError, ShapeError, TargetError
 from tedsl.runtime.cuda import call, synchronize, use_stream
+from tedsl.runtime.cuda.bindings import bindings_launcher
 from tedsl.runtime.cuda.kernel import CudaKernel, describe, device_arch
 from tedsl.runtime.cuda.launcher import LAUNCHERS
+from tedsl.runtime.cuda.scale import scale_in_place
 from tedsl.runtime.cuda.store import package
+from tedsl.runtime.cuda.timer import DeviceTimer
 from tedsl.runtime.dlpack import open_capsule
 from tedsl.target import parse_target
 from tests.runtime.cuda.fake_arrays import (
@@ -34,6 +38,7 @@ from tests.runtime.cuda.fake_arrays import (
     on_device,
     read,
 )
+from tests.runtime.cuda.fake_driver import CAPACITY
 from tests.runtime.cuda.programs import (
     DONATING_LOSS,
     LOSS,
@@ -247,6 +252,34 @@ def test_benchmark_times_with_events(option):
     assert DRIVER.calls["cuEventElapsedTime"] >= before + 3
 
 
+def test_the_timer_keeps_the_gate_closed_while_it_queues_and_opens_it_even_after_an_error():
+    def is_closed():
+        address, closed, _ = DRIVER.launches[-1].slots
+        return ctypes.c_int64.from_address(address).value == closed
+
+    seen = []
+    DeviceTimer(bindings_launcher(0), 1, lambda: seen.append(is_closed()))(1)
+    assert seen == [True] and not is_closed()
+    with pytest.raises(ZeroDivisionError):
+        DeviceTimer(bindings_launcher(0), 1, lambda: 1 / 0)(1)
+    assert len(DRIVER.launches) == 2 and not is_closed()
+
+
+def test_the_timer_samples_calls_that_take_longer_to_queue_than_to_run(monkeypatch):
+    launcher, calls = bindings_launcher(0), []
+    monkeypatch.setattr(launcher, "seconds_between", lambda start, end: 2e-6)
+    timer = DeviceTimer(launcher, 1, lambda: calls.append(time.sleep(0.003)))  # So a batch is one call.
+    assert timer(1000) == pytest.approx(2e-3)
+    assert len(calls) == 1
+
+
+def test_a_call_that_waits_gets_past_the_gate_which_is_then_left_out():
+    timer = build(SCAN)._timer([LOGITS[:1]])
+    for _ in range(5):
+        timer(1)
+    assert [launch.kernel for launch in DRIVER.launches] == ["gate", "step"] * 3 + ["step"] * 2
+
+
 def new_copy(kernel):
     return pickle.loads(pickle.dumps(kernel))
 
@@ -304,6 +337,7 @@ def test_dlpack_arrays_are_held_until_the_gpu_is_done_and_outputs_export_themsel
     address = tensor.data
     assert address in DRIVER.memory
     del capsule
+    synchronize()
     assert address not in DRIVER.memory
 
 
@@ -340,14 +374,24 @@ def test_an_output_is_copied_to_the_host_on_request_and_if_empty_has_no_address(
     assert open_capsule(capsule)[0].data == 0
 
 
-def test_an_output_is_not_freed_under_another_librarys_work(monkeypatch):
-    monkeypatch.setattr(DRIVER, "freeing_waits", False)
-    y, consumer, alive = build(SCAN)(*given(LOGITS)), DRIVER.new_stream(), []
-    capsule, address = y.__dlpack__(stream=consumer), y.__cuda_array_interface__["data"][0]
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_an_output_is_freed_after_another_librarys_work_without_a_wait(own_stream):
+    (x,), consumer, alive = given(LOGITS), DRIVER.new_stream(), []
+    y = build(SCAN)(Interface(x.array, DRIVER.new_stream()) if own_stream else x)
+    address, stream = y.__cuda_array_interface__["data"][0], y.stream
     synchronize()
     DRIVER.enqueue(consumer, lambda: alive.append(address in DRIVER.memory))
-    del y, capsule
+    waits = DRIVER.waits
+    del y
+    assert DRIVER.waits == waits and not alive
+    DRIVER.drain(stream)
     assert alive == [True] and address not in DRIVER.memory
+
+
+def test_outputs_and_workspaces_come_from_a_pool_that_keeps_a_part_of_the_memory():
+    _, gradient = build(LOSS)(*given(LOGITS, LABELS), 2.0)
+    addresses = gradient.__cuda_array_interface__["data"][0], DRIVER.launches[0].slots[3]
+    assert [DRIVER.memory[address].pool.threshold for address in addresses] == [CAPACITY // 16] * 2
 
 
 def test_managed_memory_goes_to_the_gpu_of_the_other_arrays():
@@ -392,13 +436,18 @@ def test_a_captured_call_neither_waits_nor_asks_and_its_graph_outlives_the_kerne
         check_loss(results, values, read=lambda result: result.numpy())
 
 
-def test_a_gpu_without_memory_pools_still_gets_a_workspace(monkeypatch):
+def test_a_gpu_without_memory_pools_still_gets_a_workspace_and_frees_after_all_work(monkeypatch):
+    monkeypatch.setattr(DRIVER, "freeing_waits", False)
     monkeypatch.setattr(DRIVER, "has_pools", False)
     monkeypatch.setitem(LAUNCHERS, ("cuda-bindings", 0), None)
     del LAUNCHERS["cuda-bindings", 0]
     results = build(LOSS)(*given(LOGITS, LABELS), 2.0)
     synchronize()
     check_loss(results)
+    address, alive = results[1].__cuda_array_interface__["data"][0], []
+    DRIVER.enqueue(DRIVER.new_stream(), lambda: alive.append(address in DRIVER.memory))
+    del results
+    assert alive == [True] and address not in DRIVER.memory
 
 
 def test_torch_tensors_stay_on_their_stream_and_in_their_allocator(monkeypatch):
@@ -407,9 +456,9 @@ def test_torch_tensors_stay_on_their_stream_and_in_their_allocator(monkeypatch):
     kernel, logits, labels = build(LOSS), tensor(LOGITS.T.copy()).T, tensor(LABELS)
     kernel(logits, labels, 1.0)
     gc.collect()
-    before = DRIVER.waits, DRIVER.calls["cuMemAlloc"], DRIVER.calls["cuMemAllocAsync"]
+    before = DRIVER.waits, DRIVER.calls["cuMemAlloc"], DRIVER.calls["cuMemAllocFromPoolAsync"]
     results = kernel(logits, labels, 2.0)
-    assert (DRIVER.waits, DRIVER.calls["cuMemAlloc"], DRIVER.calls["cuMemAllocAsync"]) == before
+    assert (DRIVER.waits, DRIVER.calls["cuMemAlloc"], DRIVER.calls["cuMemAllocFromPoolAsync"]) == before
     DRIVER.drain(stream)
     check_loss(results, read=lambda result: result.numpy())
     assert {launch.stream for launch in DRIVER.launches} == {stream}
@@ -570,6 +619,63 @@ def test_a_repeated_jitted_call_tells_its_options_apart_and_checks_their_limits(
     for _ in range(2):
         with pytest.raises(ShapeError, match="delta must be"):
             step(x, delta=-1.0)
+
+
+def typed(tensor, values, dtype, offset=0):
+    """Return a PyTorch tensor on the device that starts ``offset`` elements past an aligned address."""
+    result = tensor(np.zeros(values.numel() * dtype.itemsize or 8, np.uint8), offset * dtype.itemsize)
+    return result.view(dtype)[: values.numel()].view(values.shape).copy_(values)
+
+
+@pytest.mark.parametrize(
+    ("name", "factor_name"),
+    [
+        *((name, name) for name in ("float16", "bfloat16", "float32", "float64")),
+        ("bfloat16", "float32"),
+        ("float32", "float64"),
+        ("float64", "float16"),
+    ],
+)
+def test_scaling_rounds_as_pytorch_does_at_any_length_and_alignment(tensor, stream, name, factor_name):
+    import torch
+
+    dtype, factor = getattr(torch, name), torch.tensor(-0.3, dtype=getattr(torch, factor_name))
+    past_the_grid = 2 * 4 * 256 * 4 * 16 // dtype.itemsize + 1003
+    cases = [(0, 0), (1, 0), (1, 1), (3, 1), (8, 0), (21, 3), (past_the_grid, 1)]
+    values = [torch.randn(length).to(dtype) for length, _ in cases]
+    arrays = [typed(tensor, each, dtype, offset) for each, (_, offset) in zip(values, cases, strict=True)]
+    scale_in_place(arrays, typed(tensor, factor, factor.dtype))
+    DRIVER.drain(stream)
+    for array, each in zip(arrays, values, strict=True):
+        assert torch.equal(array, each.mul_(factor))
+
+
+def test_scaling_is_captured_and_touches_nothing_when_the_factor_is_one(tensor, stream):
+    array, factor = tensor(np.ones(100, np.float16)), tensor(np.array(1.0))
+    with DRIVER.capture(stream) as graph:
+        scale_in_place([array], factor)
+    allocation = DRIVER.memory.pop(array.data_ptr())  # Any access is now a fault.
+    graph[0]()
+    DRIVER.memory[array.data_ptr()] = allocation
+    factor.fill_(3)
+    graph[0]()
+    assert (values_of(array) == 3).all()
+
+
+def test_backward_scales_on_the_device_without_a_wait(tensor, stream, monkeypatch):
+    import torch
+
+    import tedsl.torch as T
+    from tedsl.torch import _dispatch
+
+    logits, labels = tensor(LOGITS).requires_grad_(), tensor(LABELS)
+    monkeypatch.setattr(_dispatch, "PLAIN", (type(logits),))
+    loss = T.cross_entropy(logits, labels)
+    waits = DRIVER.waits
+    (gradient,) = torch.autograd.grad(loss, logits, tensor(np.array(3, np.float32)))
+    assert DRIVER.waits == waits and DRIVER.launches[-1].kernel == "scale"
+    DRIVER.drain(stream)
+    assert_allclose(values_of(gradient), expected_loss(LOGITS, LABELS, 3.0)[1], rtol=1e-5, atol=1e-7)
 
 
 def test_cupy_arrays_stay_on_their_stream(monkeypatch):
