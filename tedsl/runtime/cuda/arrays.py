@@ -69,7 +69,7 @@ class DeviceArray:
     def __init__(self, shape: tuple[int, ...], dtype: str, launcher: Launcher, stream: Any) -> None:
         self.shape, self.dtype = shape, numpy_dtype(dtype)
         self._launcher, self._stream = launcher, launcher.lasting_stream(stream)
-        self._owner, self._address = launcher.allocate(math.prod(shape) * self.dtype.itemsize)
+        self._owner, self._address = launcher.allocate(math.prod(shape) * self.dtype.itemsize, self._stream)
 
     @property
     def stream(self) -> int:
@@ -133,6 +133,16 @@ class Library:
         handle: int | None = value.__cuda_array_interface__.get("stream")
         return handle
 
+    def layout_key(self, value: Any) -> tuple[Any, ...] | None:
+        """Return the class, device, dtype and shape of a contiguous array, or else ``None``.
+
+        Only a library that ``orders_memory`` answers, and then ``address`` tells all the rest of ``view``.
+        """
+        return None
+
+    def address(self, value: Any) -> int:
+        return self.view(value, 0).address
+
     def view(self, value: Any, stream: int) -> DeviceView:
         interface = value.__cuda_array_interface__
         if interface.get("mask") is not None:
@@ -190,7 +200,19 @@ class _PyTorch(Library):
         return int(value.get_device())
 
     def stream(self, value: Any) -> int:
-        return int(sys.modules["torch"].cuda.current_stream(value.get_device()).cuda_stream)
+        # torch.cuda.current_stream takes microseconds to wrap this handle in an object.
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(value.get_device()))
+
+    def layout_key(self, value: Any) -> tuple[Any, ...] | None:
+        try:
+            if value.is_contiguous() and not value.is_neg():
+                return type(value), value.device, value.dtype, value.shape
+        except RuntimeError:  # It is sparse or nested.
+            pass
+        return None
+
+    def address(self, value: Any) -> int:
+        return torch_address(value)
 
     def view(self, value: Any, stream: int) -> DeviceView:
         resolved = value.resolve_neg() if value.is_neg() else None
@@ -217,6 +239,12 @@ class _CuPy(Library):
     def stream(self, value: Any) -> int:
         with value.device:
             return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+
+    def layout_key(self, value: Any) -> tuple[Any, ...] | None:
+        return (type(value), value.device.id, value.dtype, value.shape) if value.flags.c_contiguous else None
+
+    def address(self, value: Any) -> int:
+        return int(value.data.ptr)
 
     def view(self, value: Any, stream: int) -> DeviceView:
         return super().view(value, stream)._replace(stream=None)

@@ -6,6 +6,8 @@ import gc
 import importlib.util
 import pickle
 import subprocess
+import sys
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,10 +20,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tedsl as te
 from tedsl.codegen.cuda.program import Launch
 from tedsl.errors import BoundsError, DTypeError, ShapeError, TargetError
-from tedsl.runtime.cuda import synchronize, use_stream
+from tedsl.runtime.cuda import call, synchronize, use_stream
+from tedsl.runtime.cuda.bindings import bindings_launcher
 from tedsl.runtime.cuda.kernel import CudaKernel, describe, device_arch
 from tedsl.runtime.cuda.launcher import LAUNCHERS
+from tedsl.runtime.cuda.scale import scale_in_place
 from tedsl.runtime.cuda.store import package
+from tedsl.runtime.cuda.timer import DeviceTimer
 from tedsl.runtime.dlpack import open_capsule
 from tedsl.target import parse_target
 from tests.runtime.cuda.fake_arrays import (
@@ -33,6 +38,7 @@ from tests.runtime.cuda.fake_arrays import (
     on_device,
     read,
 )
+from tests.runtime.cuda.fake_driver import CAPACITY
 from tests.runtime.cuda.programs import (
     DONATING_LOSS,
     LOSS,
@@ -246,6 +252,34 @@ def test_benchmark_times_with_events(option):
     assert DRIVER.calls["cuEventElapsedTime"] >= before + 3
 
 
+def test_the_timer_keeps_the_gate_closed_while_it_queues_and_opens_it_even_after_an_error():
+    def is_closed():
+        address, closed, _ = DRIVER.launches[-1].slots
+        return ctypes.c_int64.from_address(address).value == closed
+
+    seen = []
+    DeviceTimer(bindings_launcher(0), 1, lambda: seen.append(is_closed()))(1)
+    assert seen == [True] and not is_closed()
+    with pytest.raises(ZeroDivisionError):
+        DeviceTimer(bindings_launcher(0), 1, lambda: 1 / 0)(1)
+    assert len(DRIVER.launches) == 2 and not is_closed()
+
+
+def test_the_timer_samples_calls_that_take_longer_to_queue_than_to_run(monkeypatch):
+    launcher, calls = bindings_launcher(0), []
+    monkeypatch.setattr(launcher, "seconds_between", lambda start, end: 2e-6)
+    timer = DeviceTimer(launcher, 1, lambda: calls.append(time.sleep(0.003)))  # So a batch is one call.
+    assert timer(1000) == pytest.approx(2e-3)
+    assert len(calls) == 1
+
+
+def test_a_call_that_waits_gets_past_the_gate_which_is_then_left_out():
+    timer = build(SCAN)._timer([LOGITS[:1]])
+    for _ in range(5):
+        timer(1)
+    assert [launch.kernel for launch in DRIVER.launches] == ["gate", "step"] * 3 + ["step"] * 2
+
+
 def new_copy(kernel):
     return pickle.loads(pickle.dumps(kernel))
 
@@ -303,6 +337,7 @@ def test_dlpack_arrays_are_held_until_the_gpu_is_done_and_outputs_export_themsel
     address = tensor.data
     assert address in DRIVER.memory
     del capsule
+    synchronize()
     assert address not in DRIVER.memory
 
 
@@ -339,14 +374,24 @@ def test_an_output_is_copied_to_the_host_on_request_and_if_empty_has_no_address(
     assert open_capsule(capsule)[0].data == 0
 
 
-def test_an_output_is_not_freed_under_another_librarys_work(monkeypatch):
-    monkeypatch.setattr(DRIVER, "freeing_waits", False)
-    y, consumer, alive = build(SCAN)(*given(LOGITS)), DRIVER.new_stream(), []
-    capsule, address = y.__dlpack__(stream=consumer), y.__cuda_array_interface__["data"][0]
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_an_output_is_freed_after_another_librarys_work_without_a_wait(own_stream):
+    (x,), consumer, alive = given(LOGITS), DRIVER.new_stream(), []
+    y = build(SCAN)(Interface(x.array, DRIVER.new_stream()) if own_stream else x)
+    address, stream = y.__cuda_array_interface__["data"][0], y.stream
     synchronize()
     DRIVER.enqueue(consumer, lambda: alive.append(address in DRIVER.memory))
-    del y, capsule
+    waits = DRIVER.waits
+    del y
+    assert DRIVER.waits == waits and not alive
+    DRIVER.drain(stream)
     assert alive == [True] and address not in DRIVER.memory
+
+
+def test_outputs_and_workspaces_come_from_a_pool_that_keeps_a_part_of_the_memory():
+    _, gradient = build(LOSS)(*given(LOGITS, LABELS), 2.0)
+    addresses = gradient.__cuda_array_interface__["data"][0], DRIVER.launches[0].slots[3]
+    assert [DRIVER.memory[address].pool.threshold for address in addresses] == [CAPACITY // 16] * 2
 
 
 def test_managed_memory_goes_to_the_gpu_of_the_other_arrays():
@@ -391,13 +436,18 @@ def test_a_captured_call_neither_waits_nor_asks_and_its_graph_outlives_the_kerne
         check_loss(results, values, read=lambda result: result.numpy())
 
 
-def test_a_gpu_without_memory_pools_still_gets_a_workspace(monkeypatch):
+def test_a_gpu_without_memory_pools_still_gets_a_workspace_and_frees_after_all_work(monkeypatch):
+    monkeypatch.setattr(DRIVER, "freeing_waits", False)
     monkeypatch.setattr(DRIVER, "has_pools", False)
     monkeypatch.setitem(LAUNCHERS, ("cuda-bindings", 0), None)
     del LAUNCHERS["cuda-bindings", 0]
     results = build(LOSS)(*given(LOGITS, LABELS), 2.0)
     synchronize()
     check_loss(results)
+    address, alive = results[1].__cuda_array_interface__["data"][0], []
+    DRIVER.enqueue(DRIVER.new_stream(), lambda: alive.append(address in DRIVER.memory))
+    del results
+    assert alive == [True] and address not in DRIVER.memory
 
 
 def test_torch_tensors_stay_on_their_stream_and_in_their_allocator(monkeypatch):
@@ -406,9 +456,9 @@ def test_torch_tensors_stay_on_their_stream_and_in_their_allocator(monkeypatch):
     kernel, logits, labels = build(LOSS), tensor(LOGITS.T.copy()).T, tensor(LABELS)
     kernel(logits, labels, 1.0)
     gc.collect()
-    before = DRIVER.waits, DRIVER.calls["cuMemAlloc"], DRIVER.calls["cuMemAllocAsync"]
+    before = DRIVER.waits, DRIVER.calls["cuMemAlloc"], DRIVER.calls["cuMemAllocFromPoolAsync"]
     results = kernel(logits, labels, 2.0)
-    assert (DRIVER.waits, DRIVER.calls["cuMemAlloc"], DRIVER.calls["cuMemAllocAsync"]) == before
+    assert (DRIVER.waits, DRIVER.calls["cuMemAlloc"], DRIVER.calls["cuMemAllocFromPoolAsync"]) == before
     DRIVER.drain(stream)
     check_loss(results, read=lambda result: result.numpy())
     assert {launch.stream for launch in DRIVER.launches} == {stream}
@@ -418,6 +468,214 @@ def test_torch_tensors_stay_on_their_stream_and_in_their_allocator(monkeypatch):
     assert donated._version == 1
     with pytest.raises(TargetError, match="make that stream current in PyTorch"), use_stream(0):
         kernel(logits, labels, 2.0)
+
+
+@pytest.fixture
+def stream():
+    return DRIVER.new_stream()
+
+
+@pytest.fixture(params=["torch", "cupy"])
+def array(request, monkeypatch, stream):
+    """Copies a NumPy array to the device, as one of a library that has a current stream."""
+    if request.param == "torch":
+        return install_torch(monkeypatch, stream)
+    kind = install_cupy(monkeypatch, stream)
+    return lambda values, offset=0: kind(on_device(values, offset=offset))
+
+
+@pytest.fixture
+def tensor(monkeypatch, stream, tmp_path):
+    monkeypatch.setenv("TEDSL_CACHE_DIR", str(tmp_path))  # The fake knows only what this process compiled.
+    return install_torch(monkeypatch, stream)
+
+
+def values_of(array):
+    return array.array if isinstance(array, Interface) else array.detach().numpy()
+
+
+def test_a_repeated_call_is_not_checked_again_and_has_its_own_arguments(array, stream, monkeypatch):
+    kernel = new_copy(build(LOSS))
+    cases = [(LOGITS * k, np.roll(LABELS, k), 0.5 * k) for k in (1, 2, 3)]
+    inputs = [(array(logits), array(labels), scale) for logits, labels, scale in cases]
+    outputs = [(array(LOGITS[0, 0, ...]), array(LOGITS)) for _ in cases]
+    allocated = [kernel(*inputs[0])]
+    kernel(*inputs[0], *outputs[0])
+    monkeypatch.setattr(call, "place", None)
+    for each, given_outputs in zip(inputs[1:], outputs[1:], strict=True):
+        allocated.append(kernel(*each))
+        assert kernel(*each, *given_outputs)[1] is given_outputs[1]
+    DRIVER.drain(stream)
+    for results, case in zip(allocated + outputs, cases * 2, strict=True):
+        check_loss(results, *case, read=values_of)
+
+
+def test_a_repeated_call_notices_every_change(array, stream):
+    kernel, logits, labels = new_copy(build(LOSS)), array(LOGITS), array(LABELS)
+    loss, gradient = kernel(logits, labels, 2.0)
+    kernel(logits, labels, 2.0, loss, gradient)
+    shifted, other = array(LOGITS, offset=4), loss_inputs(3, 9)
+    moved, resized = kernel(shifted, labels, 2.0), kernel(*(kept := [*map(array, other)]), 2.0)
+    whole = [kernel(logits, labels, scale) for scale in (3, 4, 3)]
+    DRIVER.drain(stream)
+    check_loss(moved, read=values_of)
+    check_loss(resized, *map(values_of, kept), read=values_of)
+    for results, scale in zip(whole, (3, 4, 3), strict=True):
+        check_loss(results, scale=scale, read=values_of)
+    assert all(launch.slots[0] % 16 == 0 for launch in DRIVER.launches if launch.kernel == "rows")
+    with pytest.raises(ShapeError, match="overlaps argument 'logits'"):
+        kernel(logits, labels, 2.0, loss, logits)
+    with pytest.raises(DTypeError, match="must be float32"):
+        kernel(array(LOGITS.astype(np.float64)), labels, 2.0)
+    with pytest.raises(TargetError, match="make that stream current"), use_stream(0):
+        kernel(logits, labels, 2.0)
+    kernel(logits, array(LABELS + 70), 2.0)
+    DRIVER.drain(stream)
+    with pytest.raises(BoundsError, match="An earlier call"):
+        kernel(logits, labels, 2.0)
+
+
+def test_a_repeated_call_follows_pytorchs_stream_strides_and_storage(tensor, monkeypatch):
+    kernel, square = new_copy(build(SCAN)), LOGITS[:4, :4].copy()
+    kernel(x := tensor(square))
+    monkeypatch.setattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", lambda device: 0)
+    DRIVER.launches.clear()
+    results = kernel(x), kernel(x.T)
+    assert {launch.stream for launch in DRIVER.launches} == {1}
+    synchronize()
+    assert_allclose([*map(values_of, results)], [square.cumsum(0), square.T.cumsum(0)], rtol=1e-6)
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(DTypeError, match="no memory"):
+        kernel(freed)
+
+
+def test_a_tensor_that_stands_for_a_number_is_read_at_each_call(tensor):
+    kernel, logits, labels = new_copy(build(LOSS)), tensor(LOGITS), tensor(LABELS)
+    for scale in 2.0, 3.0:
+        results = kernel(logits, labels, tensor(np.array(scale)))
+        synchronize()
+        check_loss(results, scale=scale, read=values_of)
+
+
+def test_a_repeated_call_donates_and_counts_its_writes(tensor):
+    kernel, labels = new_copy(build(DONATING_LOSS)), tensor(LABELS)
+    for _ in range(2):
+        in_place = kernel(logits := tensor(LOGITS), labels, 2.0)
+        elsewhere = kernel(kept := tensor(LOGITS), labels, 2.0, None, tensor(0 * LOGITS))
+        synchronize()
+        assert in_place[1] is logits
+        assert (logits._version, elsewhere[1]._version, kept._version) == (1, 1, 0)
+        check_loss(in_place, read=values_of)
+        check_loss(elsewhere, read=values_of)
+
+
+def test_a_repeated_call_that_is_captured_keeps_its_code_loaded(tensor, stream):
+    kernel, x = new_copy(build(SCAN)), tensor(LOGITS)
+    kernel(x)
+    with DRIVER.capture(stream) as graph:
+        y = kernel(x)
+    del kernel
+    gc.collect()
+    synchronize()
+    for work in graph:
+        work()
+    assert_allclose(values_of(y), LOGITS.cumsum(axis=0), rtol=1e-6)
+
+
+def test_threads_that_repeat_a_call_do_not_share_its_arguments(tensor):
+    kernel, inputs = build(SCAN), [tensor(LOGITS[:, :8] + k) for k in range(24)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(kernel, inputs))
+    finally:
+        sys.setswitchinterval(interval)
+    synchronize()
+    for x, y in zip(inputs, results, strict=True):
+        assert_allclose(values_of(y), values_of(x).cumsum(axis=0), rtol=1e-6)
+
+
+def test_a_repeated_jitted_call_tells_its_options_apart_and_checks_their_limits(tensor, monkeypatch):
+    def function(x, times=1, *, delta=1.0, sign=1.0):
+        return {"loss": te.nn.huber_loss(x * times, 0 * x, "sum", delta), "sign": "-" if sign < 0 else "+"}
+
+    step, x = te.jit(function, static_argnames="sign"), tensor(np.full(8, 4, np.float32))
+    cases = [
+        ({"times": 1}, 28, "+"),
+        ({"times": 2}, 60, "+"),
+        ({"delta": 2.0}, 48, "+"),
+        ({"delta": 3.0}, 60, "+"),
+        ({"sign": 3.0}, 28, "+"),
+        ({"sign": -1.0}, 28, "-"),
+    ]
+    for _ in range(2):
+        for options, loss, sign in cases:
+            result = step(x, **options)
+            synchronize()
+            assert (result["loss"].item(), result["sign"]) == (loss, sign)
+        monkeypatch.setattr(step._convention, "sort", None)
+    for _ in range(2):
+        with pytest.raises(ShapeError, match="delta must be"):
+            step(x, delta=-1.0)
+
+
+def typed(tensor, values, dtype, offset=0):
+    """Return a PyTorch tensor on the device that starts ``offset`` elements past an aligned address."""
+    result = tensor(np.zeros(values.numel() * dtype.itemsize or 8, np.uint8), offset * dtype.itemsize)
+    return result.view(dtype)[: values.numel()].view(values.shape).copy_(values)
+
+
+@pytest.mark.parametrize(
+    ("name", "factor_name"),
+    [
+        *((name, name) for name in ("float16", "bfloat16", "float32", "float64")),
+        ("bfloat16", "float32"),
+        ("float32", "float64"),
+        ("float64", "float16"),
+    ],
+)
+def test_scaling_rounds_as_pytorch_does_at_any_length_and_alignment(tensor, stream, name, factor_name):
+    import torch
+
+    dtype, factor = getattr(torch, name), torch.tensor(-0.3, dtype=getattr(torch, factor_name))
+    past_the_grid = 2 * 4 * 256 * 4 * 16 // dtype.itemsize + 1003
+    cases = [(0, 0), (1, 0), (1, 1), (3, 1), (8, 0), (21, 3), (past_the_grid, 1)]
+    values = [torch.randn(length).to(dtype) for length, _ in cases]
+    arrays = [typed(tensor, each, dtype, offset) for each, (_, offset) in zip(values, cases, strict=True)]
+    scale_in_place(arrays, typed(tensor, factor, factor.dtype))
+    DRIVER.drain(stream)
+    for array, each in zip(arrays, values, strict=True):
+        assert torch.equal(array, each.mul_(factor))
+
+
+def test_scaling_is_captured_and_touches_nothing_when_the_factor_is_one(tensor, stream):
+    array, factor = tensor(np.ones(100, np.float16)), tensor(np.array(1.0))
+    with DRIVER.capture(stream) as graph:
+        scale_in_place([array], factor)
+    allocation = DRIVER.memory.pop(array.data_ptr())  # Any access is now a fault.
+    graph[0]()
+    DRIVER.memory[array.data_ptr()] = allocation
+    factor.fill_(3)
+    graph[0]()
+    assert (values_of(array) == 3).all()
+
+
+def test_backward_scales_on_the_device_without_a_wait(tensor, stream, monkeypatch):
+    import torch
+
+    import tedsl.torch as T
+    from tedsl.torch import _dispatch
+
+    logits, labels = tensor(LOGITS).requires_grad_(), tensor(LABELS)
+    monkeypatch.setattr(_dispatch, "PLAIN", (type(logits),))
+    loss = T.cross_entropy(logits, labels)
+    waits = DRIVER.waits
+    (gradient,) = torch.autograd.grad(loss, logits, tensor(np.array(3, np.float32)))
+    assert DRIVER.waits == waits and DRIVER.launches[-1].kernel == "scale"
+    DRIVER.drain(stream)
+    assert_allclose(values_of(gradient), expected_loss(LOGITS, LABELS, 3.0)[1], rtol=1e-5, atol=1e-7)
 
 
 def test_cupy_arrays_stay_on_their_stream(monkeypatch):
