@@ -18,8 +18,10 @@ from tedsl.codegen.cuda.passes.pad_banks import pad_banks
 from tedsl.codegen.cuda.passes.peel_edges import peel_edges
 from tedsl.codegen.cuda.passes.pipeline import pipeline_copies
 from tedsl.codegen.cuda.passes.poison import poison_results
+from tedsl.codegen.cuda.passes.prefetch_fragments import prefetch_fragments
 from tedsl.codegen.cuda.passes.single_writer import choose_writers
 from tedsl.codegen.cuda.passes.slices import slice_scratch
+from tedsl.codegen.cuda.passes.swizzle import swizzle_tiles
 from tedsl.codegen.cuda.passes.version_vectors import version_vectors
 from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
 from tedsl.ir.stmt import Function
@@ -40,11 +42,13 @@ LATE_PASSES = (
     hoist_loads,
     poison_results,
     select_matrix_instructions,
+    prefetch_fragments,
     select_async_copies,
     peel_edges,
     version_vectors,
     merge_combines,
     expand_lanes,
+    swizzle_tiles,
     hoist_tests,
     expand_combines,
     approximate_functions,

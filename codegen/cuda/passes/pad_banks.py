@@ -19,7 +19,8 @@ from tedsl.target import Target
 def pad_banks(function: Function, target: Target) -> Function:
     """Lengthen the rows of a shared tile that a warp walks down, when a column would lie in one bank.
 
-    Needs ``gather_threads``. A tile that vectors or an intrinsic move keeps their alignment.
+    Needs ``gather_threads``. A tile that is also moved in vectors keeps their alignment. One that a
+    matrix instruction reads is left to ``swizzle_tiles``.
     """
 
     def change(kernel: For) -> Body:
@@ -30,15 +31,15 @@ def pad_banks(function: Function, target: Target) -> Function:
         everything = list(statements(body))
         accesses: list[Load | Store] = [each for each in everything if isinstance(each, Store)]
         accesses += loads(value for each in everything for value in expressions(each))
-        marked = [each for each in everything if isinstance(each, For) and each.intrinsic]
-        whole_rows = buffers_used(marked)
+        swizzled = buffers_used([each for each in everything if isinstance(each, For) and each.intrinsic])
+        accesses = [each for each in accesses if each.buffer not in swizzled]
         moves = {}
         for access in accesses:
             buffer = access.buffer
             if buffer.scope == "shared" and any(lane in index.free for index in access.indices[:-1]):
                 *rows, length = buffer.shape
                 if isinstance(length, Const) and length.value % WARP == 0:
-                    in_vectors = buffer in whole_rows or any(
+                    in_vectors = any(
                         each.buffer is buffer and each.indices[-1].lanes > 1 for each in accesses
                     )
                     padding = ALIGNMENT // byte_size(buffer.dtype) if in_vectors else 1
