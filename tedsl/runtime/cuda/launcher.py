@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextvars
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,8 +20,13 @@ from tedsl.runtime.arguments import index_error
 
 # The driver's numbers for attributes of functions and of devices.
 STATIC_SHARED_BYTES, MAX_DYNAMIC_SHARED_BYTES, NON_PORTABLE_CLUSTER_SIZE = 1, 8, 14
-CAPABILITY_MAJOR, CAPABILITY_MINOR, MAX_SHARED_BYTES_OPT_IN = 75, 76, 97
+MULTIPROCESSORS, CAPABILITY_MAJOR, CAPABILITY_MINOR, MAX_SHARED_BYTES_OPT_IN = 16, 75, 76, 97
 PORTABLE_CLUSTER_SIZE = 8
+
+Words: TypeAlias = "array.array[int]"
+"""A table of 8-byte arguments. It must keep its length, since the driver is given addresses in it."""
+Step: TypeAlias = Callable[[Any], None]
+"""Puts some work on the stream that it is given."""
 
 _ADVICE = {
     "out of memory": "Free some GPU memory, or use a smaller batch.",
@@ -61,6 +67,7 @@ class Launcher(ABC):
         self.device = device
         self.arch = 10 * self.device_attribute(CAPABILITY_MAJOR) + self.device_attribute(CAPABILITY_MINOR)
         self.max_shared_bytes = self.device_attribute(MAX_SHARED_BYTES_OPT_IN)
+        self.multiprocessors = self.device_attribute(MULTIPROCESSORS)
         self.staging_kernels: dict[str, Any] = {}
         self.captured: set[Any] = set()
         """Programs that a graph may launch. Nothing tells when a graph is gone, so they stay loaded."""
@@ -107,6 +114,9 @@ class Launcher(ABC):
         if functions:
             self.wait_for_device()
 
+    def launch(self, function: Any, launch: SizedLaunch, slots: Sequence[int], stream: Any) -> None:
+        self.prepare_launch(function, launch, array.array("q", slots), range(len(slots)))(stream)
+
     def hold(self, objects: Any, stream: Any) -> None:
         """Keep ``objects`` alive until the work that is now on ``stream`` is done."""
         self._held.append((self.record(stream), objects))
@@ -145,15 +155,22 @@ class Launcher(ABC):
     def set_function_attribute(self, function: Any, attribute: int, value: int) -> None: ...
 
     @abstractmethod
-    def launch(self, function: Any, launch: SizedLaunch, slots: Sequence[int], stream: Any) -> None: ...
+    def prepare_launch(
+        self, function: Any, launch: SizedLaunch, words: Words, indices: Sequence[int]
+    ) -> Step:
+        """Return a step that launches with whatever ``words`` then holds at ``indices``."""
 
     @abstractmethod
     def scratch(self, size: int, stream: Any) -> AbstractContextManager[int]:
         """Lend device memory to the work that is put on ``stream`` meanwhile, without waiting for it."""
 
     @abstractmethod
-    def allocate(self, size: int) -> tuple[Any, int]:
-        """Return an object that owns new device memory, and its address."""
+    def allocate(self, size: int, stream: Any) -> tuple[Any, int]:
+        """Return an object that owns new device memory, and its address. ``stream`` is a lasting one.
+
+        Work that follows ``stream`` may use the memory. Once the object is dropped, the memory outlives
+        all work that is by then on any stream.
+        """
 
     @abstractmethod
     def allocate_mapped(self, count: int) -> tuple[np.ndarray, int]:
