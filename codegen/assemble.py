@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tedsl.codegen.bounds import facts_inside
 from tedsl.codegen.dependences import Predecessors
@@ -49,7 +50,9 @@ def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, ta
             starts_kernel = not in_kernel and not on_host and _is_kernel(unit, depth)
             if isinstance(key, Loop):
                 busy = _has_work(unit, depth) if target.kind == "llvm" else TRUE
-                inner = looped((key,), guarded(busy, build(unit, depth + 1, in_kernel or starts_kernel)))
+                interleaves = key.is_virtual and target.kind == "cuda"
+                loop = replace(key, kind=LoopKind.VIRTUAL) if interleaves else key
+                inner = looped((loop,), guarded(busy, build(unit, depth + 1, in_kernel or starts_kernel)))
             else:
                 inner = codes[key].core
             first: list[Sequence[Stmt]] = [each.before.get(level, ()) for each, level in own]

@@ -113,9 +113,7 @@ def _regions(nest: Nest, uses: Sequence[Use]) -> Iterator[tuple[Expr, Expr] | No
             raise Conflict(stage, f"{reader.stage.name!r} reads it outside that loop")
     facts = facts_inside(nest.outer)
     # Shared memory serves every thread of the block at once.
-    spread = [
-        loop for loop in nest.outer if nest.scope == "shared" and (loop.thread or "").startswith("threadIdx")
-    ]
+    spread = [loop for loop in nest.outer if nest.scope == "shared" and loop.shares_memory]
     readers = dict.fromkeys(reader for reader, _ in uses)
     sweeps = {reader: _sweep(reader, (*spread, *reader.path[depth:])) for reader in readers}
     for dimension, axis in enumerate(stage.op.axis):

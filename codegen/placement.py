@@ -39,6 +39,13 @@ class Loop:
     """The ranges of this loop and of those around it."""
     on_host: bool = False
     """Whether a whole grid of GPU blocks computes a stage inside it, so that the host must run it."""
+    is_virtual: bool = False
+    """Whether its iterations are virtual threads: independent, and served by the same shared memory."""
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether one tile in shared memory serves all its iterations."""
+        return self.is_virtual or (self.thread or "").startswith("threadIdx")
 
 
 @dataclass(eq=False)
@@ -177,7 +184,12 @@ def _nest(
         # There is one level of threads and one of lanes: the outermost loop that asks gets it.
         if kind in (LoopKind.PARALLEL, LoopKind.VECTOR) and not around.isdisjoint((kind, LoopKind.VECTOR)):
             kind = LoopKind.SERIAL
-        loops.append(Loop(Var(leaf.name), kind, stage._threads.get(leaf), origin_of(stage)))
+        is_virtual = leaf in stage._virtual and all(
+            member._leaves[len(loops)].kind == "spatial" for member in legality.sharing(stage, len(loops))
+        )
+        loops.append(
+            Loop(Var(leaf.name), kind, stage._threads.get(leaf), origin_of(stage), is_virtual=is_virtual)
+        )
     return Nest(stage, expressions, outer, tuple(loops), place, _scope(stage, outer, loops))
 
 

@@ -56,6 +56,7 @@ def unmark(stage: Stage, var: Axis) -> None:
     if stage._tensorized and stage._tensorized.axis is var:
         stage._tensorized = None
     for member in legality.sharing(stage, position):
+        member._virtual.discard(member._leaves[position])
         member._kinds.pop(member._leaves[position], None)
         if tag := member._threads.pop(member._leaves[position], None):
             # The thread that a store predicate chose may not exist once the index is bound anew.
@@ -93,7 +94,8 @@ def bind(stage: Stage, ivar: Axis, thread_ivar: Axis) -> None:
         )
     tag = thread_ivar.name
     if tag == VIRTUAL:
-        return mark(stage, ivar, LoopKind.UNROLLED, "bind")
+        mark(stage, ivar, LoopKind.UNROLLED, "bind")
+        return stage._virtual.add(ivar)
     for axis, other in stage._threads.items():
         if other == tag:
             stage._refuse(

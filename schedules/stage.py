@@ -63,6 +63,8 @@ class Stage:
         self._relations: list[Relation] = []
         self._kinds: dict[Axis, LoopKind] = {}
         self._threads: dict[Axis, str] = {}
+        self._virtual: set[Axis] = set()
+        """The unrolled loops that are bound to "vthread"."""
         self._tensorized: Tensorized | None = None
         self._inlined = False
         self._at: Place | None = None

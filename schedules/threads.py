@@ -17,8 +17,9 @@ def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> Axis:
     """Return a GPU index to ``bind`` a loop to, as ``thread_axis("threadIdx.x")``.
 
     The tags are "blockIdx" and "threadIdx" with ".x", ".y" or ".z"; "clusterIdx.x", a block's rank
-    in its cluster; and "vthread", a loop that each thread runs itself. With ``dom=(0, extent)``,
-    ``bind`` holds the loop to that extent. The tag alone identifies the index: ``name`` is unused.
+    in its cluster; and "vthread", whose iterations each thread interleaves. With
+    ``dom=(0, extent)``, ``bind`` holds the loop to that extent. The tag alone identifies the index:
+    ``name`` is unused.
     """
     if isinstance(dom, str):
         dom, tag = None, dom

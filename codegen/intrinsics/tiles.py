@@ -51,7 +51,7 @@ def _limits_of_sum(tile: Nest, product: Nest, homes: Homes) -> Iterator[Expr]:
     ]
     # One tile serves every thread, and every iteration of the loops inside it.
     running = {loop.variable for loop in product.path[len(tile.outer) :]}
-    running |= {loop.variable for loop in tile.outer if (loop.thread or "").startswith("threadIdx")}
+    running |= {loop.variable for loop in tile.outer if loop.shares_memory}
     facts = facts_inside(product.path)
     for condition in (simplify(each, facts) for each in conditions):
         if running.isdisjoint(condition.free) and not condition.has & Has.READ:

@@ -54,6 +54,8 @@ class LoopKind(enum.Enum):
     PARALLEL = "parallel"
     VECTOR = "vectorized"
     UNROLLED = "unrolled"
+    VIRTUAL = "virtual_threads"
+    """Independent iterations, which each GPU thread unrolls and may interleave."""
     THREAD = "threads"
     KERNEL = "launch"
     """One iteration, which is one GPU launch: every thread runs the whole body."""

@@ -145,6 +145,13 @@ def test_a_product_through_shared_and_local_caches_with_virtual_threads(tiled_pr
     assert kernel.resources["c_kernel"].static_shared_bytes > 0
 
 
+def test_virtual_threads_share_the_fetch_of_a_tile(tiled_product):
+    kernel, (a, b) = tiled_product
+    traffic = kernel.traffic(a, b)
+    assert traffic["a"].reads.bytes == 3 * a.nbytes  # Once for each of the three columns of blocks.
+    assert traffic["b"].reads.bytes == 3 * b.nbytes
+
+
 @pytest.mark.parametrize("position", [0, 1], ids=["before the fetch", "after the fetch"])
 def test_the_emulator_misses_either_barrier_of_a_tiled_product(tiled_product, position):
     kernel, arrays = tiled_product
