@@ -23,12 +23,14 @@ from tedsl.codegen.cuda.passes.single_writer import choose_writers
 from tedsl.codegen.cuda.passes.slices import slice_scratch
 from tedsl.codegen.cuda.passes.swizzle import swizzle_tiles
 from tedsl.codegen.cuda.passes.version_vectors import version_vectors
+from tedsl.codegen.cuda.passes.virtual_threads import interleave_virtual_threads
 from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
 from tedsl.ir.stmt import Function
 from tedsl.target import Target
 
 EARLY_PASSES = (
     sink_allocations,
+    interleave_virtual_threads,
     forward_stores,
     choose_writers,
     pipeline_copies,
