@@ -46,7 +46,7 @@ def write_case(seed, script, cuda, device=EMULATED):
     features = {*writer.features, "cuda" if on_gpu else target}
     if numbers.random() < 0.15:
         script.run("donate = True")
-    ScheduleWriter(script, numbers).write()
+    ScheduleWriter(script, numbers).write("half product" in features)
     if numbers.random() < 0.15:
         script.run(f'replay = "{numbers.choice(("json", "python"))}"')
         features.add(f"replay from {script['replay']}")

@@ -13,6 +13,8 @@ from tests.fuzz.script import LARGEST_INPUT
 
 _EXTENTS = (1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 7, 8, 8, 9, 12, 13, 16, 17, 19, 33, 70, 131)
 _DTYPES = (*["float32"] * 14, "float64", "float64", "int32", "int32", "int64", *BITS)
+_SIDES = (8, 9, 16, 17, 24, 33, 40, 64, 70, 136)
+_DEPTHS = (2, 7, 16, 20, 32, 33, 64, 72, 131, 300, 530)
 _MOST_ELEMENTS = 6000
 _LARGEST_EXACT = 2**22
 _SMOOTH = ("te.tanh({} * 0.25)", "te.sigmoid({})", "te.exp(te.tanh({}))", "te.sqrt({0} * {0} + 1)")
@@ -41,6 +43,8 @@ class ProgramWriter:
         return self.random.random() < probability
 
     def write(self):
+        if self.script["target"].startswith("cuda") and self.chance(0.2):
+            return self.half_products()
         if self.dtype in FLOATS and not self.differentiable and self.chance(0.05):
             self.script.run("special = True")
             self.features.add("nan or infinity")
@@ -65,16 +69,77 @@ class ProgramWriter:
             self.script.run("exact = True")
         self.features |= {value.dtype for value in self.values}
 
+    def half_products(self):
+        """One or two products that are large enough for tensor cores, with what may follow them."""
+        dtype, sizes = self.random.choice(sorted(HALVES)), self.random.choice
+        self.script.run(f"special = {self.chance(0.15)}")
+        rows, columns, depth = (self.extent(sizes(each), symbolic=True) for each in (_SIDES, _SIDES, _DEPTHS))
+        batch = [self.extent(sizes((1, 2, 3)), symbolic=True)] * self.chance(0.3)
+        left = self.factor([*batch, *self.random.sample([rows, depth], 2)], dtype)
+        if self.chance(0.15):
+            result = self.product(left, left, batch, rows, rows, depth)
+        else:
+            right = self.factor([*batch[: self.chance(0.7)], *self.random.sample([columns, depth], 2)], dtype)
+            result = self.product(left, right, batch, rows, columns, depth)
+        outputs = [result.text] * self.chance(0.1)
+        if self.chance(0.3):
+            # Rounded, a product is a factor again, perhaps of a sum across the chunks of its rows.
+            axes = self.axes_over(result.shape)
+            clamped = f"te.minimum(te.maximum({result.text}[{', '.join(axes)}], -3), 3)"
+            self.define(axes, Value(f'{clamped}.astype("float32").astype("{dtype}")', dtype, 3))
+            rounded, (*kept, first, second) = self.values[-1], result.shape
+            if first != second:
+                summed, other = self.random.sample([first, second], 2)
+                last = self.extent(sizes(_SIDES), symbolic=True)
+                self.product(rounded, self.factor([summed, last], dtype), kept, other, last, summed)
+        for _ in range(self.random.choice((0, 0, 1, 1, 2))):
+            computed = [value for value in self.values if not value.text.startswith("x")]
+            self.random.choice((self.formula, self.formula, self.reduction))(computed[-1])
+        computed = [value for value in self.values if not value.text.startswith("x")]
+        self.script.run(f"outputs = [{', '.join(dict.fromkeys([*outputs, computed[-1].text]))}]")
+        self.script.run(f"exact = {all(value.exact for value in computed)}")
+        self.features |= {"half product", dtype}
+
+    def factor(self, shape, dtype):
+        """An input, or a slice of a larger one, whose other elements must not reach the result."""
+        if self.chance(0.8):
+            return self.input(shape, dtype)
+        margins = [self.random.choice((0, 1, 3, 8)) for _ in shape]
+        whole = self.input(
+            [self.extent(f"{n} + {2 * m}") for n, m in zip(shape, margins, strict=True)], dtype
+        )
+        axes = self.axes_over(shape)
+        indices = ", ".join(f"{axis} + {margin}" for axis, margin in zip(axes, margins, strict=True))
+        self.define(axes, whole._replace(text=f"{whole.text}[{indices}]"))
+        return self.values[-1]
+
+    def product(self, left, right, batch, rows, columns, depth):
+        """The batch is kept, or else summed too."""
+        sums = {extent: self.name("k") for extent in (*batch[: self.chance(0.3)], depth)}
+        for extent, name in sums.items():
+            self.script.run(f'{name} = te.reduce_axis((0, {extent}), "{name}")')
+        axes = self.axes_over([*(each for each in batch if each not in sums), rows, columns])
+        *outer, row, column = axes
+        names = {axes[axis]: axis for axis in outer} | sums
+        a, b = (
+            f"{tensor.text}[{', '.join((names | own)[extent] for extent in tensor.shape)}]"
+            for tensor, own in ((left, {rows: row}), (right, {columns: column}))
+        )
+        over = f"axis=[{', '.join(sums.values())}]" + f", where={sums[depth]} < 21" * self.chance(0.1)
+        total = Value("", left.dtype, left.bound * right.bound * self.volume(sums))
+        self.define(axes, total, body=f"te.sum({a} * {b}, {over})")
+        return self.values[-1]
+
     def name(self, prefix):
         return f"{prefix}{next(self.serial)}"
 
-    def extent(self, formula=None):
+    def extent(self, formula=None, symbolic=False):
         name = self.name("n")
         if formula is None:
-            formula = 0 if self.chance(0.02) else self.random.choice(_EXTENTS)
-            if self.chance(self.symbolic):
-                formula = f'size("{name}", {formula})'
-                self.features.add("symbolic")
+            formula, symbolic = 0 if self.chance(0.02) else self.random.choice(_EXTENTS), True
+        if symbolic and self.chance(self.symbolic):
+            formula = f'size("{name}", {formula})'
+            self.features.add("symbolic")
         self.script.run(f"{name} = {formula}")
         self.lengths[name] = self.script.number(self.script[name])
         if not self.lengths[name]:

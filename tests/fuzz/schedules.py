@@ -12,6 +12,7 @@ _WEIGHTS = {
     "bind": 0.4, "compute_at": 10, "compute_with": 6, "compute_inline": 2.5, "compute_root": 0.5,
     "cache_read": 2.5, "cache_write": 2.5, "rfactor": 4, "set_scope": 0.5, "reorder_storage": 1,
     "prefetch": 1, "stream": 0.7, "store_in": 2, "serial": 0.6, "set_store_predicate": 0.1,
+    "storage_align": 0.8, "double_buffer": 0.8, "tensorize": 0.05,
 }  # fmt: skip
 PRIMITIVES = (*_WEIGHTS, "rewrite")
 
@@ -26,11 +27,13 @@ class ScheduleWriter:
     def chance(self, probability):
         return self.random.random() < probability
 
-    def write(self):
-        if self.chance(0.45 if self.on_gpu else 0.18):
+    def write(self, has_half_product=False):
+        if self.chance(0.9 if has_half_product else 0.45 if self.on_gpu else 0.18):
             choices = self.random.choice((None, self.random.randrange(100)))
             options = f"choices={choices}, rewrites={self.chance(0.6)}, tiny_caches={self.chance(0.4)}"
             self.script.run(f"s = automatic(outputs, {options})")
+            if any(stage._tensorized for stage in self.stages()) and self.chance(0.35):
+                self.disturb()
             return
         self.script.run("s = te.create_schedule(outputs)")
         if self.chance(0.1):
@@ -42,6 +45,17 @@ class ScheduleWriter:
                 getattr(self, primitive)(self.random.choice(stages))
         if self.on_gpu:
             self.bind_everything()
+
+    def disturb(self):
+        """Edit a schedule for tensor cores. Lowering must refuse the result, or compute it rightly."""
+        self.script.run("by_hand()")
+        edits = (self.reorder, self.serial, self.tensorize, self.storage_align, self.double_buffer)
+        for _ in range(self.random.randint(1, 2)):
+            stages = [each for each in self.stages() if each._tensorized or each._scope == "shared"]
+            if stages:
+                self.random.choice((*edits, self.reorder_storage, self.compute_at))(
+                    self.random.choice(stages)
+                )
 
     def stages(self, inlined_too=False):
         return [
@@ -55,6 +69,9 @@ class ScheduleWriter:
             for position, own in enumerate(getattr(stage.op, attribute)):
                 if own is axis:
                     return f"{_stage(stage)}.op.{attribute}[{position}]"
+        if axis not in self.made:
+            position = next(k for k, leaf in enumerate(stage.leaf_iter_vars) if leaf is axis)
+            return f"{_stage(stage)}.leaf_iter_vars[{position}]"
         return self.made[axis]
 
     def loop(self, stage, kind=None):
@@ -123,7 +140,7 @@ class ScheduleWriter:
         self.call(stage, "serial", self.random.choice(list(stage._kinds) or [self.loop(stage)]))
 
     def bind(self, stage):
-        if self.on_gpu and self.chance(0.7):
+        if self.on_gpu and self.chance(0.5):
             self.bind_to(stage, self.loop(stage), self.random.choice(_THREADS))
         else:
             self.unroll(stage, "bind", 'te.thread_axis("vthread")')
@@ -134,6 +151,8 @@ class ScheduleWriter:
     def bind_everything(self):
         """Give each launch some blocks and threads, without which the verifier would refuse nearly all."""
         for stage in reversed(self.stages()):
+            if stage._guests and self.chance(0.3):
+                self.unroll(stage, "bind", 'te.thread_axis("vthread")')
             if stage._at or stage._scan:
                 if self.chance(0.3):
                     self.bind_to(stage, self.loop(stage), "threadIdx.x")
@@ -199,8 +218,9 @@ class ScheduleWriter:
 
     def cache_read(self, stage):
         if tensor := self.input_of(stage):
+            only = f", read={self.random.randrange(2)}" * self.chance(0.15)
             self.add_stage(
-                stage, f's.cache_read({tensor}, "{self.random.choice(_SCOPES)}", [{_stage(stage)}])'
+                stage, f's.cache_read({tensor}, "{self.random.choice(_SCOPES)}", [{_stage(stage)}]{only})'
             )
 
     def cache_write(self, stage):
@@ -219,12 +239,31 @@ class ScheduleWriter:
             *_, added = self.script["s"]._stages.values()
             if (axis := self.loop(reader)) is not None:
                 self.call(added, "compute_at", _stage(reader), self.text(reader, axis))
+                if added._scope == "shared" and self.chance(0.5):
+                    self.double_buffer(added)
 
     def set_scope(self, stage):
         self.call(stage, "set_scope", f'"{self.random.choice(_SCOPES)}"')
 
     def reorder_storage(self, stage):
         self.call(stage, "reorder_storage", *self.random.sample(stage.op.axis, len(stage.op.axis)))
+
+    def storage_align(self, stage):
+        factor = self.random.choice((2, 3, 8, 16, 16))
+        axis = self.random.choice(stage.op.axis[:-1] or [None])
+        self.call(stage, "storage_align", axis, str(factor), str(self.random.choice((0, 1, factor // 2))))
+
+    def double_buffer(self, stage):
+        tiles = [each for each in self.stages() if each._scope == "shared"]
+        self.call(self.random.choice(tiles or [stage]), "double_buffer", str(self.random.randint(1, 4)))
+
+    def tensorize(self, stage):
+        stage = self.random.choice([each for each in self.stages() if each._tensorized] or [stage])
+        if stage._tensorized:
+            self.call(stage, "serial", stage._tensorized.axis)
+        self.call(
+            stage, "tensorize", self.random.choice(stage.leaf_iter_vars[-6:] or [None]), '"mma.m16n8k16"'
+        )
 
     def prefetch(self, stage):
         offset = f"{self.random.randrange(4)}{', along=0' * self.chance(0.3)}"

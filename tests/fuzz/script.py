@@ -59,7 +59,7 @@ class RandomChoices(Choices):
 class Script:
     """Runs lines one at a time, so that a generator can look at what it has made so far."""
 
-    WORDS = ("size", "array", "labels", "automatic", "scatter")
+    WORDS = ("size", "array", "labels", "automatic", "by_hand", "scatter")
 
     def __init__(self, lines=()):
         self.lines, self.refused = [], []
@@ -130,6 +130,10 @@ class Script:
             rewrites=rewrites,
             donated=tuple(self.donations().values()),
         )
+
+    def by_hand(self):
+        """The template's schedule is edited from here on, so lowering may refuse it."""
+        self.from_template = False
 
     def scatter(self, name, shape, source, place, where=lambda *axes: TRUE):
         axes = spatial_axes(source.shape)
