@@ -9,6 +9,7 @@ from tedsl.codegen.bounds import facts_inside
 from tedsl.codegen.dependences import Predecessors
 from tedsl.codegen.formulas import bounds_mask, lower_values, reports
 from tedsl.codegen.homes import Homes
+from tedsl.codegen.intrinsics.library import product_code
 from tedsl.codegen.intrinsics.marking import check_tensorized, marked
 from tedsl.codegen.intrinsics.tiles import fill_whole_tile
 from tedsl.codegen.ordering import ordered_units
@@ -24,6 +25,7 @@ from tedsl.ir.simplify import simplify_all
 from tedsl.ir.stmt import Allocate, Body, For, LoopKind, Stmt, Store, guarded
 from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
+from tedsl.schedules.intrinsics import LibraryProduct
 from tedsl.schedules.stage import Stage
 from tedsl.target import Target
 
@@ -67,7 +69,8 @@ def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, ta
                 code = marked(code, unit[-1])
             if starts_kernel:
                 code = _launched(code, unit[-1])
-            body += [*allocations, *code]
+            launches = [launch for each, level in own if level == 0 for launch in each.launches]
+            body += [*allocations, *launches, *code]
         return tuple(body)
 
     return align_strides(build(everything, 0, False), everything, homes)
@@ -122,6 +125,8 @@ def _is_kernel(unit: Sequence[Nest], depth: int) -> bool:
 
 def _stage_code(nest: Nest, homes: Homes, target: Target) -> StageCode:
     op = nest.stage.op
+    if isinstance(nest.intrinsic, LibraryProduct):
+        return product_code(nest, homes)
     if isinstance(op, ComputeOp) and isinstance(nest.expressions[0], Reduce):
         return ReductionCode(nest, homes, target)
     code = StageCode()

@@ -12,7 +12,7 @@ from tedsl.ir.stmt import LoopKind, Origin, Scope
 from tedsl.ir.walk import reads
 from tedsl.lang.tensor import LoopOp
 from tedsl.schedules import legality
-from tedsl.schedules.intrinsics import Intrinsic, MatrixInstruction
+from tedsl.schedules.intrinsics import Intrinsic, LibraryProduct, MatrixInstruction
 from tedsl.schedules.stage import Place, Stage
 
 _DEEPEST = 64
@@ -133,6 +133,9 @@ def place_stages(
         )
         if grid and not nest.stage._scan and all(loop.kind is LoopKind.SERIAL for loop in nest.outer):
             for loop in nest.outer:
+                loop.on_host = True
+        if isinstance(nest.intrinsic, LibraryProduct):
+            for loop in nest.path[: nest.path.index(nest.tensorized_loop)]:
                 loop.on_host = True
         for read in reads(nest.expressions) if isinstance(nest.intrinsic, MatrixInstruction) else ():
             tile = nests.get(nest.stage._schedule[read.tensor])

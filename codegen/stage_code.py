@@ -18,6 +18,8 @@ class StageCode:
 
     def __init__(self) -> None:
         self.core: Body = ()
+        self.launches: Body = ()
+        """Whole launches that go before all the stage's loops."""
         self.before: dict[int, list[Stmt]] = collections.defaultdict(list)
         self.after: dict[int, list[Stmt]] = collections.defaultdict(list)
 

@@ -21,6 +21,10 @@ class Intrinsic:
     def runs_on(self, target: Target) -> bool:
         return target.kind == "cuda" and target.arch >= self.least_arch
 
+    @property
+    def requirement(self) -> str:
+        return f"a GPU from sm_{self.least_arch} on"
+
 
 class Fragment(NamedTuple):
     """A lane's share of a factor: ``registers`` 8 by 8 matrices, of which it holds two elements each.
@@ -56,6 +60,25 @@ class MatrixInstruction(Intrinsic):
     right: Fragment
 
 
+@dataclass(frozen=True, eq=False)
+class LibraryProduct(Intrinsic):
+    """The host has a library multiply matrices in global memory. A target names it in ``-libs``.
+
+    Its scalar body, for each batch, row and column, is::
+
+        result[batch, row, column] += left[batch, row, depth] * right[batch, depth, column]
+    """
+
+    library: str
+
+    def runs_on(self, target: Target) -> bool:
+        return self.library in target.features
+
+    @property
+    def requirement(self) -> str:
+        return f'"cuda -libs={self.library}"'
+
+
 REGISTER = Var("register")
 _IN_GROUP, _GROUP = THREAD_INDICES["threadIdx.x"], THREAD_INDICES["threadIdx.y"]
 _HALF, _PAIR, _TERM = Var("half"), Var("pair"), Var("term")
@@ -76,4 +99,6 @@ MMA = MatrixInstruction(
     right=Fragment(2, (REGISTER * 0, REGISTER * 8)),
 )
 
-INTRINSICS: dict[str, Intrinsic] = {each.name: each for each in (MMA,)}
+CUBLAS = LibraryProduct(name="cublas.gemm", least_arch=0, library="cublas")
+
+INTRINSICS: dict[str, Intrinsic] = {each.name: each for each in (MMA, CUBLAS)}

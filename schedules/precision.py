@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 from tedsl.ir.dtypes import HALVES, working_dtype
-from tedsl.ir.expr import Binary, Call, Const, Expr, Read, Select
-from tedsl.ir.walk import post_order
+from tedsl.lang.precision import is_exact
 from tedsl.lang.tensor import ComputeOp, PlaceholderOp, Tensor
 
 if TYPE_CHECKING:
@@ -32,27 +30,6 @@ def exact_halves(schedule: Schedule) -> set[Tensor]:
             if tensor.dtype not in HALVES:
                 continue
             is_input = isinstance(op, PlaceholderOp) and not stage._scan
-            if is_input or (isinstance(op, ComputeOp) and _is_exact(op.body[position], exact)):
+            if is_input or (isinstance(op, ComputeOp) and is_exact(op.body[position], exact)):
                 exact.add(tensor)
     return exact
-
-
-def _is_exact(root: Expr, exact: set[Tensor]) -> bool:
-    found: set[Expr] = set()
-    for node in post_order((root,), lambda node: node.dtype == root.dtype):
-        match node:
-            case Call("round_to_storage"):
-                holds = True
-            case Read():
-                holds = node.tensor in exact
-            case Const(value):
-                holds = value in (0, 1, -1) or not math.isfinite(value)
-            case Select(_, a, b) | Binary("max" | "min", a, b):
-                holds = a in found and b in found
-            case Call("negate" | "abs", (a,)):
-                holds = a in found
-            case _:
-                holds = False
-        if holds:
-            found.add(node)
-    return root in found

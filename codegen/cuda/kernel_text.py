@@ -26,10 +26,12 @@ from tedsl.ir.stmt import (
     Let,
     LoopKind,
     Origin,
+    Prefetch,
     Report,
     Stmt,
     Store,
     expressions,
+    guarded,
     statements,
 )
 from tedsl.ir.walk import post_order, rewrite
@@ -92,6 +94,11 @@ class KernelText(ExpressionText):
                     self._report(statement)
                 case Instruction():
                     self._instruction(statement)
+                case Prefetch(buffer, indices) if buffer.scope == "global":
+                    pairs = zip(indices, buffer.shape, strict=True)
+                    inside = fold.conjunction((index >= 0) & (index < extent) for index, extent in pairs)
+                    hint = Instruction("prefetch", (Load(buffer, indices, TRUE),))
+                    self.body(guarded(simplify(inside, self.facts), (hint,)))
                 case Barrier(level):
                     wait = self.operators.call("__syncthreads" if level == "block" else "cluster_sync")
                     self.line(f"{wait};")

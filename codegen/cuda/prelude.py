@@ -120,6 +120,29 @@ FUNCTIONS = {
   __cluster_barrier_arrive();
   __cluster_barrier_wait();
 }}""",
+    "cluster_share": f"""// Orders only shared memory. The plain barrier would fence the whole GPU.
+{_INLINE} void cluster_share() {{
+#ifdef __CUDA_ARCH__
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#else
+  __cluster_barrier_arrive();
+#endif
+  __cluster_barrier_wait();
+}}""",
+    "cluster_leave": f"""// This thread has read all that it needs of the other blocks.
+{_INLINE} void cluster_leave() {{
+#ifdef __CUDA_ARCH__
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#else
+  __cluster_barrier_arrive();
+#endif
+}}""",
+    "prefetch": f"""{_INLINE} void prefetch(const void* address) {{
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+#endif
+}}""",
     "claim_error": f"""// The first thread to find a bad index fills in the error slot.
 {_INLINE} bool claim_error(long long* slot, unsigned long long site) {{
   return atomicCAS((unsigned long long*)slot, 0ULL, site + 1) == 0;

@@ -20,6 +20,8 @@ DYNAMIC_SHARED = "dynamic_shared"
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
+LIBRARY_SCRATCH_BYTES = 32 * 2**20
+"""What cuBLAS asks for on Hopper."""
 
 Triple: TypeAlias = tuple[int, int, int]
 
@@ -30,6 +32,8 @@ class Workspace(NamedTuple):
     name: str
     dtype: str
     bytes: Size
+    inside: tuple[int, int] | None = None
+    """If it lies in an output that is written only later, that output's position and a byte offset."""
 
 
 class Argument(NamedTuple):
@@ -60,6 +64,46 @@ class Launch(NamedTuple):
     """What the function's ``__cluster_dims__`` says."""
 
 
+class Matrices(NamedTuple):
+    """A batch of matrices in the buffer ``argument``. Either its rows or its columns are contiguous."""
+
+    argument: Argument
+    dtype: str
+    offset: Size
+    strides: tuple[Size, Size, Size]
+    """Of the batch, the rows and the columns. Like the offset, they count elements."""
+
+
+class Product(NamedTuple):
+    """A call of cuBLAS for ``result = left @ right``, or ``+=``; skipped if an extent is 0."""
+
+    extents: tuple[Size, Size, Size, Size]
+    """The batch, the rows, the columns and the depth."""
+    accumulates: Size
+    result: Matrices
+    left: Matrices
+    right: Matrices
+    scratch: Argument
+    """``LIBRARY_SCRATCH_BYTES`` of the workspace."""
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        return self.result.argument, self.left.argument, self.right.argument, self.scratch
+
+    def with_sizes(self, sizes: Sequence[int]) -> Product:
+        """Return the same call, with numbers for all its ``Size`` trees."""
+
+        def numbers(trees: Sequence[Size]) -> Any:
+            return tuple(evaluate_size(each, sizes) for each in trees)
+
+        result, left, right = (
+            each._replace(offset=evaluate_size(each.offset, sizes), strides=numbers(each.strides))
+            for each in (self.result, self.left, self.right)
+        )
+        adds = evaluate_size(self.accumulates, sizes)
+        return Product(numbers(self.extents), adds, result, left, right, self.scratch)
+
+
 class Loop(NamedTuple):
     """Runs ``body`` on the host with a counter from 0 to ``extent - 1``.
 
@@ -68,13 +112,16 @@ class Loop(NamedTuple):
     """
 
     extent: Size
-    body: tuple[Launch | Loop, ...]
+    body: tuple[Step, ...]
+
+
+Step: TypeAlias = Launch | Product | Loop
 
 
 class DeviceProgram(NamedTuple):
     signature: Signature
     source: str
-    steps: tuple[Launch | Loop, ...]
+    steps: tuple[Step, ...]
     workspace: tuple[Workspace, ...] = ()
 
 
@@ -89,20 +136,26 @@ class SizedLaunch(NamedTuple):
     cluster: Triple
 
 
-def launches_of(steps: Sequence[Launch | Loop]) -> Iterator[Launch]:
-    """Yield each launch that is written in ``steps``, once."""
+def steps_of(steps: Sequence[Step]) -> Iterator[Launch | Product]:
+    """Yield each launch and each call that is written in ``steps``, once."""
     for step in steps:
         if isinstance(step, Loop):
-            yield from launches_of(step.body)
+            yield from steps_of(step.body)
         else:
             yield step
 
 
-def sized_launches(program: DeviceProgram, sizes: Sequence[int], shared_limit: int) -> list[SizedLaunch]:
-    """Return the launches of one call, in order. Sizes that no GPU could launch are refused."""
+def launches_of(steps: Sequence[Step]) -> Iterator[Launch]:
+    return (each for each in steps_of(steps) if isinstance(each, Launch))
+
+
+def sized_steps(
+    program: DeviceProgram, sizes: Sequence[int], shared_limit: int
+) -> list[SizedLaunch | Product]:
+    """Return the steps of one call, in order. Sizes that no GPU could launch are refused."""
     launches = list(_unroll(program.steps, tuple(sizes)))
     for launch in launches:
-        if excess := _excess(launch, shared_limit):
+        if isinstance(launch, SizedLaunch) and (excess := _excess(launch, shared_limit)):
             given = ", ".join(f"{n} = {v}" for n, v in zip(program.signature.sizes, sizes, strict=True))
             raise ShapeError(
                 f"{program.signature.name!r} cannot run{f' with {given}' if given else ''}: "
@@ -112,19 +165,24 @@ def sized_launches(program: DeviceProgram, sizes: Sequence[int], shared_limit: i
 
 
 def workspace_layout(program: DeviceProgram, sizes: Sequence[int]) -> tuple[list[int], int]:
-    """Return the offset of each workspace buffer in one allocation, and that allocation's bytes."""
+    """Return each buffer's offset, in one allocation or in its output, and that allocation's bytes."""
     offsets, end = [], 0
     for buffer in program.workspace:
-        offsets.append(end)
-        end += -(-max(evaluate_size(buffer.bytes, sizes), 0) // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+        offsets.append(buffer.inside[1] if buffer.inside else end)
+        size = 0 if buffer.inside else max(evaluate_size(buffer.bytes, sizes), 0)
+        end += -(-size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
     return offsets, end
 
 
-def _unroll(steps: Sequence[Launch | Loop], sizes: tuple[int, ...]) -> Iterator[SizedLaunch]:
+def _unroll(steps: Sequence[Step], sizes: tuple[int, ...]) -> Iterator[SizedLaunch | Product]:
     for step in steps:
         if isinstance(step, Loop):
             for counter in range(evaluate_size(step.extent, sizes)):
                 yield from _unroll(step.body, (*sizes, counter))
+            continue
+        if isinstance(step, Product):
+            product = step.with_sizes(sizes)
+            yield from [product] if all(evaluate_size(each, ()) > 0 for each in product.extents) else []
             continue
         grid, block = _triple(step.grid, sizes), _triple(step.block, sizes)
         if min(*grid, *block) <= 0:

@@ -25,7 +25,7 @@ def check_tensorized(nests: Sequence[Nest], target: Target) -> None:
             continue
         name, loop = nest.intrinsic.name, nest.tensorized_loop
         if not nest.intrinsic.runs_on(target):
-            reason = f"it needs a GPU from sm_{nest.intrinsic.least_arch} on, and the target is {target}"
+            reason = f"it needs {nest.intrinsic.requirement}, and the target is {target}"
             raise refusal(nest.origin, name, f"{reason}; leave the loops scalar for this target")
         for other in nests:
             if other is not nest and loop in other.path:

@@ -64,7 +64,13 @@ def _bound_on_cpu(survey: Survey) -> Iterator[Defect]:
 
 def _on_host(survey: Survey, reported: set[object]) -> Iterator[Defect]:
     """A stage that is computed in the loops of another needs no binding of its own."""
-    stores = [access for access in survey.accesses if access.writes and not access.spot.place.launch]
+    stores = [
+        access
+        for access in survey.accesses
+        if access.writes and not access.spot.place.launch
+        # The host may call a library.
+        if not any(loop.intrinsic for loop in access.spot.place.loops)
+    ]
     groups: dict[object, list[Spot]] = {}
     for access in stores:
         groups.setdefault(access.spot.origin, []).append(access.spot)

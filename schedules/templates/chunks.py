@@ -38,6 +38,8 @@ class Budget(NamedTuple):
     """Chunks are multiples of this many rows, so that they hold whole tiles."""
     least_rows: int
     """Each chunk reads the other operands again, so shorter ones would wait for memory."""
+    least_summed_rows: int = 0
+    """The same, if each chunk adds to a half-precision product, and so reads and writes all of that."""
     epilogues: Mapping[Stage, Stage] = {}
     """For each product that stays in registers, the stage that is stored in its place."""
 
@@ -214,6 +216,9 @@ def _chunk_size(seed: Node, rows: dict[Node, Axis], budget: Budget) -> int:
     )
     count = _count(rows[seed])
     fitting = budget.bytes // max(row_bytes, 1)
+    summed = (contraction_operands(node.stage) for node, axis in rows.items() if axis.kind == "reduce")
+    if any(factors and all(each.dtype in HALVES for each in factors) for factors in summed):
+        budget = budget._replace(least_rows=max(budget.least_rows, budget.least_summed_rows))
     size = min(max(fitting, budget.least_rows) // budget.step, _STEPS[-1]) * budget.step
     if not all(is_constant(each for each in node.spatial if each is not rows[node]) for node in held):
         size = min(size, 2 * budget.least_rows)

@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tedsl.algebra.copies import drop_copies
+from tedsl.algebra.inline_gathers import inline_gathers
 from tedsl.algebra.leave_one_out import leave_one_out
 from tedsl.algebra.log_sum_exp import log_sum_exp
 from tedsl.algebra.negative_exponents import negative_exponents
 from tedsl.algebra.online import online
+from tedsl.algebra.round_factors import round_factors
 from tedsl.algebra.share import share
 from tedsl.lang.tensor import Tensor
 
@@ -25,8 +27,10 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "online": online,
     "leave_one_out": leave_one_out,
     "negative_exponents": negative_exponents,
+    "inline_gathers": inline_gathers,
+    "round_factors": round_factors,
 }
 """In the order in which they run."""
 
 DEFAULT_REWRITES = ("share", "log_sum_exp", "drop_copies")
-"""Those that every template applies. The others pay only for long rows, or on some CPUs."""
+"""Those that every template applies. The others pay only for long rows, or on some machines."""

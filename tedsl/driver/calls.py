@@ -64,8 +64,12 @@ class Call(NamedTuple):
 
     @property
     def default_target(self) -> str:
-        """The target that runs where the arrays are."""
-        return "cuda" if any(isinstance(kind, Array) and kind.on_gpu for kind in self.kinds) else "llvm"
+        """The target that runs where the arrays are, with cuBLAS if the process has it anyway."""
+        if not any(isinstance(kind, Array) and kind.on_gpu for kind in self.kinds):
+            return "llvm"
+        from tedsl.runtime.cuda import cublas
+
+        return "cuda -libs=cublas" if cublas.is_loaded() else "cuda"
 
 
 class Convention:

@@ -18,6 +18,7 @@ from tedsl.driver.calls import Call, Constant, Convention, Symbol
 from tedsl.driver.program import Program
 from tedsl.driver.pytree import Branch, flatten, only_tuples, unflatten
 from tedsl.driver.scheduling import has_records
+from tedsl.driver.self_check import build_trusted
 from tedsl.driver.targets import resolve_target
 from tedsl.driver.tracing import Answer, Trace, trace
 from tedsl.errors import DTypeError
@@ -284,7 +285,8 @@ class Jitted:
         return variant
 
     def _variant(self, call: Call, traced: Trace, pattern: Pattern) -> _Variant:
-        return _Variant(pattern, self._program(call, traced).build() if traced.outputs else None, traced)
+        kernel = build_trusted(self._program(call, traced)) if traced.outputs else None
+        return _Variant(pattern, kernel, traced)
 
     def _program(self, call: Call, traced: Trace) -> Program:
         target = resolve_target(self._target or call.default_target)

@@ -12,21 +12,35 @@ from typing import Any
 import numpy as np
 
 from tedsl.driver.build import cached_kernel, compile_function
+from tedsl.driver.program import Program
 from tedsl.ir.dtypes import numpy_dtype
 from tedsl.runtime.artifact import Artifact
+from tedsl.runtime.kernel import Kernel
 from tedsl.target import Target
 
 _LAYOUTS = {"bfloat16": ("ik", "kj"), "float16": ("ki", "jk")}
 """Each instruction, and each factor loaded both as it lies and transposed."""
+WITHOUT_MATRIX_INSTRUCTIONS = {"tensor_cores": False}
 _SIZES = {"i": 40, "j": 56, "k": 72}
+
+
+def build_trusted(program: Program) -> Kernel:
+    """Return the default kernel, or one without matrix instructions if they fail on this GPU."""
+    kernel, target = program.build(), program.target
+    if target.kind == "cuda" and not target.emulate and "mma.sync" in kernel.get_source():
+        from tedsl.runtime.cuda.streams import relaxed_capture
+
+        with relaxed_capture():
+            if not matrix_instructions_work(target):
+                return program.build(WITHOUT_MATRIX_INSTRUCTIONS)
+    return kernel
 
 
 @functools.cache
 def matrix_instructions_work(target: Target) -> bool:
     """Whether ``mma``, ``ldmatrix`` and ``cp.async`` give what their scalar loops would. If not, warn.
 
-    The first call for a target runs two small products on it, and waits for them. Where the answer is no,
-    give the template the choice ``{"tensor_cores": False}``.
+    The first call for a target runs two small products on it, and waits for them.
     """
     numbers = np.random.default_rng(0)
     arrays: list[Any] = []

@@ -25,7 +25,8 @@ from tedsl.ir.signature import (
 from tedsl.target import Target
 
 MAGIC = b"\x89TEDSL\r\n"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 only adds to version 1, so one reader serves both."""
 _PREFIX = struct.Struct("<8sI32sI")  # Magic, version, SHA-256 of all that follows it, header bytes.
 _CHECKED_FROM = _PREFIX.size - 4
 
@@ -67,9 +68,9 @@ def decode(data: bytes, origin: str) -> Artifact:
     if len(data) < _PREFIX.size:
         raise TargetError(damaged)
     _, version, digest, length = _PREFIX.unpack_from(data)
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise TargetError(
-            f"{origin} has format version {version}, and tedsl {VERSION} reads version {FORMAT_VERSION}; "
+            f"{origin} has format version {version}, and tedsl {VERSION} reads up to {FORMAT_VERSION}; "
             "upgrade tedsl, or export the kernel again"
         )
     if hashlib.sha256(data[_CHECKED_FROM:]).digest() != digest:

@@ -11,9 +11,10 @@ from tedsl.target.host import host
 from tedsl.target.processors import CPUS, FEATURES, GPUS, KIB, with_prerequisites
 from tedsl.target.value import Target
 
-_OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr"), "cuda": ("arch", "launcher", "emulate")}
+_OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr"), "cuda": ("arch", "launcher", "libs", "emulate")}
 _FLAGS = ("emulate",)
 _LAUNCHERS = ("cuda-bindings", "pycuda")
+_LIBRARIES = ("cublas",)
 _TRIPLE = (
     r"(x86_64|aarch64|arm64)-((?:(?:unknown|pc|none)-)?linux(?:-gnu|-musl)?"
     r"|apple-(?:darwin|macosx?)(?:[1-9][0-9](?:\.[0-9]{1,2}){0,2})?)"
@@ -120,9 +121,13 @@ def _gpu_target(text: str, options: dict[str, str]) -> Target:
         raise _unknown("launcher", options["launcher"], _LAUNCHERS)
     if "launcher" in options and "emulate" in options:
         raise TargetError("-emulate runs on the CPU and uses no launcher; drop -launcher or -emulate")
+    libraries = options["libs"].split(",") if "libs" in options else []
+    if unknown := [each for each in libraries if each not in _LIBRARIES]:
+        raise _unknown("library", unknown[0], _LIBRARIES)
     return Target(
         "cuda",
         text,
+        features=frozenset(libraries),
         arch=architectures[name],
         emulate="emulate" in options,
         launcher=options.get("launcher", ""),

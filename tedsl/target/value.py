@@ -24,7 +24,10 @@ class Target:
     triple: str = ""
     cpu: str = ""
     features: frozenset[str] = frozenset()
-    """Every instruction-set extension that generated code may use, by LLVM's names."""
+    """Every instruction-set extension that generated code may use, by LLVM's names.
+
+    For a GPU, the libraries that it may call.
+    """
     vector_bytes: int = 0
     vector_registers: int = 0
     l1_bytes: int = 0

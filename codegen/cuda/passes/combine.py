@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tedsl.codegen.cuda.launches import THREAD_TAGS, WARP, map_kernels, nested, thread_nest
+from tedsl.codegen.cuda.launches import CLUSTER_TAG, THREAD_TAGS, WARP, map_kernels, nested, thread_nest
 from tedsl.codegen.cuda.shared_memory import Peers
 from tedsl.codegen.cuda.teams import team_of
 from tedsl.codegen.stage_code import named
@@ -22,12 +22,14 @@ from tedsl.ir.stmt import (
     For,
     Function,
     If,
+    Instruction,
     Let,
     LoopKind,
     Stmt,
     Store,
     guarded,
     map_expressions,
+    statements,
 )
 from tedsl.ir.walk import combine, substitute_all
 from tedsl.target import Target
@@ -47,7 +49,6 @@ def expand_combines(function: Function, target: Target) -> Function:
 
 def _expand(kernel: For) -> Body:
     loops, body = thread_nest(kernel)
-    last: list[Stmt] = []
 
     def visit(body: Body, repeats: bool) -> Body:
         result: list[Stmt] = []
@@ -58,15 +59,27 @@ def _expand(kernel: For) -> Body:
                 case If(condition, inner, otherwise):
                     result.append(If(condition, visit(inner, repeats), visit(otherwise, repeats)))
                 case Combine():
-                    meeting = _Meeting(statement, loops)
-                    result += meeting.code(repeats)
-                    # A block must outlive its peers' reads of its shared memory.
-                    last[:] = last if meeting.team.blocks is ONE else [Barrier("cluster")]
+                    result += _Meeting(statement, loops).code(repeats)
                 case _:
                     result.append(statement)
         return tuple(result)
 
-    return nested(loops, (*visit(body, False), *last))
+    meetings = [k for k, each in enumerate(body) if any(map(_is_cluster_wide, statements((each,))))]
+    if not meetings or CLUSTER_TAG not in loops or loops[CLUSTER_TAG].end is ONE:
+        return nested(loops, visit(body, False))
+    # A block must outlive its peers' reads of its shared memory, but need not wait for them until it ends.
+    before, after = (visit(part, False) for part in (body[: meetings[-1] + 1], body[meetings[-1] + 1 :]))
+    if isinstance(body[meetings[-1]], Barrier):
+        return nested(loops, (*before, *after))
+    return nested(
+        loops, (*before, Instruction("cluster_leave"), *after, Instruction("__cluster_barrier_wait"))
+    )
+
+
+def _is_cluster_wide(statement: Stmt) -> bool:
+    if isinstance(statement, Barrier):
+        return statement.level == "cluster"
+    return isinstance(statement, Combine) and CLUSTER_TAG in statement.threads
 
 
 def _is_symmetric(reducer: Reducer) -> bool:
@@ -127,7 +140,7 @@ class _Meeting:
             *map(Allocate, scratch),
             *([barrier] if repeats else []),
             *guarded(self.member % team.width == 0, posts),
-            barrier,
+            barrier if team.blocks is ONE else Instruction("cluster_share"),
             *self._assign(self.statement.reducer.identities),
             *self._gather(step, steps, guarded(exists, self._merge(theirs))),
             *self._butterfly(readers),

@@ -94,7 +94,9 @@ class _Nest:
 
     def _relative(self, operator: str, position: Expr, wanted: Expr) -> Expr | None:
         terms = poly.to_polynomial(position)
-        steps = {key: scale for key, scale in terms.items() if len(key) == 1 and key[0] in self.unrolled}
+        steps: poly.Polynomial = {
+            key: scale for key, scale in terms.items() if len(key) == 1 and key[0] in self.unrolled
+        }
         offset, start = poly.to_expr(steps), poly.to_expr(poly.add(terms, steps, -1))
         facts = Facts()
         for variable, (begin, end) in self.unrolled.items():

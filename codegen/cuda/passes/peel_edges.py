@@ -17,6 +17,7 @@ from tedsl.ir.stmt import (
     If,
     Let,
     LoopKind,
+    Prefetch,
     Stmt,
     Store,
     expressions,
@@ -57,7 +58,7 @@ def _visit(body: Body, facts: Facts) -> Body:
 def _is_innermost(loop: For) -> bool:
     inside = list(statements(loop.body))
     return len(inside) <= _LARGEST_BODY and all(
-        isinstance(each, Store | Let | If | Allocate) for each in inside
+        isinstance(each, Store | Let | If | Allocate | Prefetch) for each in inside
     )
 
 

@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from tedsl.ir.dtypes import byte_size, working_dtype
 from tedsl.ir.expr import Read
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
+from tedsl.schedules.intrinsics import MMA
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.chunks import Chunks, open_chunks
 from tedsl.schedules.templates.costs import TRANSCENDENTAL, is_constant, moving, volume
 from tedsl.schedules.templates.cuda.chunk_edges import BUDGET, deal_depth, schedule_chunk_edge
 from tedsl.schedules.templates.cuda.columns import deal_columns
 from tedsl.schedules.templates.cuda.contraction import find_contraction, schedule_contraction
+from tedsl.schedules.templates.cuda.library import find_library_products, schedule_library_product
 from tedsl.schedules.templates.cuda.machine import runs_along
 from tedsl.schedules.templates.cuda.maps import schedule_map
+from tedsl.schedules.templates.cuda.padding import align_rows
 from tedsl.schedules.templates.cuda.recurrences import schedule_scan, schedule_scatter
 from tedsl.schedules.templates.cuda.row_plan import longest_held_row
 from tedsl.schedules.templates.cuda.rows import schedule_rows
@@ -36,16 +39,22 @@ def schedule_for_cuda(request: Request) -> None:
     schedule = request.schedule
     if request.choices.flag("online", any(_outgrows_memory(stage, request) for stage in schedule.stages)):
         request.rewrite("online")
-    recompute = request.choices.flag("recompute", True)
-    inline_cheap_stages(schedule.stages, request.is_custom, _CHEAPER_THAN_A_REGISTER if recompute else 0)
+    request.rewrite("inline_gathers")
+    if MMA.runs_on(request.target):
+        request.rewrite("round_factors")
+    budget = _CHEAPER_THAN_A_REGISTER if request.choices.flag("recompute", True) else TRANSCENDENTAL - 1
+    inline_cheap_stages(schedule.stages, request.is_custom, budget)
     chunks = open_chunks(request, BUDGET._replace(epilogues=fused_epilogues(request)))
     nodes = flow_graph(schedule)
     unchunked = [node for node in nodes if node.stage not in chunks.parts]
     dealt = [node for node in unchunked if _is_ordinary(node, request) and deal_columns(node, request)]
-    dealt += [node for node in nodes if deal_depth(node, chunks, request)]
+    library = find_library_products(nodes, chunks, request)
+    dealt += [node for node in nodes if node.stage not in library and deal_depth(node, chunks, request)]
     nodes = flow_graph(schedule) if dealt else nodes
 
-    products = find_products(nodes, chunks, request)
+    products = find_products([node for node in nodes if node.stage not in library], chunks, request)
+    results = {node: each.epilogue.node if each.epilogue else node for node, each in products.items()}
+    align_rows(results | {node: node for node in nodes if node.stage in library}, request)
     epilogues = {product.epilogue.node for product in products.values() if product.epilogue}
     groups = chunks.groups(
         nodes,
@@ -65,6 +74,8 @@ def schedule_for_cuda(request: Request) -> None:
             schedule_scan(node, nodes, request)
         elif isinstance(stage.op, ScatterOp):
             schedule_scatter(node)
+        elif stage in library:
+            schedule_library_product(node, library[stage], chunks.parts.get(stage))
         elif contraction is not None:
             schedule_contraction(node, contraction, request, chunks.parts.get(stage))
         elif chunks.shares_loop(stage):

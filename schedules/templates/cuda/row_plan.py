@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from tedsl.ir import fold
-from tedsl.ir.dtypes import byte_size, working_dtype
+from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Axis, Const, Expr, Has, Read
 from tedsl.ir.simplify import simplify, simplify_all
 from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import Tensor
 from tedsl.schedules.legality import is_movable
+from tedsl.schedules.precision import stored_dtype
 from tedsl.schedules.templates.costs import estimate, is_constant, moving, volume
 from tedsl.schedules.templates.cuda.machine import (
     BLOCK,
@@ -31,12 +32,15 @@ from tedsl.target import Target
 
 SMALL_PRIVATE = 32
 """Elements that each thread can afford to compute and keep for itself."""
-_REGISTER_BYTES = 128
+_REGISTER_BYTES = 256
+_COLUMN_BYTES = 128
 """Of a row, in one thread. More leaves too few threads on a multiprocessor to hide the memory's latency."""
 _MOST_THREADS = 512
 _SHARED_RESERVE = 4 * 2**10
 _VECTORS_PER_THREAD = 4
 _SHORT_ROW = 64
+
+Scope: TypeAlias = Literal["local", "shared"] | None
 
 
 class RowPlan(NamedTuple):
@@ -49,7 +53,7 @@ class RowPlan(NamedTuple):
     blocks: int = 1
     across: bool = False
     """Whether neighbouring rows, and not a row's own elements, are neighbours in memory."""
-    scope: Literal["local", "shared"] | None = None
+    scope: Scope = None
     """Where the row is held, if it is."""
     aligned: bool = False
     """Whether each loop along a row starts early, at the vector that holds its first element."""
@@ -130,11 +134,29 @@ class RowShape:
                     seen.add(passes[node])
         return [source for source, seen in uses.values() if len(seen) > 1]
 
-    def held_bytes(self) -> int:
-        """Return what it takes to hold one element of a row."""
+    def register_bytes(self) -> int:
+        """Return what one element of a row takes in registers, which are free again after their last use."""
+        passes = self.group.passes(self.kept)
+        schedule = self.group.anchor.stage._schedule
+        lives = [(-1, max(passes[node] for node in each.readers), each.tensor) for each in self.sources]
+        for node in self.kept:
+            last = max(passes[reader] for reader in node.readers)
+            lives += [(passes[node], last, tensor) for tensor in node.stage.origin_op.outputs]
+        return max(
+            sum(
+                byte_size(stored_dtype(schedule, tensor))
+                for first, last, tensor in lives
+                if first < now <= last
+            )
+            for now in range(max(passes.values()) + 1)
+        )
+
+    def shared_bytes(self) -> int:
+        """Return what one element of a row takes in shared memory."""
         tensors = [each.tensor for each in self.sources]
         tensors += [tensor for node in self.kept for tensor in node.stage.origin_op.outputs]
-        return sum(byte_size(working_dtype(tensor.dtype)) for tensor in tensors)
+        schedule = self.group.anchor.stage._schedule
+        return sum(byte_size(stored_dtype(schedule, tensor)) for tensor in tensors)
 
     def is_across(self) -> bool:
         anchor = self.group.anchor
@@ -192,18 +214,10 @@ def plan_rows(shape: RowShape, request: Request) -> RowPlan:
     share = _VECTORS_PER_THREAD if count * vectors > threads_to_fill(request.target) else 2
     least = WARP if passes_values else min(power_of_two(vectors, 1, WARP), 8)
     threads, blocks, scope = power_of_two(vectors / share, least, BLOCK), 1, None
-    if (
-        known
-        and shape.regular
-        and (size := shape.held_bytes() * lanes)
-        and choices.flag(f"{name}.hold", True)
-    ):
-        threads, blocks, scope = _hold(vectors, size, threads, request.target)
-    if blocks == 1 and scope != "shared":
-        fewest = -(-vectors * size // (2 * _REGISTER_BYTES)) if scope else least
-        options = [
-            each for each in (threads // 4, threads // 2, threads * 2) if fewest <= each <= _MOST_THREADS
-        ]
+    if known and shape.regular and shape.register_bytes() and choices.flag(f"{name}.hold", True):
+        threads, blocks, scope = _hold(shape, vectors, lanes, threads, request)
+    else:
+        options = [each for each in (threads // 4, threads // 2, threads * 2, threads * 4) if each >= least]
         threads = choices.pick(f"{name}.threads", options, threads)
     alone = blocks > 1 or scope == "shared" or passes_values
     rows = 1 if alone else power_of_two(count, max(WARP // threads, 1), max(BLOCK // 2 // threads, 1))
@@ -215,6 +229,9 @@ def _vector_lanes(shape: RowShape, known: bool) -> tuple[int, bool]:
     last = shape.model[-1]
     streams = [each for each in shape.streams[shape.group.anchor] if runs_along(each, last)]
     lanes = 1 if any(moving(node.reduced) for node in shape.kept) else access_lanes(streams)
+    schedule = shape.group.anchor.stage._schedule
+    if len(shape.model) == 1 and streams and all(schedule[each.tensor]._alignments for each in streams):
+        return lanes, False
     whole = all(is_one_run(each, shape.model) for each in streams)
     if not known:
         return lanes, lanes > 1 and (whole or len(shape.model) == 1) and shape.has_one_layout()
@@ -226,29 +243,42 @@ def _vector_lanes(shape: RowShape, known: bool) -> tuple[int, bool]:
 
 
 def _hold(
-    vectors: int, vector_bytes: int, threads: int, target: Target
-) -> tuple[int, int, Literal["local", "shared"] | None]:
+    shape: RowShape, vectors: int, lanes: int, threads: int, request: Request
+) -> tuple[int, int, Scope]:
     """Return the threads of a block, the blocks of a cluster and the memory that hold a row, if any do."""
-    needed = vectors / max(_REGISTER_BYTES // vector_bytes, min(2 * _REGISTER_BYTES // vector_bytes, 4), 1)
-    if needed <= BLOCK * target.max_cluster_size:
-        blocks = power_of_two(needed / BLOCK, 1, target.max_cluster_size)
-        # A row that one warp can hold needs no barrier.
-        least = min(threads, WARP) if needed <= WARP else threads
-        return power_of_two(needed / blocks, least, BLOCK), blocks, "local"
-    blocks = target.max_cluster_size
-    steps = -(-vectors // (blocks * _MOST_THREADS))
-    if steps * _MOST_THREADS * vector_bytes <= target.max_shared_bytes - _SHARED_RESERVE:
-        return _MOST_THREADS, blocks, "shared"
-    return _MOST_THREADS, 1, None
+    name, pick, target = f"stage{shape.group.anchor.number}", request.choices.pick, request.target
+    clusters = [each for each in (1, 2, 4, 8) if each <= target.max_cluster_size]
+    widths = [2**power for power in range(10)]
+    each_thread = max(_REGISTER_BYTES // (shape.register_bytes() * lanes), 1)
+    each_block = (target.max_shared_bytes - _SHARED_RESERVE) // (shape.shared_bytes() * lanes)
+    fitting: dict[Scope, list[tuple[int, int]]] = {
+        "local": [(b, t) for b in clusters for t in widths if b * t * each_thread >= vectors],
+        "shared": [(b, t) for b in clusters for t in widths[5:] if -(-vectors // (b * t)) * t <= each_block],
+    }
+    scopes = [scope for scope, layouts in fitting.items() if layouts]
+    if not scopes:
+        return _MOST_THREADS, 1, None
+    scope = pick(f"{name}.memory", scopes, scopes[0])
+    needed = vectors / each_thread
+    wanted = power_of_two(needed / BLOCK, 1, target.max_cluster_size)
+    options = sorted({b for b, _ in fitting[scope] if b == 1 or b * 2 * WARP <= vectors})
+    blocks = pick(
+        f"{name}.cluster", options, min(each for each in options if each >= min(wanted, options[-1]))
+    )
+    # A row that one warp can hold needs no barrier.
+    least = min(threads, WARP) if needed <= WARP else threads
+    wanted = power_of_two(needed / blocks, least, _MOST_THREADS)
+    options = [t for b, t in fitting[scope] if b == blocks and wanted // 4 <= t <= wanted * 4]
+    return pick(f"{name}.threads", options, min(options, key=lambda t: abs(t - wanted))), blocks, scope
 
 
 def _plan_across(shape: RowShape, request: Request, known: bool) -> RowPlan:
     """A warp takes neighbouring rows. If there are too few, the warps of a block share each."""
     count = volume(shape.group.rows[shape.group.anchor])
     wanted = min(threads_to_fill(request.target) / max(count, 1), shape.length / _VECTORS_PER_THREAD)
-    holds = known and shape.regular and 0 < shape.length * shape.held_bytes() <= WARP * _REGISTER_BYTES
+    holds = known and shape.regular and 0 < shape.length * shape.register_bytes() <= WARP * _COLUMN_BYTES
     if holds:
-        wanted = max(wanted, shape.length * shape.held_bytes() / _REGISTER_BYTES)
+        wanted = max(wanted, shape.length * shape.register_bytes() / _COLUMN_BYTES)
     threads = power_of_two(wanted, 1, WARP if holds else 16)
     rows = power_of_two(count, 1, max(BLOCK // threads, WARP // (1 + (threads == WARP))))
     return RowPlan(rows, threads, across=True, scope="local" if holds else None)

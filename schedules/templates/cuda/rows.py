@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Axis
 from tedsl.lang.tensor import Tensor
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.costs import is_constant, moving, volume
 from tedsl.schedules.templates.cuda.machine import BLOCK_X, CLUSTER, THREAD_X, THREAD_Y, bind, split_into
-from tedsl.schedules.templates.cuda.row_plan import RowShape, plan_rows
+from tedsl.schedules.templates.cuda.row_plan import RowShape, Source, plan_rows
 from tedsl.schedules.templates.cuda.totals import Hosts, finish_sums, partial_stage
 from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.groups import Group
@@ -22,7 +23,6 @@ from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
 _MOST_UNROLLED_STEPS = 8
-_STEPS_IN_FLIGHT = 4
 _SHARED_ELEMENTS = 4096
 """Of all the members whose values pass between threads. Larger ones go through global memory."""
 
@@ -39,7 +39,7 @@ def schedule_rows(group: Group, request: Request, chunk: int = 0) -> Hosts:
 
 class _Rows:
     def __init__(self, group: Group, request: Request, chunk: int) -> None:
-        self.group, self.schedule = group, request.schedule
+        self.group, self.request, self.schedule = group, request, request.schedule
         self.shape = RowShape(group)
         plan = plan_rows(self.shape, request)
         self.plan = plan._replace(rows=math.gcd(plan.rows, chunk))
@@ -73,7 +73,23 @@ class _Rows:
             self._sweep(sweep)
         for stage, source in held:
             stage.compute_at(leader, loops[-1])
-            _mark(stage, self._split(stage, [stage.op.axis[k] for k in source.dimensions], source.tensor))
+            marks = self._split(stage, [stage.op.axis[k] for k in source.dimensions], source.tensor)
+            _mark(stage, marks)
+            self._prefetch(stage, source, marks)
+        if self.request.choices.flag(f"stage{self.group.anchor.number}.stream", False):
+            for node in exposed:
+                if shape.spread[node] and not moving(node.reduced):
+                    node.stage.stream()
+
+    def _prefetch(self, copy: Stage, source: Source, marks: Marks) -> None:
+        """Fetch a later block's row into L2, so that memory stays busy while this block computes."""
+        others = [k for k in range(source.tensor.ndim) if k not in source.dimensions]
+        threads = [loop for loop, mark in marks if mark == self.element_tag]
+        name = f"stage{self.group.anchor.number}.prefetch"
+        ahead = self.request.choices.pick(name, (0, 2, 4, 8), 0) * 2**20
+        if ahead and others and threads:
+            rows = -(-ahead // (self.shape.length * byte_size(source.tensor.dtype)))
+            copy.prefetch(source.tensor, threads[0], rows, along=others[-1])
 
     def _row_loops(self, node: Node) -> tuple[Axis, ...]:
         """Give a stored member the shared loops. A sum over the rows leaves one partial result for each."""
@@ -137,9 +153,8 @@ class _Rows:
         levels = {mark: extent for mark, extent in levels.items() if extent > 1}
         loop, *inner = split_into(stage, loop, list(levels.values()))
         marks = list(zip(inner, levels, strict=True))
-        if plan.scope == "local" or (is_constant([loop]) and volume([loop]) <= _MOST_UNROLLED_STEPS):
-            return [*marks, (loop, "unroll")]
-        return [*marks, (stage.split(loop, _STEPS_IN_FLIGHT)[1], "unroll")] if plan.scope else marks
+        few = is_constant([loop]) and volume([loop]) <= _MOST_UNROLLED_STEPS
+        return [*marks, (loop, "unroll")] if plan.scope == "local" or few else marks
 
 
 def _mark(stage: Stage, marks: Marks) -> None:

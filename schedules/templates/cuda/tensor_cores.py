@@ -74,9 +74,9 @@ def _half_factors(node: Node, found: Contraction) -> tuple[Read, Read] | None:
     stage, tiled = node.stage, (found.row, found.column, found.depth)
     for reduction in expanded(stage)[0], stage.op.reduction:
         where, value = reduction.operands
-        match _uncast(value):
+        match uncast(value):
             case Binary("*", left, right) if working_dtype(value.dtype) == "float32":
-                a, b = _uncast(left), _uncast(right)
+                a, b = uncast(left), uncast(right)
             case _:
                 continue
         if not isinstance(a, Read) or not isinstance(b, Read):
@@ -98,7 +98,7 @@ def _half_factors(node: Node, found: Contraction) -> tuple[Read, Read] | None:
     return None
 
 
-def _uncast(value: Expr) -> Expr:
+def uncast(value: Expr) -> Expr:
     while isinstance(value, Cast) and working_dtype(value.dtype) == working_dtype(value.value.dtype):
         value = value.value
     return value

@@ -12,8 +12,12 @@ from tedsl.codegen.cuda.program import (
     DeviceProgram,
     Launch,
     Loop,
+    Product,
+    Step,
     launches_of,
+    steps_of,
 )
+from tedsl.errors import TargetError
 from tedsl.runtime.arguments import is_array_parameter
 from tedsl.runtime.c_interface import COMMON_DECLARATIONS, CInterface, c_expression, c_identifier, c_interface
 from tedsl.runtime.cuda.launcher import PORTABLE_CLUSTER_SIZE
@@ -53,6 +57,11 @@ static inline CUresult enqueue(CUfunction function, const int64_t *shape, void *
 
 def launcher_files(program: DeviceProgram, cubin: bytes, arch: int, path: str) -> dict[str, bytes]:
     """Return ``path``, which ends in ``.cu``, and a ``.c`` and a ``.h`` file beside it."""
+    if any(isinstance(step, Product) for step in steps_of(program.steps)):
+        raise TargetError(
+            f"kernel {program.signature.name!r} calls cuBLAS, and a C launcher uses only the driver; "
+            'build it for the target "cuda", without -libs'
+        )
     stem = os.path.splitext(path)[0]
     writer = _Writer(program, c_identifier(os.path.basename(stem)), c_interface(program.signature))
     interface = writer.interface_text()
@@ -117,7 +126,14 @@ typedef struct {{ CUmodule module; CUfunction functions[{len(self.kernels) or 1}
 
     def definitions(self) -> Iterator[str]:
         sizes = self.interface.sizes
-        padded = [f"padded({c_expression(buffer.bytes, sizes)})" for buffer in self.program.workspace]
+        padded: list[str] = []
+        addresses = []
+        for buffer in self.program.workspace:
+            if buffer.inside:
+                addresses.append(f"{self.interface.slots[buffer.inside[0]]} + {buffer.inside[1]}")
+            else:
+                addresses.append(" + ".join(["(int64_t)(intptr_t)workspace", *padded]))
+                padded.append(f"padded({c_expression(buffer.bytes, sizes)})")
         yield _function(self.load, [*self._load_steps()], "CUDA_SUCCESS")
         unused = [f"(void){name};" for name in sizes]
         yield _function(self.workspace_bytes, unused, f"(size_t)({' + '.join(padded) or 0})")
@@ -136,9 +152,7 @@ typedef struct {{ CUmodule module; CUfunction functions[{len(self.kernels) or 1}
         body += [f"if (!({condition})) return CUDA_ERROR_INVALID_VALUE;" for condition in conditions]
         slots = {
             "parameter": self.interface.slots,
-            "workspace": [
-                " + ".join(["(int64_t)(intptr_t)workspace", *padded[:k]]) for k in range(len(padded))
-            ],
+            "workspace": addresses,
             "error": ["(int64_t)(intptr_t)error"],
         }
         yield _function(self.launch, [*body, *self._steps(self.program.steps, sizes, slots)], "CUDA_SUCCESS")
@@ -156,7 +170,7 @@ typedef struct {{ CUmodule module; CUfunction functions[{len(self.kernels) or 1}
                 yield f"TRY(cuFuncSetAttribute({function}, {attribute}, 1));"
 
     def _steps(
-        self, steps: Sequence[Launch | Loop], sizes: Sequence[str], slots: dict[str, list[str]]
+        self, steps: Sequence[Step], sizes: Sequence[str], slots: dict[str, list[str]]
     ) -> Iterator[str]:
         for step in steps:
             if isinstance(step, Loop):
@@ -166,6 +180,7 @@ typedef struct {{ CUmodule module; CUfunction functions[{len(self.kernels) or 1}
                 yield from (f"    {line}" for line in self._steps(step.body, [*sizes, counter], slots))
                 yield "}"
                 continue
+            assert isinstance(step, Launch)
             shape = [c_expression(size, sizes) for size in (*step.grid, *step.block, step.shared_bytes)]
             values = [
                 c_expression(value, sizes) if kind == "size" else slots[kind][value]

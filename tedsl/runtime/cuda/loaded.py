@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 from tedsl.codegen.cuda.program import (
     Argument,
     DeviceProgram,
+    Product,
     SizedLaunch,
     launches_of,
-    sized_launches,
+    sized_steps,
     workspace_layout,
 )
 from tedsl.errors import TargetError
+from tedsl.runtime.cuda import cublas
 from tedsl.runtime.cuda import launcher as driver
 from tedsl.runtime.cuda.store import cached_cubin
 
@@ -36,7 +38,7 @@ class _PackedSteps(NamedTuple):
 class Plan(NamedTuple):
     """All of a call that depends only on its sizes."""
 
-    launches: list[SizedLaunch]
+    steps: list[SizedLaunch | Product]
     offsets: list[int]
     workspace_bytes: int
     idle: list[_PackedSteps]
@@ -76,12 +78,13 @@ class LoadedProgram:
 
         @functools.lru_cache(_REMEMBERED_PLANS)
         def plan(*sizes: int) -> Plan:
-            return Plan(sized_launches(program, sizes, limit), *workspace_layout(program, sizes), [])
+            return Plan(sized_steps(program, sizes, limit), *workspace_layout(program, sizes), [])
 
         self.plan = plan
         reports = any(argument.kind == "error" for launch in launches for argument in launch.arguments)
         self.error_slot = launcher.error_slot(program.signature) if reports else None
 
+        self._in_outputs = [(k, each.inside[0]) for k, each in enumerate(program.workspace) if each.inside]
         self._slot_count = len(program.signature.parameters) + len(program.signature.sizes)
         self._write_start = struct.Struct(f"{self._slot_count + len(program.workspace)}q").pack_into
 
@@ -94,7 +97,10 @@ class LoadedProgram:
             packed = plan.idle.pop()
         except IndexError:
             packed = self._pack(plan)
-        self._write_start(packed.words, 0, *slots, *[workspace + offset for offset in plan.offsets])
+        addresses = [workspace + offset for offset in plan.offsets]
+        for number, position in self._in_outputs:
+            addresses[number] += slots[position] - workspace
+        self._write_start(packed.words, 0, *slots, *addresses)
         for step in packed.steps:
             step(stream)
         plan.idle.append(packed)
@@ -103,12 +109,16 @@ class LoadedProgram:
         """Lay out the slots, the workspace's addresses, and then the words that no call changes."""
         start = [Argument("parameter", position) for position in range(self._slot_count)]
         start += [Argument("workspace", number) for number in range(len(plan.offsets))]
-        table = dict.fromkeys([*start, *(each for launch in plan.launches for each in launch.arguments)])
+        table = dict.fromkeys([*start, *(each for step in plan.steps for each in step.arguments)])
         error = self.error_slot.address if self.error_slot else 0
         words = array.array("q", [error if kind == "error" else value for kind, value in table])
         indices = {argument: index for index, argument in enumerate(table)}
-        return _PackedSteps(words, [self._step(launch, words, indices) for launch in plan.launches])
+        return _PackedSteps(words, [self._step(step, words, indices) for step in plan.steps])
 
-    def _step(self, launch: SizedLaunch, words: driver.Words, indices: dict[Argument, int]) -> driver.Step:
-        own = [indices[argument] for argument in launch.arguments]
-        return self.launcher.prepare_launch(self._functions[launch.kernel], launch, words, own)
+    def _step(
+        self, step: SizedLaunch | Product, words: driver.Words, indices: dict[Argument, int]
+    ) -> driver.Step:
+        own = [indices[argument] for argument in step.arguments]
+        if isinstance(step, Product):
+            return cublas.prepare_product(self.launcher, step, words, own)
+        return self.launcher.prepare_launch(self._functions[step.kernel], step, words, own)

@@ -7,9 +7,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl.codegen.cuda.nvrtc import compile_cuda, nvrtc_version
-from tedsl.codegen.cuda.program import Argument, DeviceProgram, Launch, Loop, Workspace
+from tedsl.codegen.cuda.program import (
+    Argument,
+    DeviceProgram,
+    Launch,
+    Loop,
+    Matrices,
+    Product,
+    Step,
+    Workspace,
+)
 from tedsl.errors import TargetError
-from tedsl.ir.dtypes import numpy_dtype
+from tedsl.ir.dtypes import FLOATS, numpy_dtype
 from tedsl.ir.signature import evaluate_size
 from tedsl.runtime import cache
 from tedsl.runtime.artifact import Artifact, with_tuples
@@ -34,8 +43,11 @@ def package(program: DeviceProgram, target: Target) -> Artifact:
     """Return ``program`` as an artifact, with its cubin if it is for a GPU and NVRTC is installed."""
     files = {SOURCE: program.source.encode()}
     if not target.emulate and _has_nvrtc():
-        binary = compile_cuda(program.source, target.arch)
-        files |= {CUBIN: binary.cubin, PTX: binary.ptx.encode()}
+        from tedsl.codegen.cuda.occupancy import without_spills
+
+        source = without_spills(program.source, target)
+        binary = compile_cuda(source, target.arch)
+        files = {SOURCE: source.encode(), CUBIN: binary.cubin, PTX: binary.ptx.encode()}
     details = {
         "steps": _encode_steps(program.steps),
         "workspace": [buffer._asdict() for buffer in program.workspace],
@@ -51,6 +63,11 @@ def unpack(artifact: Artifact) -> DeviceProgram:
         program = DeviceProgram(artifact.signature, artifact.files[SOURCE].decode(), steps, workspace)
         for buffer in workspace:
             numpy_dtype(buffer.dtype)
+            position, offset = buffer.inside or (None, 0)
+            if offset < 0 or (
+                position is not None and program.signature.parameters[position].role != "output"
+            ):
+                raise ValueError(f"the workspace {buffer.name!r} has no place")
             evaluate_size(buffer.bytes, [1] * len(program.signature.sizes))
         _try_steps(program, steps, [1] * len(program.signature.sizes))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -66,7 +83,7 @@ def _has_nvrtc() -> bool:
     return False
 
 
-def _encode_steps(steps: Sequence[Launch | Loop]) -> list[dict[str, Any]]:
+def _encode_steps(steps: Sequence[Step]) -> list[dict[str, Any]]:
     return [
         {"extent": step.extent, "body": _encode_steps(step.body)}
         if isinstance(step, Loop)
@@ -75,11 +92,18 @@ def _encode_steps(steps: Sequence[Launch | Loop]) -> list[dict[str, Any]]:
     ]
 
 
-def _decode_steps(records: Sequence[dict[str, Any]]) -> tuple[Launch | Loop, ...]:
-    steps: list[Launch | Loop] = []
+def _decode_steps(records: Sequence[dict[str, Any]]) -> tuple[Step, ...]:
+    steps: list[Step] = []
     for record in map(_frozen, records):
         if "body" in record:
             steps.append(Loop(record["extent"], _decode_steps(record["body"])))
+        elif "extents" in record:
+            result, left, right = (
+                Matrices(Argument(*record[name][0]), *record[name][1:])
+                for name in ("result", "left", "right")
+            )
+            scratch = Argument(*record["scratch"])
+            steps.append(Product(record["extents"], record["accumulates"], result, left, right, scratch))
         else:
             arguments = tuple(Argument(*argument) for argument in record["arguments"])
             steps.append(Launch(**record)._replace(arguments=arguments))
@@ -90,13 +114,22 @@ def _frozen(record: dict[str, Any]) -> dict[str, Any]:
     return {name: with_tuples(value) for name, value in record.items()}
 
 
-def _try_steps(program: DeviceProgram, steps: Sequence[Launch | Loop], sizes: list[int]) -> None:
+def _try_steps(program: DeviceProgram, steps: Sequence[Step], sizes: list[int]) -> None:
     """Use every field once, so that a malformed one fails now and not in the middle of a call."""
     counts = {"parameter": len(program.signature.parameters), "workspace": len(program.workspace), "error": 1}
     for step in steps:
         if isinstance(step, Loop):
             evaluate_size(step.extent, sizes)
             _try_steps(program, step.body, [*sizes, 0])
+            continue
+        if isinstance(step, Product):
+            sized = step.with_sizes(sizes)
+            operands = sized.result, sized.left, sized.right
+            shaped = len(sized.extents) == 4 and all(
+                len(x.strides) == 3 and x.dtype in FLOATS for x in operands
+            )
+            if not shaped or not all(value in range(counts[kind]) for kind, value in step.arguments):
+                raise ValueError("a call of cuBLAS is malformed")
             continue
         trees = [*step.grid, *step.block, step.shared_bytes]
         for tree in trees + [value for kind, value in step.arguments if kind == "size"]:

@@ -1,6 +1,6 @@
 import pytest
 
-from tedsl.codegen.cuda.program import Launch, Loop, Workspace, sized_launches, workspace_layout
+from tedsl.codegen.cuda.program import Launch, Loop, Workspace, sized_steps, workspace_layout
 from tedsl.errors import ShapeError
 from tests.runtime.cuda.programs import SCAN, C, N, size
 
@@ -8,7 +8,7 @@ ONE = (1, 1, 1)
 
 
 def launches(step, *sizes):
-    return sized_launches(SCAN._replace(steps=(step,)), sizes, shared_limit=1000)
+    return sized_steps(SCAN._replace(steps=(step,)), sizes, shared_limit=1000)
 
 
 def test_nested_loops_count_as_further_sizes_and_empty_grids_are_skipped():

@@ -1,0 +1,92 @@
+"""The scalar body of a product that the host hands to a library."""
+
+from __future__ import annotations
+
+from tedsl.codegen.formulas import point_of, reduction_parts
+from tedsl.codegen.homes import Homes
+from tedsl.codegen.intrinsics.marking import refusal
+from tedsl.codegen.placement import Nest
+from tedsl.codegen.stage_code import StageCode, store_results
+from tedsl.errors import ScheduleError
+from tedsl.ir import fold
+from tedsl.ir.dtypes import FLOATS, working_dtype
+from tedsl.ir.expr import ONE, TRUE, ZERO, Binary, Cast, Expr, Has, Load, Var
+from tedsl.ir.stmt import Allocate, Buffer, For, LoopKind, Store, guarded
+
+_THREADS = 256
+
+
+def product_code(nest: Nest, homes: Homes) -> StageCode:
+    """Sum each result in a register. Loops of the sum that stay outside add to what is already stored."""
+    assert nest.intrinsic and nest.tensorized_loop
+
+    def refuse(reason: str) -> ScheduleError:
+        assert nest.intrinsic
+        return refusal(nest.origin, nest.intrinsic.name, reason)
+
+    loops, start = nest.loops, nest.loops.index(nest.tensorized_loop)
+    summed = [k for k, leaf in enumerate(nest.stage._leaves) if leaf.kind == "reduce"]
+    outside, first = [k for k in summed if k < start], min((k for k in summed if k >= start), default=None)
+    where, (value,) = reduction_parts(nest, homes)
+    factors = _factors(value)
+    home, *others = homes.of[nest.stage.output()]
+    if any(each.kind is not LoopKind.SERIAL for each in nest.path):
+        raise refuse("the host makes the call, so no loop around it or in it may be bound or marked")
+    if any(each.has & Has.AXIS for axis in nest.stage.op.reduce_axis for each in axis.dom):
+        raise refuse("the range of its sum differs from one result to the next")
+    if first is None or not set(range(first, len(loops))) <= set(summed):
+        raise refuse("its innermost loops must be those of the sum; reorder them")
+    if factors is None or where is not TRUE:
+        raise refuse(
+            "it must sum, with no condition, the products of two tensors stored in one floating type"
+        )
+    wide = working_dtype(factors[0].dtype)
+    if others or home.buffer.dtype not in ((wide,) if outside else (wide, factors[0].dtype)):
+        raise refuse(f'its result must be stored once, as {wide}; use s.cache_write(tensor, "global")')
+
+    total = Buffer(f"{nest.stage.origin_op.name}.acc", wide, (), "local")
+    current, nothing = Load(total, (), TRUE), fold.const(0, wide)
+    inside = fold.conjunction(guard for guard, kind in nest.guards.items() if kind != "reduce")
+    begins = fold.conjunction(loops[k].variable == 0 for k in outside)
+    earlier = fold.select(
+        begins, nothing, fold.cast(Load(home.buffer, home.indices(point_of(nest)), TRUE), wide)
+    )
+    term = fold.cast(factors[0], wide) * fold.cast(factors[1], wide)
+    code = StageCode()
+    code.before[first] += [Allocate(total, nest.origin), *guarded(inside, (Store(total, (), earlier),))]
+    code.core = guarded(
+        fold.conjunction(nest.guards), (Store(total, (), current + term, origin=nest.origin),)
+    )
+    code.after[first] += guarded(inside, store_results(nest, homes, (current,), final=False))
+    some = fold.conjunction(axis.extent > 0 for axis in nest.stage.op.reduce_axis)
+    code.launches = guarded(~some, (_cleared(home.buffer, nest),))
+    return code
+
+
+def _cleared(buffer: Buffer, nest: Nest) -> For:
+    """Return a launch that writes an empty sum, for which no call is made."""
+    block, thread, size = Var("block"), Var("thread"), fold.product(buffer.shape)
+    position = block * _THREADS + thread
+    indices = [position // fold.product(buffer.shape[k + 1 :]) % n for k, n in enumerate(buffer.shape)]
+    body = guarded(position < size, (Store(buffer, tuple(indices), fold.const(0, buffer.dtype)),))
+    for variable, end, tag in (
+        (thread, fold.index(_THREADS), "threadIdx.x"),
+        (block, fold.ceil_divide(size, _THREADS), "blockIdx.x"),
+    ):
+        body = (For(variable, ZERO, end, body, LoopKind.THREAD, tag, nest.origin),)
+    return For(Var("kernel"), ZERO, ONE, body, LoopKind.KERNEL, None, nest.origin)
+
+
+def _factors(value: Expr) -> tuple[Load, Load] | None:
+    def bare(value: Expr) -> Expr:
+        while isinstance(value, Cast) and working_dtype(value.dtype) == working_dtype(value.value.dtype):
+            value = value.value
+        return value
+
+    match bare(value):
+        case Binary("*", left, right) if isinstance(a := bare(left), Load) and isinstance(
+            b := bare(right), Load
+        ):
+            plain = all(each.mask is TRUE and each.dtype == a.dtype for each in (a, b))
+            return (a, b) if plain and a.dtype in FLOATS else None
+    return None
