@@ -11,6 +11,7 @@ from tedsl.codegen.cuda.program import ALIGNMENT
 from tedsl.codegen.cuda.terms import CHOICE, Term, index_type
 from tedsl.codegen.signature import Interface
 from tedsl.ir import fold
+from tedsl.ir import polynomial as poly
 from tedsl.ir.dtypes import HALVES, INDEX, byte_size
 from tedsl.ir.expr import TRUE, Binary, Expr, Has, Lanes, Load, Role, Var
 from tedsl.ir.names import Names
@@ -46,6 +47,7 @@ class KernelText(ExpressionText):
         self.interface = interface
         self.error_slot = ""
         self._origin: Origin | None = None
+        self._unrolled: set[Expr] = set()
         self._moved = {
             buffer
             for each in statements(body)
@@ -118,6 +120,7 @@ class KernelText(ExpressionText):
         ctype = index_type(begin.low, max(begin.high, end.high))
         if loop.kind is LoopKind.UNROLLED:
             self.line("#pragma unroll")
+            self._unrolled.add(loop.variable)
         with self.scope():
             name = self.scoped_name(wanted)
             with self.block(f"for ({ctype} {name} = {begin.text}; {name} < {end.text}; ++{name})"):
@@ -164,15 +167,23 @@ class KernelText(ExpressionText):
             self.line(f"__stcs({address}, {value});" if streams else f"*{address} = {value};")
 
     def _instruction(self, instruction: Instruction) -> None:
-        operands = instruction.operands
-        terms = self.terms(
-            [self.offset(each.buffer, each.indices) if isinstance(each, Load) else each for each in operands]
-        )
         arguments = [
-            f"&{self.element(each.buffer, term)}" if isinstance(each, Load) else term
-            for each, term in zip(operands, terms, strict=True)
+            self._address(each) if isinstance(each, Load) else self.term(each)
+            for each in instruction.operands
         ]
         self.line(f"{self.operators.call(instruction.function, *arguments)};")
+
+    def _address(self, element: Load) -> str:
+        """Add to a global pointer what unrolling makes constant, so that the copies share its registers."""
+        offset = self.offset(element.buffer, element.indices)
+        terms = poly.to_polynomial(offset) if element.buffer.scope == "global" else {}
+        steps: poly.Polynomial = {
+            atoms: scale for atoms, scale in terms.items() if len(atoms) == 1 and atoms[0] in self._unrolled
+        }
+        if not steps:
+            return f"&{self.element(element.buffer, self.term(offset))}"
+        start, step = self.terms((poly.to_expr(poly.add(terms, steps, -1)), poly.to_expr(steps)))
+        return f"&{self.element(element.buffer, start)} + {step.text}"
 
     def _report(self, report: Report) -> None:
         slot = self.error_slot = self.error_slot or self.names.fresh("error")

@@ -28,7 +28,8 @@ class ScheduleWriter:
         return self.random.random() < probability
 
     def write(self, has_half_product=False):
-        if self.chance(0.9 if has_half_product else 0.45 if self.on_gpu else 0.18):
+        # Under a random schedule, a product of that size could keep the emulator busy for minutes.
+        if has_half_product or self.chance(0.45 if self.on_gpu else 0.18):
             choices = self.random.choice((None, self.random.randrange(100)))
             options = f"choices={choices}, rewrites={self.chance(0.6)}, tiny_caches={self.chance(0.4)}"
             self.script.run(f"s = automatic(outputs, {options})")

@@ -142,6 +142,10 @@ def test_an_elementwise_epilogue_runs_in_the_same_launch(shape):
     assert kernel.get_source().count("__global__") == 1
 
 
+def test_an_epilogue_may_read_another_tensor_up_to_its_edges():
+    check(lambda a, b, c: a @ b + c, halves(75, 32), halves(32, 70), halves(75, 70), tile_rows=64)
+
+
 def test_an_epilogue_of_two_products_takes_one_of_them_in():
     kernel = check(lambda a, b, c: a @ b - a @ c, halves(24, 32), halves(32, 40), -halves(32, 40))
     assert kernel.get_source().count("__global__") == 2
