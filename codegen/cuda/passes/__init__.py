@@ -22,6 +22,7 @@ from tedsl.codegen.cuda.passes.prefetch_fragments import prefetch_fragments
 from tedsl.codegen.cuda.passes.single_writer import choose_writers
 from tedsl.codegen.cuda.passes.slices import slice_scratch
 from tedsl.codegen.cuda.passes.swizzle import swizzle_tiles
+from tedsl.codegen.cuda.passes.version_tiles import version_tiles
 from tedsl.codegen.cuda.passes.version_vectors import version_vectors
 from tedsl.codegen.cuda.passes.virtual_threads import interleave_virtual_threads
 from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
@@ -43,6 +44,7 @@ LATE_PASSES = (
     pad_banks,
     hoist_loads,
     poison_results,
+    version_tiles,
     select_matrix_instructions,
     prefetch_fragments,
     select_async_copies,
