@@ -30,6 +30,15 @@ def linear_cross_entropy(
     The automatic schedule runs the rows in chunks, loss and gradients together, so it never holds all
     the logits. It does the same for any other loss of a matrix product.
     """
+    logits = output_layer(hidden, linear_weight, linear_bias)
+    loss: Tensor = softmax_cross_entropy(
+        logits, targets, weights, reduction, ignore_index, label_smoothing, z_loss, softcap
+    )
+    return loss
+
+
+def output_layer(hidden: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> Tensor:
+    """Return the logits of ``linear_cross_entropy``."""
     name = "linear_cross_entropy"
     hidden = floats(hidden, f"the hidden states of {name}")
     linear_weight = floats(linear_weight, f"the linear weight of {name}")
@@ -49,7 +58,4 @@ def linear_cross_entropy(
             message = f"{shown(linear_bias)} and {shown(linear_weight)}, so {name} needs a bias of shape"
             raise ShapeError(located(f"{message} {format_shape(classes)}"))
         logits = logits + linear_bias
-    loss: Tensor = softmax_cross_entropy(
-        logits, targets, weights, reduction, ignore_index, label_smoothing, z_loss, softcap
-    )
-    return loss
+    return logits

@@ -11,6 +11,8 @@ import torch
 
 from tedsl import nn
 from tedsl.errors import located
+from tedsl.lang.tensor import Tensor
+from tedsl.nn._linear import output_layer
 from tedsl.nn._reduction import chosen
 from tedsl.torch._dispatch import is_eager
 from tedsl.torch._errors import TorchBoundsError, TorchDTypeError, TorchShapeError
@@ -18,6 +20,7 @@ from tedsl.torch._formulas import FUNCTIONS
 from tedsl.torch._operators import call, is_autocast
 
 FUNCTIONS.update({f"tedsl.nn.{name}": getattr(nn, name) for name in nn.__all__})
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def cross_entropy(
@@ -81,10 +84,30 @@ def linear_cross_entropy(
         raise TorchShapeError(
             located("the target holds probabilities, so ignore_index has no label to match")
         )
-    rest = reduction, -100 if ignore_index is None else ignore_index, label_smoothing, z_loss, softcap
-    return call(
-        "tedsl.nn.linear_cross_entropy", (input, linear_weight, target, linear_bias, weight, *rest), {}
-    )
+    settings = reduction, -100 if ignore_index is None else ignore_index, label_smoothing, z_loss, softcap
+    rest = target, linear_bias, weight, *settings
+    if not _multiplies_in_bfloat16(input, linear_weight):
+        return call("tedsl.nn.linear_cross_entropy", (input, linear_weight, *rest), {})
+    with torch.autocast("cuda", enabled=False):
+        return call(
+            "tedsl.torch.linear_cross_entropy", (input.bfloat16(), linear_weight.bfloat16(), *rest), {}
+        )
+
+
+def _multiplies_in_bfloat16(*factors: Any) -> bool:
+    """Whether autocast would have a GPU's tensor cores compute this product."""
+    eligible = all(isinstance(x, torch.Tensor) and x.is_cuda and x.dtype in _AUTOCAST_TYPES for x in factors)
+    return eligible and is_autocast(factors[0]) and torch.get_autocast_dtype("cuda") is torch.bfloat16
+
+
+def _with_float32_loss(
+    hidden: Tensor, linear_weight: Tensor, targets: Tensor, linear_bias: Tensor | None, *options: Any
+) -> Any:
+    logits = output_layer(hidden, linear_weight, linear_bias).astype("float32")
+    return nn.softmax_cross_entropy(logits, targets, *options)
+
+
+FUNCTIONS["tedsl.torch.linear_cross_entropy"] = _with_float32_loss
 
 
 def _checked(input: Any, target: Any, weight: Any, **parameters: Any) -> torch.Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tedsl.codegen.buffers import Relocation, relocate
+from tedsl.codegen.cuda.launches import map_kernels
 from tedsl.codegen.storage import buffers_used
 from tedsl.ir import fold
 from tedsl.ir.expr import TRUE, ZERO, Const, Load, Var
@@ -34,10 +35,11 @@ def prefetch_fragments(function: Function, target: Target) -> Function:
     The tensor cores then have work while the warps pass a barrier and wait for their first fragments.
     Needs ``select_matrix_instructions``, whose marks it removes.
     """
-    if not any(map(_is_round, statements(function.body))):
-        return function
-    body = _visit(function.body)
-    return function.with_body(map_statements(body, lambda each: _contents(each) if _is_round(each) else None))
+
+    def change(kernel: For) -> Body:
+        return map_statements(_visit(kernel.body), lambda each: _contents(each) if _is_round(each) else None)
+
+    return map_kernels(function, change) if any(map(_is_round, statements(function.body))) else function
 
 
 def _is_round(statement: Stmt) -> bool:
