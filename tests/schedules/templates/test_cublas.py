@@ -137,11 +137,11 @@ def test_the_matrices_of_a_chunk_have_aligned_rows():
 
 
 def test_a_chunk_lives_in_the_gradient_that_is_written_after_it():
-    arrays = output_layer(150, 400, 200)
+    arrays = output_layer(330, 300, 320)
     kernel = compiled(SUMMED, *arrays, chunk=128)
     assert_loss_and_gradients(kernel(*arrays), *arrays)
     number, placed = next((k, each) for k, each in enumerate(kernel.program.workspace) if each.inside)
-    assert kernel.signature.parameters[placed.inside[0]].shape == (200, 400)
+    assert kernel.signature.parameters[placed.inside[0]].shape == (320, 300)
 
     # The hidden states' gradient is written while chunks are in use, and the emulator must notice.
     workspace = list(kernel.program.workspace)
