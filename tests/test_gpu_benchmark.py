@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.gpu import __main__ as benchmark
-from benchmarks.gpu import cases, timing
+from benchmarks.gpu import cases, disassembly, timing
 
 
 def test_a_rehearsal_checks_the_kernels_in_the_emulator(capsys):
@@ -28,3 +28,13 @@ def test_the_report_counts_one_read_and_one_write():
     results = {name: timing.Result(each, 0, 0) for name, each in seconds.items()}
     text = benchmark.report("cross-entropy", [cases.cross_entropy((1000, 250_000), "float32")], [results])
     assert text.splitlines()[-1] == "| 1000x250000 | float32 | 1 ms | 2.00 | 90% | 3.00 | 1.50 |"
+
+
+def test_instructions_are_counted_along_the_shortest_path_with_the_most_arithmetic():
+    def count(*lines):
+        text = "\n".join(each if each[0] == "." else f"  /*0010*/  {each} ;" for each in lines)
+        return disassembly.executed_instructions(text)
+
+    edge, whole = ["ISETP.GE P1, R0, R1", "FSEL R2, R3", "FADD R2, R3", "BRA `(.L_x_2)"], ["FADD R2, R3"]
+    assert count("@P0 EXIT", "@P1 BRA `(.L_x_1)", *edge, ".L_x_1:", *whole, ".L_x_2:", "EXIT") == 4
+    assert count(".L_x_1:", "FADD R2, R3", "@P0 BRA `(.L_x_1)", "EXIT") is None

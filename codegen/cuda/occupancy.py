@@ -46,7 +46,8 @@ def without_spills(source: str, target: Target) -> str:
     def relax(bounds: re.Match[str]) -> str:
         threads, blocks, used = int(bounds[1]), int(bounds[2]), resources[bounds[4]]
         if used.spill_bytes:
-            blocks = min(_blocks(threads, used.registers + used.stack_bytes // 4, target), blocks - 1)
+            # Some of what is spilled would be recomputed, given a few more registers.
+            blocks = min(_blocks(threads, used.registers + used.stack_bytes // 8, target), blocks - 1)
         return bounds[0].replace(f", {bounds[2]})", f", {max(blocks, 1)})", 1)
 
     relaxed = _BOUNDS.sub(relax, source)

@@ -29,8 +29,8 @@ def test_a_damaged_file_is_refused_wherever_the_damage_is(exported):
 
 
 def test_a_newer_format_asks_for_an_upgrade(exported):
-    with pytest.raises(te.TargetError, match=r"format version 2.*upgrade"):
-        decode(exported[:8] + struct.pack("<I", 2) + exported[12:], "the file")
+    with pytest.raises(te.TargetError, match=r"format version 3.*upgrade"):
+        decode(exported[:8] + struct.pack("<I", 3) + exported[12:], "the file")
 
 
 def places(tree):

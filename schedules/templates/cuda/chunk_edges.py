@@ -10,7 +10,7 @@ from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
-BUDGET = Budget(bytes=48 * 2**20, step=128, least_rows=256, least_summed_rows=1024)
+BUDGET = Budget(bytes=48 * 2**20, step=128, least_rows=128, least_summed_rows=1024)
 _TILE = 64 * 64
 _LEAST_DEPTH = 256
 

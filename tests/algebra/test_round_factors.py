@@ -1,0 +1,59 @@
+"""The operands that a half-precision product gets for a matrix unit."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tedsl as te
+from tedsl import ops
+from tedsl.algebra.round_factors import round_factors
+from tedsl.ir.expr import TRUE
+from tedsl.lang.evaluate import evaluate
+from tests.autodiff.reference import operations
+
+
+def factors(dtype="bfloat16", side=16):
+    return [te.placeholder((side, side), dtype, name) for name in "ab"]
+
+
+def values(seed):
+    return np.random.default_rng(seed).standard_normal((16, 16)).astype(bfloat16)
+
+
+def test_a_computed_bfloat16_factor_is_rounded_once_for_all_its_products():
+    (a, b), x, y = factors(), values(0), values(1)
+    third = a / 3
+    outputs = round_factors([(third @ b).astype("float32"), (b @ third).astype("float32")])
+    rounded = (x.astype("float32") / 3).astype(bfloat16).astype("float64")
+    first, second = evaluate(outputs, {a: x, b: y})
+    assert_allclose(first, rounded @ y.astype("float64"), atol=1e-5)
+    assert_allclose(second, y.astype("float64") @ rounded, atol=1e-5)
+    assert sum(op.name.endswith(".factor") for op in operations(outputs)) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "side", "formula"),
+    [
+        pytest.param("bfloat16", 16, lambda a, b: ops.maximum(a, 0) @ b, id="exact factors"),
+        pytest.param("bfloat16", 15, lambda a, b: (a / 3) @ b, id="a small product"),
+        pytest.param("float16", 16, lambda a, b: (a * 1e-9) @ b, id="float16, which would underflow"),
+        pytest.param("float32", 16, lambda a, b: (a / 3) @ b, id="float32"),
+        pytest.param("bfloat16", 16, lambda a, b: (a.astype("float32") / 3) @ b, id="widened by the user"),
+    ],
+)
+def test_other_products_stay_as_they_are(dtype, side, formula):
+    product = formula(*factors(dtype, side))
+    assert round_factors([product])[0] is product
+
+
+def test_a_mask_moves_into_both_factors_and_still_keeps_out_a_nan():
+    (a, b), x, y = factors(), values(0), values(1)
+    used, k = te.placeholder((16,), "bool"), te.reduce_axis((0, 16))
+    product = te.compute((16, 16), lambda i, j: te.sum(a[k, i] * b[k, j], axis=k, where=used[k]))
+    mask = np.arange(16) % 3 > 0
+    (expected,) = evaluate([product], {a: x, b: y, used: mask})
+    x[0], y[3] = np.nan, np.inf
+    (plain,) = round_factors([product])
+    assert plain.op.reduction.where is TRUE
+    assert_array_equal(evaluate([plain], {a: x, b: y, used: mask})[0], expected)
