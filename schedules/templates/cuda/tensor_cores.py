@@ -28,6 +28,7 @@ from tedsl.schedules.templates.cuda.machine import (
     BLOCK_X,
     THREAD_X,
     THREAD_Y,
+    WARP,
     bind,
     split_into,
 )
@@ -37,6 +38,8 @@ from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
 _WARPS = "threadIdx.z"
+_MOST_COPIES = 64
+"""That a thread makes of one slab in unrolled code."""
 _ROWS, _COLUMNS, _DEPTH = MMA.shape
 _IN_GROUP, _GROUPS = MMA.lanes[THREAD_X], MMA.lanes[THREAD_Y]
 
@@ -209,7 +212,9 @@ def _fetch_together(copy: Stage, read: Read, found: Contraction, tiling: Tiling)
     step, warp, group, in_group = split_into(copy, copy.fuse(outer, run), (tiling.warps, _GROUPS, _IN_GROUP))
     for loop, tag in (warp, _WARPS), (group, THREAD_Y), (in_group, THREAD_X):
         bind(copy, loop, tag)
-    copy.unroll(step)
+    side = tiling.rows if found.row in read.free else tiling.columns
+    if side * tiling.depth <= _MOST_COPIES * lanes * tiling.warps * WARP:
+        copy.unroll(step)
     copy.vectorize(lane)
     if tiling.padded:
         copy.storage_align(outer, 2 * VECTOR, VECTOR)

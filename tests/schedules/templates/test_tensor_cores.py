@@ -217,6 +217,13 @@ def test_each_block_reads_its_slabs_once_in_vectors_of_16_bytes():
     assert all(set(traffic[each.name].reads.widths) == {16} for each in kernel.signature.parameters[:2])
 
 
+def test_the_idle_blocks_of_a_short_last_chunk_read_nothing():
+    a, b = halves(160, 32), halves(32, 32)
+    kernel = compiled(lambda a, b: ops.max(a @ b, 1), a, b, target=EMULATED, chunk=128, tile_rows=32)
+    weights = kernel.signature.parameters[1].name
+    assert kernel.traffic(a, b)[weights].reads.bytes == 160 // 32 * b.nbytes
+
+
 @pytest.mark.parametrize("arch", [90, slow(80), slow(86), slow(100)])
 def test_a_large_product_keeps_its_accumulators_in_registers(arch):
     pytest.importorskip("cuda.bindings")
