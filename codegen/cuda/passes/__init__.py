@@ -20,6 +20,7 @@ from tedsl.codegen.cuda.passes.pipeline import pipeline_copies
 from tedsl.codegen.cuda.passes.poison import poison_results
 from tedsl.codegen.cuda.passes.prefetch_fragments import prefetch_fragments
 from tedsl.codegen.cuda.passes.single_writer import choose_writers
+from tedsl.codegen.cuda.passes.skip_idle_blocks import skip_idle_blocks
 from tedsl.codegen.cuda.passes.slices import slice_scratch
 from tedsl.codegen.cuda.passes.swizzle import swizzle_tiles
 from tedsl.codegen.cuda.passes.version_tiles import version_tiles
@@ -44,6 +45,7 @@ LATE_PASSES = (
     pad_banks,
     hoist_loads,
     poison_results,
+    skip_idle_blocks,
     version_tiles,
     select_matrix_instructions,
     prefetch_fragments,
