@@ -34,7 +34,8 @@ def align_factors(
         if any(schedule[read.tensor]._inlined for read in found.factors):
             continue
         for read in (each for each in found.factors if _has_odd_rows(each, found)):
-            uses.setdefault(read.tensor, {})[node] = _reuse(node, read, chunks)
+            if not schedule[read.tensor]._alignments:
+                uses.setdefault(read.tensor, {})[node] = _reuse(node, read, chunks)
     result = dict(products)
     for tensor, users in uses.items():
         number = next(each.number for each in next(iter(users)).reads if each.stage is schedule[tensor])

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from tedsl.ir import fold
 from tedsl.ir.dtypes import working_dtype
 from tedsl.ir.expr import Axis, Binary, Cast, Const, Expr, Has, Read
-from tedsl.ir.facts import slack
+from tedsl.ir.facts import Facts, slack
 from tedsl.ir.polynomial import linear_in, to_expr
+from tedsl.ir.simplify import simplify
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.intrinsics import MMA
 from tedsl.schedules.precision import stored_dtype
@@ -77,6 +78,7 @@ def _half_factors(node: Node, found: Contraction) -> tuple[Read, Read] | None:
     stage, tiled = node.stage, (found.row, found.column, found.depth)
     for reduction in expanded(stage)[0], stage.op.reduction:
         where, value = reduction.operands
+        where = simplify(where, Facts().over(node.axes))
         match uncast(value):
             case Binary("*", left, right) if working_dtype(value.dtype) == "float32":
                 a, b = uncast(left), uncast(right)

@@ -10,7 +10,6 @@ from tedsl.ir.expr import Axis
 from tedsl.schedules.templates.chunks import Part
 from tedsl.schedules.templates.costs import estimate, is_constant
 from tedsl.schedules.templates.cuda.contraction import Contraction
-from tedsl.schedules.templates.cuda.machine import power_of_two
 from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.request import Request
 from tedsl.target import Target
@@ -19,7 +18,7 @@ VECTOR = 8
 """The elements in 16 bytes: the widest copy, and a row of the matrices that a warp loads."""
 
 _SIDES, _WARP_SIDES, _DEPTHS = (16, 32, 64, 128, 256), (16, 32, 64), (16, 32, 64, 128)
-_MOST_WARPS = 16
+_LEAST_WARPS, _MOST_WARPS = 4, 16
 _SHARED_TILE = 128 * 128
 """The largest tile of which a multiprocessor has registers for two."""
 _LONG_SUM = 1024
@@ -61,10 +60,9 @@ def choose_tiling(node: Node, found: Contraction, request: Request, part: Part |
     terms = math.prod(map(extent, node.reduced))
     rows, columns = _block_tile(batch, extent(found.row), extent(found.column), terms, target)
     rows, columns = pick(f"{name}.tile_rows", _SIDES, rows), pick(f"{name}.tile_columns", _SIDES, columns)
-    warp_rows, warp_columns = (
-        min(pick(f"{name}.{knob}", _WARP_SIDES, power_of_two(side / 2, 16, 64)), side)
-        for knob, side in (("warp_rows", rows), ("warp_columns", columns))
-    )
+    warp_rows, warp_columns = _warp_tile(rows, columns)
+    warp_rows = min(pick(f"{name}.warp_rows", _WARP_SIDES, warp_rows), rows)
+    warp_columns = min(pick(f"{name}.warp_columns", _WARP_SIDES, warp_columns), columns)
     while rows // warp_rows * (columns // warp_columns) > _MOST_WARPS:
         taller = rows // warp_rows > columns // warp_columns
         warp_rows, warp_columns = (2 * warp_rows, warp_columns) if taller else (warp_rows, 2 * warp_columns)
@@ -101,6 +99,14 @@ def _block_tile(batch: int, height: int, width: int, terms: int, target: Target)
     largest = 2 * _SHARED_TILE if terms >= _LONG_SUM else _SHARED_TILE
     down, across = ([side for side in _SIDES if side >= min(extent, 32)] for extent in (height, width))
     return min((tile for tile in itertools.product(down, across) if math.prod(tile) <= largest), key=cost)
+
+
+def _warp_tile(rows: int, columns: int) -> tuple[int, int]:
+    """Return the largest that leaves a warp for each of a multiprocessor's tensor cores."""
+    height, width = min(rows, _WARP_SIDES[-1]), min(columns, _WARP_SIDES[-1])
+    while rows // height * (columns // width) < _LEAST_WARPS and max(height, width) > _WARP_SIDES[0]:
+        height, width = (height // 2, width) if height >= width else (height, width // 2)
+    return height, width
 
 
 def _group(down: int, across: int, most: int) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from tedsl.ir.walk import substitute
 from tedsl.runtime.cuda.emulator.module import EmulatorFault
 from tedsl.target import parse_target
 from tests.codegen.cuda.building import EMULATED, bind, build, whole_numbers, with_source
+from tests.devices import CUDA
 
 pytestmark = pytest.mark.cuda
 MMA = "mma.m16n8k16"
@@ -94,6 +95,14 @@ def test_the_loops_are_the_same_product_without_the_mark():
 
 def test_a_condition_may_end_the_sum_early():
     assert_multiplies(Product(where=lambda i, k: k < 43).tensorized(2).build(), depth=43)
+
+
+def test_a_condition_that_always_holds_is_no_obstacle():
+    product = Product(where=lambda i, k: (i != -100) | (k != -100))
+    a, b, c = product.args
+    kernel = build(te.auto_schedule(c, CUDA), [a, b, c])
+    assert "mma.sync" in kernel.get_source()
+    assert_multiplies(kernel)
 
 
 def test_a_trace_replays_the_new_primitives():
