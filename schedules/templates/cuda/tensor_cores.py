@@ -13,8 +13,9 @@ from typing import NamedTuple
 from tedsl.ir import fold
 from tedsl.ir.dtypes import working_dtype
 from tedsl.ir.expr import Axis, Binary, Cast, Const, Expr, Has, Read
-from tedsl.ir.facts import slack
+from tedsl.ir.facts import Facts, slack
 from tedsl.ir.polynomial import linear_in, to_expr
+from tedsl.ir.simplify import simplify
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.intrinsics import MMA
 from tedsl.schedules.precision import stored_dtype
@@ -28,6 +29,7 @@ from tedsl.schedules.templates.cuda.machine import (
     BLOCK_X,
     THREAD_X,
     THREAD_Y,
+    WARP,
     bind,
     split_into,
 )
@@ -37,6 +39,8 @@ from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
 _WARPS = "threadIdx.z"
+_MOST_COPIES = 64
+"""That a thread makes of one slab in unrolled code."""
 _ROWS, _COLUMNS, _DEPTH = MMA.shape
 _IN_GROUP, _GROUPS = MMA.lanes[THREAD_X], MMA.lanes[THREAD_Y]
 
@@ -74,6 +78,7 @@ def _half_factors(node: Node, found: Contraction) -> tuple[Read, Read] | None:
     stage, tiled = node.stage, (found.row, found.column, found.depth)
     for reduction in expanded(stage)[0], stage.op.reduction:
         where, value = reduction.operands
+        where = simplify(where, Facts().over(node.axes))
         match uncast(value):
             case Binary("*", left, right) if working_dtype(value.dtype) == "float32":
                 a, b = uncast(left), uncast(right)
@@ -209,7 +214,9 @@ def _fetch_together(copy: Stage, read: Read, found: Contraction, tiling: Tiling)
     step, warp, group, in_group = split_into(copy, copy.fuse(outer, run), (tiling.warps, _GROUPS, _IN_GROUP))
     for loop, tag in (warp, _WARPS), (group, THREAD_Y), (in_group, THREAD_X):
         bind(copy, loop, tag)
-    copy.unroll(step)
+    side = tiling.rows if found.row in read.free else tiling.columns
+    if side * tiling.depth <= _MOST_COPIES * lanes * tiling.warps * WARP:
+        copy.unroll(step)
     copy.vectorize(lane)
     if tiling.padded:
         copy.storage_align(outer, 2 * VECTOR, VECTOR)
