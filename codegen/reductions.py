@@ -19,7 +19,8 @@ from tedsl.codegen.stage_code import StageCode, looped, named, store_results
 from tedsl.codegen.vectors import lane_count
 from tedsl.ir import fold
 from tedsl.ir.dtypes import working_dtype
-from tedsl.ir.expr import TRUE, ZERO, Const, Expr, Lanes, Load, Reduce, Var
+from tedsl.ir.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Lanes, Load, Reduce, Var
+from tedsl.ir.facts import Facts
 from tedsl.ir.stmt import THREAD_INDICES, Allocate, Body, Buffer, Combine, If, LoopKind, Stmt, Store, guarded
 from tedsl.ir.walk import combine
 from tedsl.lang import reducers
@@ -199,14 +200,23 @@ class ReductionCode(StageCode):
         scope = self.homes.of[self.nest.stage.output()][0].buffer.scope
         if scope == "local":
             return TRUE
-        # The loops of an empty reduction vanish, and with them the thread that a predicate would choose.
-        is_empty = any(loop.extent is ZERO for loop in self.reducing)
-        chosen = TRUE if is_empty else self.nest.stage._predicate
+        chosen = self.nest.stage._predicate if self._has_chosen_thread() else TRUE
         sharers = [
             THREAD_INDICES[tag] for tag in self.threads if scope == "global" or tag.startswith("threadIdx")
         ]
         parts = [part for part in fold.conjuncts(chosen) if not part.free.isdisjoint(sharers)]
         return fold.conjunction([*parts, *(index == ZERO for index in sharers if index not in chosen.free)])
+
+    def _has_chosen_thread(self) -> bool:
+        """Whether the thread that a store predicate names exists: a loop can be shorter than its axis."""
+        facts = Facts()
+        for loop in self.reducing:
+            if loop.extent is ZERO:
+                return False
+            if loop.thread:
+                count = loop.extent if isinstance(loop.extent, Const) else ONE
+                facts = facts.within(THREAD_INDICES[loop.thread], ZERO, count)
+        return not any(facts.decide(test) is FALSE for test in fold.conjuncts(self.nest.stage._predicate))
 
 
 def _count(extent: Expr) -> float:
