@@ -9,6 +9,7 @@ from tedsl.codegen.verify.owners import has_one_owner
 from tedsl.codegen.verify.search import Search, Undecided
 from tedsl.codegen.verify.survey import Access, Launch, Survey
 from tedsl.ir.expr import Expr, Var
+from tedsl.ir.facts import Facts
 from tedsl.ir.fold import conjuncts
 from tedsl.ir.stmt import THREAD_INDICES, Buffer, For
 from tedsl.ir.walk import substitute_all
@@ -48,7 +49,10 @@ def check_visibility(survey: Survey, launch: Launch, searches: Sequence[Search])
         fixed: set[Expr] = {survey.indices.get(loop.variable, loop.variable) for loop in outside}
         apart = [tag for tag in launch.bound if buffer.scope == "local" or not tag.startswith("threadIdx")]
         for loop in accesses[0].spot.place.loops[len(survey.home(buffer).loops) :]:
-            if loop.thread not in apart or not _depends(accesses[0], loop):
+            if loop.thread not in apart:
+                continue
+            if not _depends(accesses[0], loop):
+                yield from _left_out(accesses, loop, launch)
                 continue
             index = survey.indices[loop.variable]
             for search in searches:
@@ -60,6 +64,23 @@ def check_visibility(survey: Survey, launch: Launch, searches: Sequence[Search])
 def _depends(access: Access, loop: For) -> bool:
     """Whether the iterations of ``loop`` write different parts."""
     return any(loop.variable in value.free for value in (*access.indices, *_guards(access)))
+
+
+def _left_out(accesses: Sequence[Access], loop: For, launch: Launch) -> Iterator[Defect]:
+    """Find a read by threads or blocks that lie past the end of ``loop``, and so never fill their copy."""
+    ends = (each.loop.end for each in launch.bound[str(loop.thread)])
+    longer = next((end for end in ends if not Facts().proves(end <= loop.end)), None)
+    for read in (access for access in accesses if not access.writes and longer is not None):
+        if not any(each.thread == loop.thread and each.end is loop.end for each in read.spot.place.loops):
+            write = accesses[0]
+            unit = "thread" if write.buffer.scope == "local" else "block"
+            message = (
+                f"{write.buffer.name!r} is in {write.buffer.scope} memory, of which each {unit} has its own, "
+                f"but only {loop.end} along {loop.thread} would write it, and the launch has {longer}"
+            )
+            marks = [(write.spot, f"{loop.end} along {loop.thread}"), (read.spot, "read by the others too")]
+            yield Defect("scope", write.spot.origin, message, marks, [loop])
+            return
 
 
 def _guards(access: Access) -> list[Expr]:
