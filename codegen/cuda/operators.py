@@ -49,7 +49,7 @@ class Operators:
     def apply(self, node: Expr, operands: Sequence[Term]) -> Term:
         match node:
             case Binary(operator, left):
-                a, b = operands
+                a, b = (self._unchained(node, *pair) for pair in zip(node.operands, operands, strict=True))
                 return self._binary(
                     operator, left.dtype, a._replace(wild=True) if _is_hash(node, a, b) else a, b
                 )
@@ -65,6 +65,13 @@ class Operators:
             case Call(function):
                 return self._function(function, node.dtype, operands)
         raise TypeError(f"{type(node).__name__} has no meaning in a CUDA kernel")
+
+    def _unchained(self, node: Binary, operand: Expr, term: Term) -> Term:
+        """Keep NVRTC from seeing an index minimum of a minimum, or a maximum of a maximum: it may hang."""
+        chained = isinstance(operand, Binary) and operand.operator == node.operator
+        if chained and node.operator in ("min", "max") and node.dtype == INDEX:
+            return term._replace(text=self.call("opaque", term), level=ATOM)
+        return term
 
     def _shuffle(self, dtype: str, value: Term, bits: Term, mask: Term) -> Term:
         lanes = f"{mask.low:#x}" if mask.low == mask.high else mask.text

@@ -76,6 +76,13 @@ FUNCTIONS = {
 }}"""
         for name, sign in _WRAPPING.items()
     },
+    "opaque": f"""// NVRTC can regroup a chain of integer minima or maxima for ever. This cuts the chain.
+{_TEMPLATE} T opaque(T value) {{
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 8) asm("" : "+l"(value)); else asm("" : "+r"(value));
+#endif
+  return value;
+}}""",
     "magnitude": f"{_TEMPLATE} T magnitude(T a) {{ return a < 0 ? 0ULL - a : a; }}",
     "floor_divide": f"""{_TEMPLATE} T floor_divide(T a, T b) {{
   if (b == 0) return 0;
