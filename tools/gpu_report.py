@@ -18,7 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 _NEEDED = "numpy llvmlite sympy networkx ml_dtypes rich cuda.bindings torch pytest xdist hypothesis"
-_TESTS = "gpu ops nn autodiff schedules codegen/cuda driver lang"
+_TESTS = "gpu ops nn autodiff schedules codegen/cuda driver lang fuzz"
 _MOST_JOBS = 12
 _REPORTED_LINES = 80
 

@@ -1,5 +1,6 @@
 """Build a script's schedule, run it between guard pages, and compare it with the evaluator."""
 
+import functools
 import re
 import traceback
 import warnings
@@ -8,12 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 import tedsl as te
+from tedsl.codegen.cuda.nvrtc import compile_cuda, nvrtc_version
 from tedsl.driver.build import compile_function
+from tedsl.driver.targets import resolve_target
 from tedsl.driver.verification import lower_verified
 from tedsl.ir.dtypes import FLOATS, numpy_dtype
 from tedsl.lang.evaluate import evaluate
+from tedsl.runtime.cuda.store import SOURCE
 from tedsl.runtime.kernel import kernel_from
-from tedsl.target import parse_target
 from tests.guard_pages import Guarded
 
 _TOLERANCE = {"float64": 2e-5, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -79,14 +82,29 @@ def arguments(script):
 
 
 def build(script):
-    schedule, target = _replayed(script), parse_target(script["target"])
+    schedule, target = _replayed(script), resolve_target(script["target"])
     if donations := script.donations():
         try:
-            function = lower_verified(schedule, arguments(script), target, overwrites=donations)
-            return kernel_from(compile_function(function, target))
+            return _kernel(lower_verified(schedule, arguments(script), target, overwrites=donations), target)
         except te.ScheduleError:
             script.names["donate"] = False
-    return kernel_from(compile_function(lower_verified(schedule, arguments(script), target), target))
+    return _kernel(lower_verified(schedule, arguments(script), target), target)
+
+
+def _kernel(function, target):
+    artifact = compile_function(function, target)
+    if target.emulate and _has_nvrtc():
+        # The emulator's compiler is another, and shows neither NVRTC's errors nor its hangs.
+        compile_cuda(artifact.files[SOURCE].decode(), target.arch)
+    return kernel_from(artifact)
+
+
+@functools.cache
+def _has_nvrtc():
+    try:
+        return bool(nvrtc_version())
+    except te.TargetError:
+        return False
 
 
 def _replayed(script):

@@ -2,7 +2,11 @@
 
 import pytest
 
-from tests.fuzz.check import check
+from tedsl import build
+from tests.devices import CUDA
+from tests.fuzz.campaign import EMULATED
+from tests.fuzz.check import arguments, check
+from tests.fuzz.isolation import in_child
 from tests.fuzz.script import Script
 
 CASES = {
@@ -176,11 +180,72 @@ CASES = {
         s[inner].compute_at(s[both], both.op.axis[0])
         s[both].vectorize(s[both].split(both.op.axis[0], 16)[1])
     """,
+    "a store predicate gives way where the loop is shorter than its axis": """
+        target, x, k = "cuda -emulate", array("x", (3,), "float32"), te.reduce_axis((0, 3))
+        outputs = [y := te.compute((), lambda: te.sum(x[k], axis=k))]
+        s, thread = te.create_schedule(outputs), te.thread_axis("threadIdx.x")
+        s[y].bind(s[y].split(s[y].align(k, 8), 8)[0], thread)
+        s[y].set_store_predicate(thread.var.equal(1))
+    """,
 }
 
+ONE_THREAD_FILLS_A_LOCAL = """
+    target, x = "cuda -emulate", array("x", (size("n", 3), 2), "float32")
+    first = x + 1
+    second = first * 2
+    outputs = [y := second - 3]
+    s, thread = te.create_schedule(outputs), te.thread_axis("threadIdx.x")
+    s[y].reorder(y.op.axis[1], y.op.axis[0])
+    s[y].bind(y.op.axis[0], thread)
+    s[second].compute_at(s[y], y.op.axis[1])
+    s[first].compute_at(s[second], second.op.axis[0])
+    s[first].bind(first.op.axis[0], thread)
+    s[first].set_scope("local")
+    s[second].set_scope("local")
+"""
 
-@pytest.mark.parametrize("behaviour", CASES)
+NESTED_MAXIMA = """
+    target, x = "cuda -arch=sm_90", array("x", (7, 3), "int32")
+    y, j, k = x.astype("float32"), te.reduce_axis((0, 7)), te.reduce_axis((1, 3))
+    padded = lambda i: te.if_then_else(te.all(i >= 0, i < 7), y[i, k], 1)
+    outputs = [z := te.compute((5,), lambda i: te.min(padded(i + j - 1), axis=[j, k]))]
+    s = te.create_schedule(outputs)
+    s[y].compute_at(s[z], k)
+    s[z].unroll(z.op.axis[0])
+    s[z].split(s[z].align(j, 8), 8)
+    s[z].bind(k, te.thread_axis("threadIdx.x"))
+"""
+
+
+def script_of(text):
+    return Script(line.strip() for line in text.replace(EMULATED, CUDA).splitlines())
+
+
+@pytest.mark.parametrize(
+    "behaviour",
+    [pytest.param(name, marks=[pytest.mark.cuda] * (EMULATED in text)) for name, text in CASES.items()],
+)
 def test_a_fault_stays_fixed(behaviour):
-    script = Script(line.strip() for line in CASES[behaviour].splitlines())
+    script = script_of(CASES[behaviour])
     verdict = check(script)
     assert (verdict.kind, script.refused) == ("agreed", []), verdict.detail
+
+
+@pytest.mark.cuda
+def test_a_local_buffer_that_only_the_first_of_n_threads_fills_is_refused_with_a_fix():
+    script = script_of(ONE_THREAD_FILLS_A_LOCAL)
+    verdict = check(script)
+    assert verdict.kind == "refused by the verifier"
+    assert "only 1 along threadIdx.x would write it, and the launch has n" in verdict.detail
+    script.run(verdict.detail.splitlines()[-1].strip())
+    assert check(script).kind == "agreed"
+
+
+def test_nvrtc_finishes_loops_whose_bounds_are_nested_maxima():
+    pytest.importorskip("cuda.bindings.nvrtc")
+    script = script_of(NESTED_MAXIMA)
+
+    def compiled():
+        yield "opaque(" in build(script["s"], arguments(script), script["target"]).get_source()
+
+    assert list(in_child(compiled)) == [True]
