@@ -187,6 +187,17 @@ CASES = {
         s[y].bind(s[y].split(s[y].align(k, 8), 8)[0], thread)
         s[y].set_store_predicate(thread.var.equal(1))
     """,
+    "a test in a launch is not hoisted to an unrolled loop on the host": """
+        target, n = "cuda -emulate", size("n", 2)
+        x, state = array("x", (4, 3), "float32"), te.placeholder((4, 3))
+        init = te.compute((1, 3), lambda t, j: x[t, j])
+        update = te.compute((4, 3), lambda t, j: state[t - 1, j] + te.if_then_else(t.equal(n), x[t, j], 1))
+        outputs = [y := te.scan(init, update, state)]
+        s, block = te.create_schedule(outputs), te.thread_axis("blockIdx.x")
+        s[y].unroll(y.op.axis[0])
+        s[update].bind(update.op.axis[1], block)
+        s[init].bind(init.op.axis[1], block)
+    """,
 }
 
 ONE_THREAD_FILLS_A_LOCAL = """

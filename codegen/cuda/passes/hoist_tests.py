@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tedsl.codegen.cuda.launches import map_kernels
 from tedsl.ir import fold
 from tedsl.ir import polynomial as poly
 from tedsl.ir.dtypes import FLOATS, INDEX
@@ -33,7 +34,7 @@ def hoist_tests(function: Function, target: Target) -> Function:
     ``first + lane == label`` becomes ``lane == offset``. Nested choices of a fixed value, as for an ignored
     row and for a bad index, become one. The C compiler does neither. Needs ``expand_lanes``.
     """
-    return function.with_body(_visit(function.body))
+    return map_kernels(function, lambda kernel: _visit(kernel.body))
 
 
 def _visit(body: Body) -> Body:
