@@ -17,10 +17,13 @@ from tedsl.ir.dtypes import FLOATS, numpy_dtype
 from tedsl.lang.evaluate import evaluate
 from tedsl.runtime.cuda.store import SOURCE
 from tedsl.runtime.kernel import kernel_from
+from tests.fuzz.isolation import extra_time
 from tests.guard_pages import Guarded
 
 _TOLERANCE = {"float64": 2e-5, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
 """Relative to the largest element. A float64 result may have passed through float32."""
+_NVRTC_SECONDS = 60
+"""Two products on tensor cores, with symbolic sizes, can take NVRTC 25 seconds."""
 
 
 class Verdict(NamedTuple):
@@ -92,10 +95,11 @@ def build(script):
 
 
 def _kernel(function, target):
-    artifact = compile_function(function, target)
-    if target.emulate and _has_nvrtc():
-        # The emulator's compiler is another, and shows neither NVRTC's errors nor its hangs.
-        compile_cuda(artifact.files[SOURCE].decode(), target.arch)
+    with extra_time(_NVRTC_SECONDS if target.kind == "cuda" else 0):
+        artifact = compile_function(function, target)
+        if target.emulate and _has_nvrtc():
+            # The emulator's compiler is another, and shows neither NVRTC's errors nor its hangs.
+            compile_cuda(artifact.files[SOURCE].decode(), target.arch)
     return kernel_from(artifact)
 
 

@@ -1,5 +1,6 @@
 """Run work in a forked child, so that a crash or a hang is a result like any other."""
 
+import contextlib
 import faulthandler
 import gc
 import os
@@ -35,6 +36,17 @@ def in_child(generate):
     if status:
         cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         yield Death("hang" if status == -signal.SIGPROF else f"crash by {cause}")
+
+
+@contextlib.contextmanager
+def extra_time(seconds):
+    """In a child, allow one slow step ``seconds`` more of the processor."""
+    left, _ = signal.getitimer(signal.ITIMER_PROF)
+    signal.setitimer(signal.ITIMER_PROF, left and left + seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, left)
 
 
 def _serve(generate, writing):
