@@ -103,6 +103,8 @@ class _Nest:
         low, high = facts.span(offset)
         if not steps or not self._is_fixed(start) or low < 0 or high >= 2**31:
             return None
+        if isinstance(wanted, Const) and isinstance(start, Const):
+            return None
         distance = Binary("-", wanted, start)
         near = fold.cast(distance, "uint64") <= int(high)
         found = fold.select(near, fold.cast(distance, "int32"), fold.const(-1, "int32"))
