@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 
 from tedsl.codegen.buffers import flat_offset
@@ -59,15 +58,17 @@ class ExpressionText:
     def define(self, node: Expr, wanted: str, value: Term) -> Term:
         name = self.scoped_name(wanted)
         self.line(f"const {value.ctype} {name} = {value.text};")
+        if isinstance(node, Var) and node in self.known:
+            # A peeled step names the values of its loop's body once more.
+            self.known = {each: term for each, term in self.known.items() if node not in each.free}
         self.known[node] = Term(name, value.ctype, low=value.low, high=value.high, wild=value.wild)
         return self.known[node]
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        count, facts, names = len(self.known), self.facts, self._in_scope.copy()
+        outside = self.known.copy(), self.facts, self._in_scope.copy()
         yield
-        self.known = dict(itertools.islice(self.known.items(), count))
-        self.facts, self._in_scope = facts, names
+        self.known, self.facts, self._in_scope = outside
 
     @contextlib.contextmanager
     def block(self, opening: str) -> Iterator[None]:
