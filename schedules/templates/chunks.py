@@ -120,13 +120,13 @@ def open_chunks(request: Request, budget: Budget) -> Chunks:
 def _expose(node: Node, axis: Axis, size: int) -> dict[Stage, Part]:
     """Return the stages that do the work of a member which is needed after the loop. The last shares it."""
     stage, schedule = node.stage, node.stage._schedule
-    inside = {}
+    inside, rounds = {}, any(dtype in HALVES for dtype in stage.op.dtypes)
     if node.reduced and axis.kind == "spatial":
         # A reduction along each row is computed inside, like its siblings, and copied out.
         cache = schedule[schedule.cache_write(list(stage.origin_op.outputs), "global")[0]]
         own = dict(zip(node.spatial, cache.op.axis, strict=True))[axis]
         inside[cache] = Part(own, size, own, ())
-    elif axis.kind == "reduce" and node.is_output and moving(node.spatial) and stage.output().dtype in HALVES:
+    elif axis.kind == "reduce" and node.is_output and moving(node.spatial) and rounds:
         # The partial sums need float32 memory of their own, which is rounded after the last chunk.
         stage = schedule[schedule.cache_write(list(stage.origin_op.outputs), "global")[0]]
     outer, inner = stage.split(axis, size)

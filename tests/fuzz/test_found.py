@@ -198,6 +198,13 @@ CASES = {
         s[update].bind(update.op.axis[1], block)
         s[init].bind(init.op.axis[1], block)
     """,
+    "a reduction across chunks may have a half type in its second result": """
+        target, n = "cuda -emulate", size("n", 24)
+        x, w = array("x", (n, 32), "bfloat16"), array("w", (32, size("m", 9)), "bfloat16")
+        y, k = ops.matmul(x, w), te.reduce_axis((0, n))
+        outputs = [te.compute((w.shape[1],), lambda j: argmax((k, y[k, j]), axis=k))[1]]
+        s = automatic(outputs, choices=49, rewrites=False)
+    """,
 }
 
 ONE_THREAD_FILLS_A_LOCAL = """
