@@ -28,8 +28,8 @@ Goal: TypeAlias = tuple[Expr, Span]
 
 _STEPS_OF_ONE_SEARCH = 150
 _STEPS_AT_LEAST, _STEPS_FOR_EACH_ACCESS = 3000, 10
-_SIZE_FAMILIES = ((1103, 587, 331, 151, 71, 37), (5, 3, 2, 7, 4, 1))
-"""Odd sizes that overrun any usual tile, and sizes that fit within one."""
+_SIZE_FAMILIES = ((1103, 587, 331, 151, 71, 37), (5, 3, 2, 7, 4, 1), (8, 4, 6, 12, 2, 16))
+"""Odd sizes that overrun any usual tile, sizes that fit within one, and even ones, whose rows align."""
 _ADDRESS = 1027
 _FEW_POINTS = 32
 _AIMS: tuple[Callable[[int, int], int], ...] = (

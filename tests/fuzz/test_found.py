@@ -222,6 +222,18 @@ ONE_THREAD_FILLS_A_LOCAL = """
     s[second].set_scope("local")
 """
 
+SHIFTS_THAT_AGREE_ONLY_FOR_ODD_ROWS = """
+    target, x = "cuda -emulate", array("x", (2, size("n", 4)), "float32")
+    row, k = x + 1, te.reduce_axis((0, x.shape[1]))
+    outputs = [y := te.compute((2,), lambda i: te.sum(row[i, k], axis=k))]
+    s, thread = te.create_schedule(outputs), te.thread_axis("threadIdx.x")
+    s[y].bind(y.op.axis[0], te.thread_axis("blockIdx.x"))
+    s[row].compute_at(s[y], y.op.axis[0])
+    s[row].set_scope("local")
+    s[row].bind(s[row].split(s[row].align(row.op.axis[1], 2), 32)[1], thread)
+    s[y].bind(s[y].split(s[y].align(k, 2), 32)[1], thread)
+"""
+
 NESTED_MAXIMA = """
     target, x = "cuda -arch=sm_90", array("x", (7, 3), "int32")
     y, j, k = x.astype("float32"), te.reduce_axis((0, 7)), te.reduce_axis((1, 3))
@@ -257,6 +269,13 @@ def test_a_local_buffer_that_only_the_first_of_n_threads_fills_is_refused_with_a
     assert "only 1 along threadIdx.x would write it, and the launch has n" in verdict.detail
     script.run(verdict.detail.splitlines()[-1].strip())
     assert check(script).kind == "agreed"
+
+
+def test_a_read_of_another_threads_register_is_found_if_it_needs_an_even_size():
+    script = script_of(SHIFTS_THAT_AGREE_ONLY_FOR_ODD_ROWS)
+    verdict = check(script)
+    assert (verdict.kind, script.refused) == ("refused by the verifier", [])
+    assert "of which each thread has its own" in verdict.detail
 
 
 def test_nvrtc_finishes_loops_whose_bounds_are_nested_maxima():
