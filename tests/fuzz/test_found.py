@@ -205,6 +205,12 @@ CASES = {
         outputs = [te.compute((w.shape[1],), lambda j: argmax((k, y[k, j]), axis=k))[1]]
         s = automatic(outputs, choices=49, rewrites=False)
     """,
+    "a row of two vectors can be held in shared memory": """
+        target, m = "cuda -emulate", size("m", 2)
+        x, head = array("x", (m, 16), "float16"), array("head", (m, 16), "float16")
+        outputs = [y := ops.softmax(x, 1), *te.gradient(y, [x], head)]
+        s = automatic(outputs, choices=515, rewrites=False)
+    """,
 }
 
 ONE_THREAD_FILLS_A_LOCAL = """

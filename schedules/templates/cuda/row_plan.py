@@ -268,7 +268,8 @@ def _hold(
     # A row that one warp can hold needs no barrier.
     least = min(threads, WARP) if needed <= WARP else threads
     wanted = power_of_two(needed / blocks, least, _MOST_THREADS)
-    options = [t for b, t in fitting[scope] if b == blocks and wanted // 4 <= t <= wanted * 4]
+    possible = [t for b, t in fitting[scope] if b == blocks]
+    options = [t for t in possible if wanted // 4 <= t <= wanted * 4] or possible[:1]
     return pick(f"{name}.threads", options, min(options, key=lambda t: abs(t - wanted))), blocks, scope
 
 
