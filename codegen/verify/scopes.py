@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
+import random
 from collections.abc import Iterator, Sequence
 
 from tedsl.codegen.verify.defect import Defect, element_text, named
 from tedsl.codegen.verify.owners import has_one_owner
-from tedsl.codegen.verify.search import Search, Undecided
+from tedsl.codegen.verify.search import Point, Region, Search, Undecided
 from tedsl.codegen.verify.survey import Access, Launch, Survey
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.fold import conjuncts
 from tedsl.ir.stmt import THREAD_INDICES, Buffer, For
 from tedsl.ir.walk import substitute_all
+
+_SCATTERED_POINTS = 24
 
 
 def check_lifetimes(survey: Survey) -> Iterator[Defect]:
@@ -128,7 +132,7 @@ def _unseen(
         # The first and the last reader are the likeliest to be far from an element's writer.
         whole = search.region_of(read, lazily=True)
         ends = [whole.limited({index: (at, at)}) for at in dict.fromkeys(whole.box.get(index, ()))]
-        for point in (point for region in (whole, *ends) for point in search.examples(region)):
+        for point in itertools.chain(*map(search.examples, (whole, *ends)), _scattered(whole, search)):
             if (element := search.element(read, point)) is None:
                 continue
             regions = [
@@ -152,3 +156,14 @@ def _unseen(
                 ]
                 yield Defect("scope", accesses[0].spot.origin, message, marks, [loop])
                 return
+
+
+def _scattered(region: Region, search: Search) -> Iterator[Point]:
+    """Loops that are shifted unlike each other differ only in some lanes of some rows, at no corner."""
+    numbers = random.Random(0)
+    for _ in range(_SCATTERED_POINTS):
+        target = {
+            variable: numbers.randint(*span) for variable, span in region.box.items() if span[0] < span[1]
+        }
+        if (point := search.witness(region, target)) is not None:
+            yield point

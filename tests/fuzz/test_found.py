@@ -228,16 +228,16 @@ ONE_THREAD_FILLS_A_LOCAL = """
     s[second].set_scope("local")
 """
 
-SHIFTS_THAT_AGREE_ONLY_FOR_ODD_ROWS = """
-    target, x = "cuda -emulate", array("x", (2, size("n", 4)), "float32")
+UNLIKE_SHIFTS = """
+    target, x = "cuda -emulate", array("x", ({rows}, size("n", 50)), "float32")
     row, k = x + 1, te.reduce_axis((0, x.shape[1]))
-    outputs = [y := te.compute((2,), lambda i: te.sum(row[i, k], axis=k))]
+    outputs = [y := te.compute(x.shape[:1], lambda i: te.sum(row[i, k], axis=k, where=k >= {first}))]
     s, thread = te.create_schedule(outputs), te.thread_axis("threadIdx.x")
     s[y].bind(y.op.axis[0], te.thread_axis("blockIdx.x"))
     s[row].compute_at(s[y], y.op.axis[0])
     s[row].set_scope("local")
-    s[row].bind(s[row].split(s[row].align(row.op.axis[1], 2), 32)[1], thread)
-    s[y].bind(s[y].split(s[y].align(k, 2), 32)[1], thread)
+    s[row].bind(s[row].split(s[row].split(s[row].align(row.op.axis[1], {run}), {run})[0], 33)[1], thread)
+    s[y].bind(s[y].split(s[y].split(s[y].align(k, {run}), {run})[0], 33)[1], thread)
 """
 
 NESTED_MAXIMA = """
@@ -277,8 +277,11 @@ def test_a_local_buffer_that_only_the_first_of_n_threads_fills_is_refused_with_a
     assert check(script).kind == "agreed"
 
 
-def test_a_read_of_another_threads_register_is_found_if_it_needs_an_even_size():
-    script = script_of(SHIFTS_THAT_AGREE_ONLY_FOR_ODD_ROWS)
+@pytest.mark.parametrize(
+    ("rows", "run", "first"), [(2, 2, 0), ('size("m", 4)', 4, 7)], ids=["an even size", "an inner element"]
+)
+def test_a_read_of_another_threads_register_is_found_if_it_needs(rows, run, first):
+    script = script_of(UNLIKE_SHIFTS.format(rows=rows, run=run, first=first))
     verdict = check(script)
     assert (verdict.kind, script.refused) == ("refused by the verifier", [])
     assert "of which each thread has its own" in verdict.detail
