@@ -2,7 +2,11 @@
 
 import pytest
 
-from tests.fuzz.check import check
+from tedsl import build
+from tests.devices import CUDA
+from tests.fuzz.campaign import EMULATED
+from tests.fuzz.check import arguments, check
+from tests.fuzz.isolation import in_child
 from tests.fuzz.script import Script
 
 CASES = {
@@ -176,11 +180,118 @@ CASES = {
         s[inner].compute_at(s[both], both.op.axis[0])
         s[both].vectorize(s[both].split(both.op.axis[0], 16)[1])
     """,
+    "a store predicate gives way where the loop is shorter than its axis": """
+        target, x, k = "cuda -emulate", array("x", (3,), "float32"), te.reduce_axis((0, 3))
+        outputs = [y := te.compute((), lambda: te.sum(x[k], axis=k))]
+        s, thread = te.create_schedule(outputs), te.thread_axis("threadIdx.x")
+        s[y].bind(s[y].split(s[y].align(k, 8), 8)[0], thread)
+        s[y].set_store_predicate(thread.var.equal(1))
+    """,
+    "a test in a launch is not hoisted to an unrolled loop on the host": """
+        target, n = "cuda -emulate", size("n", 2)
+        x, state = array("x", (4, 3), "float32"), te.placeholder((4, 3))
+        init = te.compute((1, 3), lambda t, j: x[t, j])
+        update = te.compute((4, 3), lambda t, j: state[t - 1, j] + te.if_then_else(t.equal(n), x[t, j], 1))
+        outputs = [y := te.scan(init, update, state)]
+        s, block = te.create_schedule(outputs), te.thread_axis("blockIdx.x")
+        s[y].unroll(y.op.axis[0])
+        s[update].bind(update.op.axis[1], block)
+        s[init].bind(init.op.axis[1], block)
+    """,
+    "a reduction across chunks may have a half type in its second result": """
+        target, n = "cuda -emulate", size("n", 24)
+        x, w = array("x", (n, 32), "bfloat16"), array("w", (32, size("m", 9)), "bfloat16")
+        y, k = ops.matmul(x, w), te.reduce_axis((0, n))
+        outputs = [te.compute((w.shape[1],), lambda j: argmax((k, y[k, j]), axis=k))[1]]
+        s = automatic(outputs, choices=49, rewrites=False)
+    """,
+    "a row of two vectors can be held in shared memory": """
+        target, m = "cuda -emulate", size("m", 2)
+        x, head = array("x", (m, 16), "float16"), array("head", (m, 16), "float16")
+        outputs = [y := ops.softmax(x, 1), *te.gradient(y, [x], head)]
+        s = automatic(outputs, choices=515, rewrites=False)
+    """,
 }
 
+ONE_THREAD_FILLS_A_LOCAL = """
+    target, x = "cuda -emulate", array("x", (size("n", 3), 2), "float32")
+    first = x + 1
+    second = first * 2
+    outputs = [y := second - 3]
+    s, thread = te.create_schedule(outputs), te.thread_axis("threadIdx.x")
+    s[y].reorder(y.op.axis[1], y.op.axis[0])
+    s[y].bind(y.op.axis[0], thread)
+    s[second].compute_at(s[y], y.op.axis[1])
+    s[first].compute_at(s[second], second.op.axis[0])
+    s[first].bind(first.op.axis[0], thread)
+    s[first].set_scope("local")
+    s[second].set_scope("local")
+"""
 
-@pytest.mark.parametrize("behaviour", CASES)
+UNLIKE_SHIFTS = """
+    target, x = "cuda -emulate", array("x", ({rows}, size("n", 50)), "float32")
+    row, k = x + 1, te.reduce_axis((0, x.shape[1]))
+    outputs = [y := te.compute(x.shape[:1], lambda i: te.sum(row[i, k], axis=k, where=k >= {first}))]
+    s, thread = te.create_schedule(outputs), te.thread_axis("threadIdx.x")
+    s[y].bind(y.op.axis[0], te.thread_axis("blockIdx.x"))
+    s[row].compute_at(s[y], y.op.axis[0])
+    s[row].set_scope("local")
+    s[row].bind(s[row].split(s[row].split(s[row].align(row.op.axis[1], {run}), {run})[0], 33)[1], thread)
+    s[y].bind(s[y].split(s[y].split(s[y].align(k, {run}), {run})[0], 33)[1], thread)
+"""
+
+NESTED_MAXIMA = """
+    target, x = "cuda -arch=sm_90", array("x", (7, 3), "int32")
+    y, j, k = x.astype("float32"), te.reduce_axis((0, 7)), te.reduce_axis((1, 3))
+    padded = lambda i: te.if_then_else(te.all(i >= 0, i < 7), y[i, k], 1)
+    outputs = [z := te.compute((5,), lambda i: te.min(padded(i + j - 1), axis=[j, k]))]
+    s = te.create_schedule(outputs)
+    s[y].compute_at(s[z], k)
+    s[z].unroll(z.op.axis[0])
+    s[z].split(s[z].align(j, 8), 8)
+    s[z].bind(k, te.thread_axis("threadIdx.x"))
+"""
+
+
+def script_of(text):
+    return Script(line.strip() for line in text.replace(EMULATED, CUDA).splitlines())
+
+
+@pytest.mark.parametrize(
+    "behaviour",
+    [pytest.param(name, marks=[pytest.mark.cuda] * (EMULATED in text)) for name, text in CASES.items()],
+)
 def test_a_fault_stays_fixed(behaviour):
-    script = Script(line.strip() for line in CASES[behaviour].splitlines())
+    script = script_of(CASES[behaviour])
     verdict = check(script)
     assert (verdict.kind, script.refused) == ("agreed", []), verdict.detail
+
+
+@pytest.mark.cuda
+def test_a_local_buffer_that_only_the_first_of_n_threads_fills_is_refused_with_a_fix():
+    script = script_of(ONE_THREAD_FILLS_A_LOCAL)
+    verdict = check(script)
+    assert verdict.kind == "refused by the verifier"
+    assert "only 1 along threadIdx.x would write it, and the launch has n" in verdict.detail
+    script.run(verdict.detail.splitlines()[-1].strip())
+    assert check(script).kind == "agreed"
+
+
+@pytest.mark.parametrize(
+    ("rows", "run", "first"), [(2, 2, 0), ('size("m", 4)', 4, 7)], ids=["an even size", "an inner element"]
+)
+def test_a_read_of_another_threads_register_is_found_if_it_needs(rows, run, first):
+    script = script_of(UNLIKE_SHIFTS.format(rows=rows, run=run, first=first))
+    verdict = check(script)
+    assert (verdict.kind, script.refused) == ("refused by the verifier", [])
+    assert "of which each thread has its own" in verdict.detail
+
+
+def test_nvrtc_finishes_loops_whose_bounds_are_nested_maxima():
+    pytest.importorskip("cuda.bindings.nvrtc")
+    script = script_of(NESTED_MAXIMA)
+
+    def compiled():
+        yield "opaque(" in build(script["s"], arguments(script), script["target"]).get_source()
+
+    assert list(in_child(compiled)) == [True]
