@@ -23,6 +23,7 @@ from tedsl.codegen.cuda.passes.single_writer import choose_writers
 from tedsl.codegen.cuda.passes.skip_idle_blocks import skip_idle_blocks
 from tedsl.codegen.cuda.passes.slices import slice_scratch
 from tedsl.codegen.cuda.passes.swizzle import swizzle_tiles
+from tedsl.codegen.cuda.passes.version_searches import version_searches
 from tedsl.codegen.cuda.passes.version_tiles import version_tiles
 from tedsl.codegen.cuda.passes.version_vectors import version_vectors
 from tedsl.codegen.cuda.passes.virtual_threads import interleave_virtual_threads
@@ -52,6 +53,7 @@ LATE_PASSES = (
     select_async_copies,
     peel_edges,
     version_vectors,
+    version_searches,
     merge_combines,
     expand_lanes,
     swizzle_tiles,

@@ -22,6 +22,7 @@ def hoist_loads(function: Function, target: Target) -> Function:
     bounds. Needs ``gather_threads``.
     """
     overwritten = {donor for _, donor in function.overwrites}
+    inputs = set(function.parameters) - function.outputs
 
     def change(kernel: For) -> Body:
         loops, body = thread_nest(kernel)
@@ -30,14 +31,18 @@ def hoist_loads(function: Function, target: Target) -> Function:
         for loop in loops.values():
             facts = facts.within(loop.variable, loop.begin, loop.end)
         uses: collections.Counter[Load] = collections.Counter()
-        for load, weight in _weighted_loads(body, 1):
+        defined: set[Load] = set()
+        for load, weight, is_guarded in _weighted_loads(body, 1, False):
             fixed = all(each in indices or each.role is Role.SIZE for each in load.free) and load.lanes == 1
             direct = load.mask is TRUE and not any(index.has & Has.READ for index in load.indices)
             if fixed and direct and load.buffer.scope == "global" and load.buffer not in changing:
                 uses[load] += weight
+                # A guard may be all that keeps a thread from a part of the workspace that nothing wrote.
+                if not is_guarded or not load.indices or load.buffer in inputs:
+                    defined.add(load)
         names: dict[Expr, Expr] = {}
         lets = []
-        for load in (each for each, count in uses.items() if count > 1):
+        for load in (each for each, count in uses.items() if count > 1 and each in defined):
             pairs = zip(load.indices, load.buffer.shape, strict=True)
             inside = simplify(
                 fold.conjunction((index >= 0) & (index < extent) for index, extent in pairs), facts
@@ -52,11 +57,11 @@ def hoist_loads(function: Function, target: Target) -> Function:
     return map_kernels(function, change)
 
 
-def _weighted_loads(body: Body, weight: int) -> Iterator[tuple[Load, int]]:
+def _weighted_loads(body: Body, weight: int, is_guarded: bool) -> Iterator[tuple[Load, int, bool]]:
     for statement in body:
         for load in loads(expressions(statement)):
-            yield load, weight
+            yield load, weight, is_guarded
         if isinstance(statement, For):
-            yield from _weighted_loads(statement.body, weight if statement.end is ONE else 2)
+            yield from _weighted_loads(statement.body, weight if statement.end is ONE else 2, is_guarded)
         elif isinstance(statement, If):
-            yield from _weighted_loads(statement.body + statement.otherwise, weight)
+            yield from _weighted_loads(statement.body + statement.otherwise, weight, True)

@@ -14,6 +14,7 @@ from tedsl.schedules.templates.costs import TRANSCENDENTAL, is_constant, moving,
 from tedsl.schedules.templates.cuda.chunk_edges import BUDGET, deal_depth, schedule_chunk_edge
 from tedsl.schedules.templates.cuda.columns import deal_columns
 from tedsl.schedules.templates.cuda.contraction import find_contraction, schedule_contraction
+from tedsl.schedules.templates.cuda.held_values import values_to_hold
 from tedsl.schedules.templates.cuda.library import find_library_products, schedule_library_product
 from tedsl.schedules.templates.cuda.machine import runs_along
 from tedsl.schedules.templates.cuda.maps import schedule_map
@@ -29,7 +30,7 @@ from tedsl.schedules.templates.groups import Group, Order
 from tedsl.schedules.templates.inline import inline_cheap_stages
 from tedsl.schedules.templates.request import Request
 
-_CHEAPER_THAN_A_REGISTER = 6 * TRANSCENDENTAL
+_CHEAPER_THAN_MEMORY = 6 * TRANSCENDENTAL
 """Instructions for each element that a GPU repeats in the time it waits for memory anyway."""
 _LONG_ROW = 2**15
 _ROW_FOR_ONE_CLUSTER = 2**19
@@ -42,8 +43,12 @@ def schedule_for_cuda(request: Request) -> None:
     request.rewrite("inline_gathers")
     if MMA.runs_on(request.target):
         request.rewrite("round_factors")
-    budget = _CHEAPER_THAN_A_REGISTER if request.choices.flag("recompute", True) else TRANSCENDENTAL - 1
-    inline_cheap_stages(schedule.stages, request.is_custom, budget)
+    held = values_to_hold(request, _is_ordinary, _has_enough_rows)
+    inline_cheap_stages(
+        schedule.stages,
+        lambda stage: request.is_custom(stage) or stage.origin_op in held,
+        _CHEAPER_THAN_MEMORY,
+    )
     chunks = open_chunks(request, BUDGET._replace(epilogues=fused_epilogues(request)))
     nodes = flow_graph(schedule)
     unchunked = [node for node in nodes if node.stage not in chunks.parts]

@@ -47,6 +47,11 @@ def threads_to_fill(target: Target) -> int:
     return target.sm_count * target.max_threads_per_sm // 2
 
 
+def widest_block(steps: int) -> int:
+    """Return the threads for a sum that one block does alone. The whole GPU waits for its loads."""
+    return 2 * BLOCK if steps > 16 * BLOCK else BLOCK
+
+
 def is_only_read(node: Node, read: Read) -> bool:
     """Whether ``node`` reads the tensor nowhere else, so that a copy of this one box can serve it."""
     return sum(each.tensor is read.tensor for each in node.all_reads()) == 1

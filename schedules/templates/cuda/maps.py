@@ -23,6 +23,7 @@ from tedsl.schedules.templates.cuda.machine import (
     runs_along,
     split_into,
     threads_to_fill,
+    widest_block,
 )
 from tedsl.schedules.templates.cuda.totals import ONE_BLOCK, Hosts, finish_sums, partial_stage
 from tedsl.schedules.templates.flow import Node
@@ -55,10 +56,11 @@ class _Map:
         if group.kept and is_constant(rows[group.kept :]):
             lanes = math.gcd(lanes, run)  # Each row must start where a vector does.
         self.lanes = pick(f"{name}.lanes", (1, 2, 4, 8), lanes)
-        self.threads = pick(
-            f"{name}.threads", (128, 256, 512, 1024), power_of_two(run / self.lanes, WARP, BLOCK)
-        )
         self.whole = self.sums and is_constant(rows[group.kept :]) and run <= ONE_BLOCK
+        most = widest_block(run // self.lanes) if self.whole and not group.kept else BLOCK
+        self.threads = pick(
+            f"{name}.threads", (128, 256, 512, 1024), power_of_two(run / self.lanes, WARP, most)
+        )
         self.steps = 1
         if self.sums and not self.whole:
             steps = everything / self.lanes / threads_to_fill(request.target) if is_constant(rows) else 8

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from tedsl.ir import fold
-from tedsl.ir.dtypes import byte_size
+from tedsl.ir.dtypes import byte_size, working_dtype
 from tedsl.ir.expr import Axis, Const, Expr, Has, Read
 from tedsl.ir.simplify import simplify, simplify_all
 from tedsl.ir.walk import substitute_all
@@ -135,18 +135,18 @@ class RowShape:
         return [source for source, seen in uses.values() if len(seen) > 1]
 
     def register_bytes(self) -> int:
-        """Return what one element of a row takes in registers, which are free again after their last use."""
+        """Return what one element of a row takes in registers, which are free again after their last use.
+
+        A half counts as a float, since the C compiler keeps what it has once widened.
+        """
         passes = self.group.passes(self.kept)
-        schedule = self.group.anchor.stage._schedule
         lives = [(-1, max(passes[node] for node in each.readers), each.tensor) for each in self.sources]
         for node in self.kept:
             last = max(passes[reader] for reader in node.readers)
             lives += [(passes[node], last, tensor) for tensor in node.stage.origin_op.outputs]
         return max(
             sum(
-                byte_size(stored_dtype(schedule, tensor))
-                for first, last, tensor in lives
-                if first < now <= last
+                byte_size(working_dtype(tensor.dtype)) for first, last, tensor in lives if first < now <= last
             )
             for now in range(max(passes.values()) + 1)
         )

@@ -8,7 +8,7 @@ from tedsl.ir.expr import Axis
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Place, Stage
 from tedsl.schedules.templates.costs import is_constant, moving, volume
-from tedsl.schedules.templates.cuda.machine import BLOCK, BLOCK_X, THREAD_X, WARP, bind, power_of_two
+from tedsl.schedules.templates.cuda.machine import BLOCK_X, THREAD_X, WARP, bind, power_of_two, widest_block
 from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.groups import Order
 from tedsl.schedules.templates.loops import fused, order_first
@@ -42,7 +42,11 @@ def _block_per_result(stages: Sequence[Stage]) -> Place:
     blocks = []
     for stage in stages:
         (parts,) = stage.op.reduce_axis
-        bind(stage, stage.split(parts, power_of_two(volume([parts]), WARP, BLOCK))[1], THREAD_X)
+        bind(
+            stage,
+            stage.split(parts, power_of_two(volume([parts]), WARP, widest_block(volume([parts]))))[1],
+            THREAD_X,
+        )
         order_first(stage, stage.op.axis)
         blocks.append(fused(stage, stage.op.axis))
     bind(stages[-1], blocks[-1], BLOCK_X)
