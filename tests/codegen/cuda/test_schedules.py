@@ -1,10 +1,13 @@
 """Schedules that users write for a GPU compute what the plain program does."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import tedsl as te
+from tedsl.ir.dtypes import numpy_dtype
 from tedsl.runtime.cuda.emulator.module import EmulatorFault
 from tests.codegen.cuda.building import automatic, bind, build, spread, whole_numbers, with_source
 
@@ -311,3 +314,26 @@ def test_a_size_that_is_too_small_is_refused_before_any_launch():
     kernel = automatic([x], [te.compute((6,), lambda i: x[i], name="y")])
     with pytest.raises(te.BoundsError, match="'x'"):
         kernel(np.zeros(4, "float32"))
+
+
+@pytest.mark.parametrize("classes", [4096, 4099])
+def test_a_label_is_found_in_any_lane_of_any_vector_and_a_row_may_be_ignored(classes):
+    labels = np.array([*range(9), 2047, 2048, classes - 9, classes - 1, -100])
+    logits = whole_numbers(len(labels), classes, dtype=numpy_dtype("bfloat16"))
+    x, t = te.placeholder(logits.shape, "bfloat16"), te.placeholder(labels.shape, "int64")
+    loss = te.nn.softmax_cross_entropy(x, t, reduction="sum")
+    (_, gradient) = automatic([x, t], [loss, *te.gradient(loss, [x])])(logits, labels)
+    expected = np.exp(logits.astype("float64"))
+    expected = expected / expected.sum(1, keepdims=True) - (np.arange(classes) == labels[:, None])
+    np.testing.assert_allclose(gradient.astype("float64"), expected * (labels >= 0)[:, None], rtol=2**-8)
+
+
+def test_a_prefetch_reaches_the_code_and_stays_inside_its_tensor():
+    x = te.placeholder((6, 64), name="x")
+    y = te.compute(x.shape, lambda i, j: x[i, j] + 1, name="y")
+    s = te.create_schedule(y)
+    bind(s[y], blockIdx_x=y.op.axis[0], threadIdx_x=y.op.axis[1])
+    s[y].prefetch(x, y.op.axis[1], 2, along=0)
+    kernel, values = build(s, [x, y]), whole_numbers(6, 64)
+    assert re.search(r"if \(i_block \+ 2 < 6\) \{\s*(//.*\s*)?prefetch\(&x\[", kernel.get_source())
+    assert_array_equal(kernel(values), values + 1)
