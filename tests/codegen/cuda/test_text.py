@@ -173,3 +173,16 @@ def test_memory_that_threads_share_across_a_barrier_is_not_restrict():
     assert "__syncthreads();" in source
     assert "const float* __restrict__ x," in source
     assert "float* doubled" in source
+
+
+def test_the_exponential_for_half_results_keeps_its_bound_its_subnormals_and_its_limits():
+    """The float32 result is a scalar, so the half-typed array beside it decides which function is used."""
+    x, at = te.placeholder((1,), name="x"), np.float32
+    kernel = automatic([x], [te.exp(x).astype("bfloat16"), te.compute((), lambda: te.exp(x[0]))])
+    assert "fast_exp(" in kernel.get_source()
+    for value in np.linspace(-87, 88, 201, dtype=at):
+        exact = np.exp(np.float64(value))
+        assert abs(kernel(at([value]))[1] - exact) <= (5 + abs(value)) * 2**-23 * exact
+    limits = [kernel(at([value]))[1] for value in (0, -np.inf, 89, np.inf, np.nan)]
+    assert_array_equal(limits, [1, 0, np.inf, np.inf, np.nan])
+    assert_allclose(kernel(at([-92]))[1], np.exp(-92.0), rtol=1e-4)
