@@ -36,10 +36,13 @@ def product_code(nest: Nest, homes: Homes) -> StageCode:
         raise refuse("the range of its sum differs from one result to the next")
     if first is None or not set(range(first, len(loops))) <= set(summed):
         raise refuse("its innermost loops must be those of the sum; reorder them")
-    if factors is None or where is not TRUE:
-        raise refuse(
-            "it must sum, with no condition, the products of two tensors stored in one floating type"
-        )
+    if where is not TRUE:
+        raise refuse("its sum has a condition; make the factors 0 there, in stages of their own")
+    if factors is None:
+        raise refuse("it must sum the products of two tensors, and nothing else; store each factor")
+    if factors[0].dtype != factors[1].dtype or factors[0].dtype not in FLOATS:
+        stored = " and ".join(each.dtype for each in factors)
+        raise refuse(f"its factors are stored as {stored}; convert them to one floating type")
     wide = working_dtype(factors[0].dtype)
     if others or home.buffer.dtype not in ((wide,) if outside else (wide, factors[0].dtype)):
         raise refuse(f'its result must be stored once, as {wide}; use s.cache_write(tensor, "global")')
@@ -87,6 +90,5 @@ def _factors(value: Expr) -> tuple[Load, Load] | None:
         case Binary("*", left, right) if isinstance(a := bare(left), Load) and isinstance(
             b := bare(right), Load
         ):
-            plain = all(each.mask is TRUE and each.dtype == a.dtype for each in (a, b))
-            return (a, b) if plain and a.dtype in FLOATS else None
+            return (a, b) if a.mask is TRUE and b.mask is TRUE else None
     return None

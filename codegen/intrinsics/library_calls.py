@@ -87,6 +87,14 @@ def library_call(mark: For) -> LibraryCall | None:
     for k, sides in enumerate(((rows, columns), (rows, depth), (depth, columns))):
         if not any(each.extent is ONE or each.strides[k] is ONE for each in sides):
             raise refuse(f"neither the rows nor the columns of {places[k].buffer.name!r} are contiguous")
+        if any(Facts().proves(each.strides[k] < 0) for each in (*sides, batch)):
+            raise refuse(f"it runs backwards through {places[k].buffer.name!r}")
+        pairs = (sides, sides[::-1])
+        if any(
+            a.strides[k] is ONE and Facts().proves((b.strides[k] < a.extent) & (b.extent > 1))
+            for a, b in pairs
+        ):
+            raise refuse(f"its rows in {places[k].buffer.name!r} overlap")
         corner = substitute(offsets[k], {loop.variable: loop.begin for loop in loops})
         corner = sum((counter * axis.strides[k] for counter, axis in repeats.items()), corner)
         own = batch.strides[k], sides[0].strides[k], sides[1].strides[k]

@@ -14,6 +14,7 @@ from tedsl.algebra.leave_one_out import leave_one_out
 from tedsl.algebra.log_sum_exp import log_sum_exp
 from tedsl.algebra.negative_exponents import negative_exponents
 from tedsl.algebra.online import online
+from tedsl.algebra.plain_products import plain_products
 from tedsl.algebra.round_factors import round_factors
 from tedsl.algebra.share import share
 from tedsl.lang.tensor import Tensor
@@ -28,6 +29,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "leave_one_out": leave_one_out,
     "negative_exponents": negative_exponents,
     "inline_gathers": inline_gathers,
+    "plain_products": plain_products,
     "round_factors": round_factors,
 }
 """In the order in which they run."""

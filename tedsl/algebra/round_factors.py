@@ -1,120 +1,102 @@
-"""The rewrite "round_factors": give a half-precision product the operands that a matrix unit takes.
-
-Those are two tensors that are stored in the half type, and a sum with no condition on its terms.
-"""
+"""The rewrite "round_factors": give a half-precision product the 16-bit operands that a matrix unit takes."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tedsl.algebra.edit import Edit
+from tedsl.algebra.plain_products import Stages, made_plain, product_of
 from tedsl.ir import fold
-from tedsl.ir.dtypes import HALVES
-from tedsl.ir.expr import ZERO, Axis, Binary, Call, Cast, Const, Expr, Has, Read, Reduce, Select
+from tedsl.ir.dtypes import HALVES, working_dtype
+from tedsl.ir.expr import Call, Cast, Const, Expr, Has, Read, Select
 from tedsl.ir.walk import substitute
 from tedsl.lang import tag
 from tedsl.lang.compute import spatial_axes
 from tedsl.lang.precision import is_exact
 from tedsl.lang.tensor import ComputeOp, PlaceholderOp, Tensor
 
-_LEAST_SIDE = 16
-"""Of the rows, the columns and the depth. A smaller product gains nothing for the bits that it would lose."""
+_DEEPEST = 16
 
 
 def round_factors(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Round each computed bfloat16 factor of a product, and make both factors 0 where a mask drops a term.
+    """Round each computed bfloat16 factor, and make the product plain.
 
     A computed float16 factor stays as it is, since rounding it could overflow, or flush a gradient to 0.
     """
-    edit = Edit(outputs)
+    edit, stages = Edit(outputs), Stages()
     inputs = (op.output(0) for op in edit.order if isinstance(op, PlaceholderOp))
-    factors = _Factors({each for each in inputs if each.dtype in HALVES})
+    rounding = _Rounding({each for each in inputs if each.dtype in HALVES})
     for old, op in edit.stages():
         pairs = zip(op.outputs, op.body, strict=True)
-        factors.exact.update(t for t, value in pairs if t.dtype in HALVES and is_exact(value, factors.exact))
-        if op.reduction is not None and (plain := _plain(op, op.reduction, factors)) is not None:
-            edit.rewrite(old, (plain,))
+        rounding.exact.update(t for t, x in pairs if t.dtype in HALVES and is_exact(x, rounding.exact))
+        product = product_of(op)
+        if product is None or product.left.dtype not in HALVES:
+            continue
+        if product.left.dtype == "bfloat16":
+            body = made_plain(product, stages, rounding.read, exactly=False)
+        elif not product.weights and {product.left.tensor, product.right.tensor} <= rounding.exact:
+            body = made_plain(product, stages, lambda read: read, exactly=True)
+        else:
+            continue
+        if body is not None:
+            edit.rewrite(old, (body,))
     return edit.finish()
 
 
-def _plain(op: ComputeOp, reduction: Reduce, factors: _Factors) -> Reduce | None:
-    match reduction.values:
-        case (Binary("*", Read() as a, Read() as b),) if reduction.reducer.operator == "+":
-            pass
-        case _:
-            return None
-    shared = a.free & b.free
-    sides = [[axis for axis in op.axis if axis in each.free - shared] for each in (a, b)]
-    if a.dtype not in HALVES or min(map(_volume, (*sides, shared & set(reduction.axes)))) < _LEAST_SIDE:
-        return None
-    if a.dtype == "float16" and not {a.tensor, b.tensor} <= factors.exact:
-        return None
-    conditions = fold.conjuncts(reduction.where)
-    masks = [each for each in conditions if each.has & Has.READ]
-    if masks and not all(_can_mask(each, read) for each in masks for read in (a, b)):
-        return None
-    where = fold.conjunction(each for each in conditions if not each.has & Has.READ)
-    product = factors.of(a, masks) * factors.of(b, masks)
-    return Reduce(reduction.reducer, (product,), reduction.axes, where, 0)
-
-
-def _volume(axes: Iterable[Expr]) -> float:
-    extents = [axis.extent for axis in axes if isinstance(axis, Axis)]
-    return math.prod(each.value if isinstance(each, Const) else _LEAST_SIDE for each in extents)
-
-
-def _can_mask(mask: Expr, read: Read) -> bool:
-    """Whether each axis of the mask is the whole of one of the tensor's, and the read needs no guard."""
-    whole = {
-        index
-        for index, extent in zip(read.indices, read.tensor.shape, strict=True)
-        if isinstance(index, Axis) and index.dom.min is ZERO and index.extent is fold.index(extent)
-    }
-    axes = {each for each in mask.free if isinstance(each, Axis)}
-    return not mask.has & Has.CHECKED and len(whole) == len(read.indices) and axes <= whole
-
-
-class _Factors:
+class _Rounding:
     """Products that share a factor share its rounded copy."""
 
     def __init__(self, exact: set[Tensor]) -> None:
         self.exact = exact
-        self._axes: dict[Tensor, tuple[Axis, ...]] = {}
-        self._made: dict[Expr, Tensor] = {}
+        self._copies: dict[Tensor, Tensor] = {}
 
-    def of(self, read: Read, masks: Sequence[Expr]) -> Read:
+    def read(self, read: Read, depth: int = _DEEPEST) -> Read:
         tensor = read.tensor
-        axes = self._axes.setdefault(tensor, tuple(spatial_axes(tensor.shape)))
-        value: Expr = Read(tensor, axes)
-        own = [substitute(each, dict(zip(read.indices, axes, strict=True))) for each in masks]
-        needed = fold.conjunction(each for each in own if not _is_zero_without(value, each))
-        if tensor not in self.exact:
-            value = Call("round_to_storage", (value,))
-        value = fold.select(needed, value, fold.const(0, tensor.dtype))
-        if isinstance(value, Read):
+        if tensor in self.exact and tensor.dtype == "bfloat16":
             return read
-        if value not in self._made:
-            self._made[value] = ComputeOp(
+        if tensor not in self._copies:
+            axes = tuple(spatial_axes(tensor.shape))
+            op, value = tensor.op, _rounded(Read(tensor, axes))
+            if isinstance(op, ComputeOp) and op.reduction is None:
+                # Rounded where it is computed, a value takes half the memory in every stage that moves it.
+                body = substitute(op.body[tensor.value_index], dict(zip(op.axis, axes, strict=True)))
+                if depth and _only_moves(body):
+                    value = self._at_source(body, depth - 1)
+                elif body.has & Has.CHECKED:
+                    value = _rounded(
+                        body
+                    )  # A stage with a check may not be inlined, and would be stored too.
+            self._copies[tensor] = ComputeOp(
                 name=f"{tensor.name}.factor",
                 shape=tensor.shape,
-                dtypes=(tensor.dtype,),
+                dtypes=("bfloat16",),
                 tag=tag.INJECTIVE,
-                location=tensor.op.location,
+                location=op.location,
                 axis=axes,
                 body=(value,),
             ).output(0)
-        return Read(self._made[value], read.indices)
+        return Read(self._copies[tensor], read.indices)
 
-
-def _is_zero_without(value: Expr, condition: Expr) -> bool:
-    while True:
+    def _at_source(self, value: Expr, depth: int) -> Expr:
         match value:
+            case Read():
+                return self.read(value, depth)
             case Cast(_, inner):
-                value = inner
-            case Select(test, _, Const(0)):
-                return condition in set(fold.conjuncts(test))
-            case Read(tensor, indices) if isinstance(op := tensor.op, ComputeOp) and op.reduction is None:
-                value = substitute(op.body[tensor.value_index], dict(zip(op.axis, indices, strict=True)))
-            case _:
-                return False
+                return self._at_source(inner, depth)
+            case Select(condition, then, otherwise):
+                return Select(condition, self._at_source(then, depth), self._at_source(otherwise, depth))
+        return fold.const(0, "bfloat16")
+
+
+def _rounded(value: Expr) -> Expr:
+    return Call("round_to_storage", (fold.cast(value, "bfloat16"),))
+
+
+def _only_moves(value: Expr) -> bool:
+    """Whether each element is 0, or one of another tensor."""
+    match value:
+        case Cast(_, inner):
+            return working_dtype(inner.dtype) == "float32" and _only_moves(inner)
+        case Select(_, then, otherwise):
+            return _only_moves(then) and _only_moves(otherwise)
+    return isinstance(value, Read) or (isinstance(value, Const) and value.value == 0)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tedsl.ir import fold
 from tedsl.ir import polynomial as poly
-from tedsl.ir.expr import ZERO, Binary, Checked, Expr, Has, Lanes, Select
+from tedsl.ir.expr import ZERO, Binary, Checked, Const, Expr, Has, Lanes, Select
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
-from tedsl.ir.walk import post_order
+from tedsl.ir.walk import post_order, rewrite
 
 
 class Interval(NamedTuple):
@@ -99,9 +99,30 @@ def _multiple(value: Expr, unit: Expr) -> int:
 
 
 def union(a: Interval, b: Interval, facts: Facts) -> Interval:
+    if all(
+        x is y or _with_single_divisions(x) is _with_single_divisions(y) for x, y in zip(a, b, strict=True)
+    ):
+        return Interval(simplify(a.first, facts), simplify(a.last, facts))
     return Interval(
         simplify(fold.minimum(a.first, b.first), facts), simplify(fold.maximum(a.last, b.last), facts)
     )
+
+
+def _with_single_divisions(index: Expr) -> Expr:
+    """Write ``(a + b // 2) // 65`` as ``(2 * a + b) // 130``. An axis of a fused loop comes in both forms."""
+
+    def rule(node: Expr) -> Expr | None:
+        match node:
+            case Binary("//", dividend, Const(outer)) if outer > 0:
+                terms = poly.to_polynomial(dividend)
+                for monomial, scale in terms.items():
+                    match monomial:
+                        case (Binary("//", inner, Const(first)) as quotient,) if scale == 1 and first > 0:
+                            whole = poly.to_expr(poly.to_polynomial((dividend - quotient) * first + inner))
+                            return Binary("//", whole, fold.index(first * outer))
+        return None
+
+    return rewrite(index, rule)
 
 
 def constant_upper_bound(value: Expr, facts: Facts, limit: int = 2**20) -> int | None:

@@ -7,8 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tedsl as te
 from tedsl import ops
+from tedsl.algebra.plain_products import plain_products
 from tedsl.algebra.round_factors import round_factors
 from tedsl.ir.expr import TRUE
+from tedsl.ir.walk import reads
 from tedsl.lang.evaluate import evaluate
 from tests.autodiff.reference import operations
 
@@ -57,3 +59,52 @@ def test_a_mask_moves_into_both_factors_and_still_keeps_out_a_nan():
     (plain,) = round_factors([product])
     assert plain.op.reduction.where is TRUE
     assert_array_equal(evaluate([plain], {a: x, b: y, used: mask})[0], expected)
+
+
+def products(outputs):
+    return [op.reduction for op in operations(outputs) if len(op.reads) == 2 and op.reduce_axis]
+
+
+def test_a_mask_that_differs_between_results_hides_no_infinity_and_lets_in_no_dropped_one():
+    (a, b), x, y = factors(), values(0), values(1)
+    k = te.reduce_axis((0, 16))
+    causal = te.compute((16, 16), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k, where=k <= i))
+    x[2, 9], y[12, 3] = np.nan, np.inf
+    (plain,) = round_factors([causal])
+    assert [each.where for each in products([plain])] == [TRUE]
+    (expected,), (result,) = (evaluate([each], {a: x, b: y}) for each in (causal, plain))
+    assert np.isfinite(expected[:12].astype("float32")).all()
+    assert_array_equal(result[:12], expected[:12])
+    assert np.isnan(result[12:].astype("float32")).all()
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        pytest.param(lambda i, k, used: used[i], id="a mask of rows"),
+        pytest.param(lambda i, k, used: te.any(k < 8, k >= 8, used[i]), id="alternatives that cover all"),
+        pytest.param(lambda i, k, used: te.if_then_else(k >= 1, used[k - 1], False), id="a guarded mask"),
+    ],
+)
+def test_scalars_and_masks_leave_the_sum_and_no_value_changes(where):
+    (a, b), used, k = factors(), te.placeholder((16,), "bool"), te.reduce_axis((0, 16))
+    product = te.compute(
+        (16, 16), lambda i, j: te.sum(a[i, k] * 0.5 * b[k, j], axis=k, where=where(i, k, used))
+    )
+    (plain,) = round_factors([product])
+    ((condition, value),) = (each.operands for each in products([plain]))
+    assert not reads([condition]) and value.operands == tuple(reads([value]))
+    given = {a: values(0), b: values(1), used: np.arange(16) % 3 > 0}
+    given[b][4, 2] = np.nan
+    assert_array_equal(*(evaluate([each], given)[0].astype("float32") for each in (plain, product)))
+
+
+@pytest.mark.parametrize(
+    ("side", "causal", "changes"), [(1024, False, True), (1024, True, False), (64, False, False)]
+)
+def test_a_float32_product_is_made_plain_only_if_it_is_large_and_that_is_exact(side, causal, changes):
+    (a, b), used, k = factors("float32", side), te.placeholder((side,), "bool"), te.reduce_axis((0, side))
+    product = te.compute(
+        a.shape, lambda i, j: te.sum(a[k, i] * b[k, j], axis=k, where=k <= i if causal else used[k])
+    )
+    assert (plain_products([product])[0].op.reduction.where is TRUE) == changes

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tedsl.ir.dtypes import byte_size, working_dtype
 from tedsl.ir.expr import Read
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
-from tedsl.schedules.intrinsics import MMA
+from tedsl.schedules.intrinsics import CUBLAS, MMA
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.chunks import Chunks, open_chunks
 from tedsl.schedules.templates.costs import TRANSCENDENTAL, is_constant, moving, volume
@@ -41,6 +41,8 @@ def schedule_for_cuda(request: Request) -> None:
     if request.choices.flag("online", any(_outgrows_memory(stage, request) for stage in schedule.stages)):
         request.rewrite("online")
     request.rewrite("inline_gathers")
+    if CUBLAS.runs_on(request.target):
+        request.rewrite("plain_products")
     if MMA.runs_on(request.target):
         request.rewrite("round_factors")
     held = values_to_hold(request, _is_ordinary, _has_enough_rows)

@@ -148,6 +148,7 @@ def _schedule(
         stage.set_scope("local")
         stage.compute_at(reader, warp)
         row, column = found.row, found.column
+        order_first(stage, [axis for axis in node.spatial if axis is not row and axis is not column])
     else:
         row, column, _ = _share_out(stage, found.row, found.column, tiling, part)
     repeats = _lay_out_fragments(stage, row, column)

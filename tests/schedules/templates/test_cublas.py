@@ -182,11 +182,17 @@ def test_a_call_survives_export_and_a_c_launcher_is_refused(tmp_path):
         ("bound", "no loop around it or in it may be bound"),
         ("fused", "does not step evenly"),
         ("formula", "products of two tensors"),
+        ("backwards", "runs backwards through 'a'"),
+        ("window", "rows in 'a' overlap"),
     ],
 )
 def test_loops_that_are_no_call_are_refused_with_the_reason(mistake, reason):
-    a, b, k = te.placeholder((8, 9)), te.placeholder((9, 10)), te.reduce_axis((0, 9))
-    term = (lambda i, j: a[i, k] + b[k, j]) if mistake == "formula" else (lambda i, j: a[i, k] * b[k, j])
+    a, b, k = te.placeholder((8, 16), name="a"), te.placeholder((9, 10)), te.reduce_axis((0, 9))
+    term = {
+        "formula": lambda i, j: a[i, k] + b[k, j],
+        "backwards": lambda i, j: a[7 - i, k] * b[k, j],
+        "window": lambda i, j: a[0, i + k] * b[k, j],
+    }.get(mistake, lambda i, j: a[i, k] * b[k, j])
     c = te.compute((8, 10), lambda i, j: te.sum(term(i, j), axis=k), name="c")
     s = te.create_schedule(c)
     if mistake == "order":

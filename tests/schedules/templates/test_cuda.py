@@ -174,6 +174,7 @@ GRAPHS = {
     "rows and columns": (with_gradients(layer_norm), [(9, 770), (770,), (770,)]),
     "a row read backwards": (lambda x: [ops.softmax(x)[:, ::-1] * ops.sum(x, 1, keepdims=True)], [(6, 301)]),
     "part of a row": (lambda x: [ops.softmax(x[:, 1:])], [(6, 1003)]),
+    "rows of four axes": (with_gradients(lambda x: ops.sum(ops.logsumexp(x, -1))), [(2, 3, 65, 2, 24)]),
     "one long row": (lambda x: [ops.softmax(x)], [(70_000,)]),
     "long columns": (lambda x: [ops.softmax(x, 0)], [(3000, 5)]),
     "batched ragged products": (with_gradients(ops.matmul), [(3, 33, 17), (3, 17, 40)]),

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import tedsl as te
 from tedsl import ops
@@ -233,3 +234,33 @@ def test_a_large_product_keeps_its_accumulators_in_registers(arch):
     (used,) = kernel.resources.values()
     assert used.spill_bytes == used.stack_bytes == 0
     assert "mma.sync.aligned.m16n8k16" in kernel.get_source("ptx")
+
+
+def test_an_epilogue_takes_a_product_with_several_axes_of_each_kind():
+    subscripts, a, b = "bse,bshd->ehd", halves(2, 24, 40), halves(2, 24, 3, 32)
+    check(
+        lambda a, b: ops.einsum(subscripts, a, b) * 2,
+        a,
+        b,
+        reference=lambda a, b: np.einsum(subscripts, a, b) * 2,
+    )
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        pytest.param(lambda xp, z: xp.logsumexp(z / 2, 1), id="a temperature"),
+        pytest.param(lambda xp, z: xp.where(z > 0, z * z, 0), id="a choice for each element"),
+        slow(lambda xp, z: xp.logsumexp(z[:20], 1) - xp.logsumexp(z[20:], 1)),
+        slow(lambda xp, z: xp.logsumexp(z[:-1].reshape(3, 13, 24), 2)),
+    ],
+)
+def test_both_gradients_of_a_loss_of_a_product_use_tensor_cores_too(loss):
+    arrays = halves(40, 32), halves(24, 32)
+    step = te.value_and_grad(lambda x, w: loss(ops, x @ w.T).sum(), (0, 1))
+    program = te.jit(step, target=CUDA).program(*arrays)
+    assert str(program.schedule().trace).count("tensorize") == 3
+    x, w = (torch.tensor(wide(each), requires_grad=True) for each in arrays)
+    gradients = torch.autograd.grad(loss(torch, x @ w.T).sum(), (x, w))
+    for result, expected in zip(program.build()(*arrays)[1:], gradients, strict=True):
+        assert np.linalg.norm(wide(result) - expected.numpy()) < 2**-7 * expected.norm()
