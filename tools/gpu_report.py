@@ -37,7 +37,7 @@ def steps(device: str | None, seed: int) -> dict[str, list[str]]:
 
 
 def describe_gpu() -> tuple[str, str]:
-    """Return the target of PyTorch's GPU, and a line about the machine."""
+    """Return the target of PyTorch's GPU, and a description of the machine."""
     import torch
 
     if not torch.cuda.is_available():
@@ -46,7 +46,11 @@ def describe_gpu() -> tuple[str, str]:
 
     major, minor = torch.cuda.get_device_capability()
     versions = f"PyTorch {torch.__version__}, NVRTC {nvrtc_version()}, Python {platform.python_version()}"
-    return f"cuda -arch=sm_{major}{minor}", f"{torch.cuda.get_device_name()}, {versions}."
+    # A card that is capped below its default power slows arithmetic far more than a copy.
+    query = ["nvidia-smi", "--query-gpu=power.limit,power.default_limit", "--format=csv"]
+    power = subprocess.run(query, capture_output=True, text=True).stdout
+    about = f"{torch.cuda.get_device_name()}, {versions}.\n\n```text\n{power}```"
+    return f"cuda -arch=sm_{major}{minor}", about
 
 
 def run(name: str, arguments: Sequence[str], environment: dict[str, str]) -> tuple[bool, str]:

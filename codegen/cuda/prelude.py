@@ -137,9 +137,10 @@ FUNCTIONS = {
 #endif
   __cluster_barrier_wait();
 }}""",
-    "cluster_leave": f"""// This thread has read all that it needs of the other blocks.
+    "cluster_leave": f"""// Lets the other blocks end. The fence waits for reads that are under way.
 {_INLINE} void cluster_leave() {{
 #ifdef __CUDA_ARCH__
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 #else
   __cluster_barrier_arrive();
