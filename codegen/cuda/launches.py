@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tedsl.ir import fold
 from tedsl.ir.expr import ONE, Expr
+from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import (
     THREAD_INDICES,
@@ -46,6 +47,26 @@ def map_kernels(function: Function, change: Callable[[For], Sequence[Stmt]]) -> 
         return None
 
     return function.with_body(map_statements(function.body, rule))
+
+
+def map_loops(body: Body, rule: Callable[[For, Facts], Sequence[Stmt] | None]) -> Body:
+    """Replace the outermost loops for which ``rule``, given the ranges around them, returns statements."""
+
+    def visit(body: Body, facts: Facts) -> Body:
+        result: list[Stmt] = []
+        for statement in body:
+            match statement:
+                case For() if (changed := rule(statement, facts)) is not None:
+                    result += changed
+                case For(variable, begin, end, inner):
+                    result.append(replace(statement, body=visit(inner, facts.within(variable, begin, end))))
+                case If(condition, inner, otherwise):
+                    result.append(If(condition, visit(inner, facts), visit(otherwise, facts)))
+                case _:
+                    result.append(statement)
+        return tuple(result)
+
+    return visit(body, Facts())
 
 
 def thread_loops(body: Sequence[Stmt]) -> list[For]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
 
-from tedsl.codegen.cuda.launches import map_kernels
+from tedsl.codegen.cuda.launches import map_kernels, map_loops
 from tedsl.ir import fold
 from tedsl.ir import polynomial as poly
 from tedsl.ir.dtypes import FLOATS, INDEX
@@ -16,7 +16,6 @@ from tedsl.ir.stmt import (
     Combine,
     For,
     Function,
-    If,
     Let,
     LoopKind,
     Stmt,
@@ -34,22 +33,11 @@ def hoist_tests(function: Function, target: Target) -> Function:
     ``first + lane == label`` becomes ``lane == offset``. Nested choices of a fixed value, as for an ignored
     row and for a bad index, become one. The C compiler does neither. Needs ``expand_lanes``.
     """
-    return map_kernels(function, lambda kernel: _visit(kernel.body))
+    return map_kernels(function, lambda kernel: map_loops(kernel.body, _rule))
 
 
-def _visit(body: Body) -> Body:
-    result: list[Stmt] = []
-    for statement in body:
-        match statement:
-            case For(kind=LoopKind.UNROLLED):
-                result += _Nest(statement).hoisted()
-            case For(body=inner):
-                result.append(replace(statement, body=_visit(inner)))
-            case If(condition, inner, otherwise):
-                result.append(If(condition, _visit(inner), _visit(otherwise)))
-            case _:
-                result.append(statement)
-    return tuple(result)
+def _rule(loop: For, facts: Facts) -> Sequence[Stmt] | None:
+    return _Nest(loop).hoisted() if loop.kind is LoopKind.UNROLLED else None
 
 
 class _Nest:

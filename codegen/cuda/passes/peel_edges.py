@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tedsl.codegen.cuda.launches import map_loops
 from tedsl.codegen.passes.simplify import simplify_loops
 from tedsl.ir import fold
 from tedsl.ir.expr import Binary, Expr, Has
@@ -18,7 +19,6 @@ from tedsl.ir.stmt import (
     Let,
     LoopKind,
     Prefetch,
-    Stmt,
     Store,
     expressions,
     statements,
@@ -37,22 +37,12 @@ def peel_edges(function: Function, target: Target) -> Function:
     Their loads then issue together. Unlike ``partition_loops``, this cuts at the same step in every thread,
     so an unrolled loop keeps constant bounds. Needs ``gather_threads``.
     """
-    return simplify_loops(function.with_body(_visit(function.body, Facts())), target)
+    return simplify_loops(function.with_body(map_loops(function.body, _rule)), target)
 
 
-def _visit(body: Body, facts: Facts) -> Body:
-    result: list[Stmt] = []
-    for statement in body:
-        match statement:
-            case For(kind=LoopKind.SERIAL | LoopKind.UNROLLED) if _is_innermost(statement):
-                result += _peeled(statement, facts)
-            case For(variable, begin, end, inner):
-                result.append(replace(statement, body=_visit(inner, facts.within(variable, begin, end))))
-            case If(condition, inner, otherwise):
-                result.append(If(condition, _visit(inner, facts), _visit(otherwise, facts)))
-            case _:
-                result.append(statement)
-    return tuple(result)
+def _rule(loop: For, facts: Facts) -> Body | None:
+    in_order = loop.kind in (LoopKind.SERIAL, LoopKind.UNROLLED)
+    return _peeled(loop, facts) if in_order and _is_innermost(loop) else None
 
 
 def _is_innermost(loop: For) -> bool:

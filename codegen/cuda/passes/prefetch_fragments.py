@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tedsl.codegen.buffers import Relocation, relocate
-from tedsl.codegen.cuda.launches import map_kernels
+from tedsl.codegen.cuda.launches import map_kernels, map_loops
 from tedsl.codegen.storage import buffers_used
 from tedsl.ir import fold
 from tedsl.ir.expr import TRUE, ZERO, Const, Load, Var
+from tedsl.ir.facts import Facts
 from tedsl.ir.stmt import (
     Allocate,
     Body,
     Buffer,
     For,
     Function,
-    If,
     LoopKind,
     Stmt,
     Store,
@@ -37,7 +37,9 @@ def prefetch_fragments(function: Function, target: Target) -> Function:
     """
 
     def change(kernel: For) -> Body:
-        return map_statements(_visit(kernel.body), lambda each: _contents(each) if _is_round(each) else None)
+        return map_statements(
+            map_loops(kernel.body, _rule), lambda each: _contents(each) if _is_round(each) else None
+        )
 
     return map_kernels(function, change) if any(map(_is_round, statements(function.body))) else function
 
@@ -50,19 +52,8 @@ def _contents(statement: Stmt) -> Body:
     return statement.body if isinstance(statement, For) else ()
 
 
-def _visit(body: Body) -> Body:
-    result: list[Stmt] = []
-    for statement in body:
-        match statement:
-            case For(kind=LoopKind.SERIAL) if (skewed := _skewed(statement)) is not None:
-                result += skewed
-            case For(body=inner):
-                result.append(replace(statement, body=_visit(inner)))
-            case If(condition, inner, otherwise):
-                result.append(If(condition, _visit(inner), _visit(otherwise)))
-            case _:
-                result.append(statement)
-    return tuple(result)
+def _rule(loop: For, facts: Facts) -> Body | None:
+    return _skewed(loop) if loop.kind is LoopKind.SERIAL else None
 
 
 def _skewed(loop: For) -> Body | None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from tedsl.codegen.cuda.launches import map_kernels
+from tedsl.codegen.cuda.launches import map_kernels, map_loops
 from tedsl.codegen.passes.simplify import simplify_body
 from tedsl.ir import fold
 from tedsl.ir.expr import TRUE, Const, Expr, Has
@@ -18,7 +16,6 @@ from tedsl.ir.stmt import (
     Function,
     If,
     LoopKind,
-    Stmt,
     Store,
     expressions,
     map_expressions,
@@ -37,24 +34,15 @@ def version_tiles(function: Function, target: Target) -> Function:
 
     def change(kernel: For) -> Body:
         tensorized = any(isinstance(each, For) and each.intrinsic for each in statements(kernel.body))
-        return _visit(kernel.body, Facts()) if tensorized else kernel.body
+        return map_loops(kernel.body, _rule) if tensorized else kernel.body
 
     return map_kernels(function, change)
 
 
-def _visit(body: Body, facts: Facts) -> Body:
-    result: list[Stmt] = []
-    for statement in body:
-        match statement:
-            case For(kind=LoopKind.UNROLLED):
-                result += _versioned(statement, facts) if _updates_memory(statement) else (statement,)
-            case For(variable, begin, end, inner):
-                result.append(replace(statement, body=_visit(inner, facts.within(variable, begin, end))))
-            case If(condition, inner, otherwise):
-                result.append(If(condition, _visit(inner, facts), _visit(otherwise, facts)))
-            case _:
-                result.append(statement)
-    return tuple(result)
+def _rule(loop: For, facts: Facts) -> Body | None:
+    if loop.kind is not LoopKind.UNROLLED:
+        return None
+    return _versioned(loop, facts) if _updates_memory(loop) else (loop,)
 
 
 def _updates_memory(loop: For) -> bool:
