@@ -28,14 +28,14 @@ _ARITHMETIC = ("FADD", "FMUL", "FFMA", "FMNMX", "MUFU")
 _REGISTER_UNIT, _RESERVED_SHARED_BYTES = 8, 1024
 
 
-def disassemble(cubin: bytes, function: str) -> str:
+def disassemble(cubin: bytes, function: str, *options: str) -> str:
     program = find_nvidia_binary_utility("nvdisasm")
     if program is None:
         raise SystemExit("this benchmark needs nvdisasm: pip install nvidia-cuda-nvdisasm")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        text = subprocess.run([program, "-c", file.name], capture_output=True, text=True, check=True).stdout
+        text = subprocess.check_output([program, "-c", *options, file.name], text=True)
     return text.partition(f"\n.text.{function}:")[2].partition("\n//-")[0]
 
 
