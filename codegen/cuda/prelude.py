@@ -137,15 +137,6 @@ FUNCTIONS = {
 #endif
   __cluster_barrier_wait();
 }}""",
-    "cluster_leave": f"""// Lets the other blocks end. The fence waits for reads that are under way.
-{_INLINE} void cluster_leave() {{
-#ifdef __CUDA_ARCH__
-  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-#else
-  __cluster_barrier_arrive();
-#endif
-}}""",
     "prefetch": f"""{_INLINE} void prefetch(const void* address) {{
 #ifdef __CUDA_ARCH__
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));

@@ -71,9 +71,9 @@ def _expand(kernel: For) -> Body:
     before, after = (visit(part, False) for part in (body[: meetings[-1] + 1], body[meetings[-1] + 1 :]))
     if isinstance(body[meetings[-1]], Barrier):
         return nested(loops, (*before, *after))
-    return nested(
-        loops, (*before, Instruction("cluster_leave"), *after, Instruction("__cluster_barrier_wait"))
-    )
+    # A relaxed arrival would overtake the reads that are still under way.
+    arrive, wait = Instruction("__cluster_barrier_arrive"), Instruction("__cluster_barrier_wait")
+    return nested(loops, (*before, arrive, *after, wait))
 
 
 def _is_cluster_wide(statement: Stmt) -> bool:

@@ -24,7 +24,7 @@ def test_a_thread_arrives_only_after_its_reads_of_other_blocks_have_returned(cla
     for opcode, upper_half in INSTRUCTION.findall(text):
         # On sm_90, bits 110 to 112 name the scoreboard that a load sets, and 116 to 121 those waited for.
         sets, waits = int(upper_half, 16) >> 46 & 7, int(upper_half, 16) >> 52 & 63
-        pending &= ~waits
+        pending = 0 if opcode.startswith("MEMBAR") else pending & ~waits
         if opcode.partition(".")[0] == "LD":
             pending, reads = pending | 1 << sets, reads + 1
         elif opcode == "UCGABAR_ARV":
