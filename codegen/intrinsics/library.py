@@ -10,7 +10,7 @@ from tedsl.codegen.stage_code import StageCode, store_results
 from tedsl.errors import ScheduleError
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, working_dtype
-from tedsl.ir.expr import ONE, TRUE, ZERO, Binary, Cast, Expr, Has, Load, Var
+from tedsl.ir.expr import ONE, TRUE, ZERO, Binary, Expr, Has, Load, Var
 from tedsl.ir.stmt import Allocate, Buffer, For, LoopKind, Store, guarded
 
 _THREADS = 256
@@ -81,14 +81,9 @@ def _cleared(buffer: Buffer, nest: Nest) -> For:
 
 
 def _factors(value: Expr) -> tuple[Load, Load] | None:
-    def bare(value: Expr) -> Expr:
-        while isinstance(value, Cast) and working_dtype(value.dtype) == working_dtype(value.value.dtype):
-            value = value.value
-        return value
-
-    match bare(value):
-        case Binary("*", left, right) if isinstance(a := bare(left), Load) and isinstance(
-            b := bare(right), Load
-        ):
-            return (a, b) if a.mask is TRUE and b.mask is TRUE else None
+    match fold.uncast(value):
+        case Binary("*", left, right):
+            a, b = fold.uncast(left), fold.uncast(right)
+            if isinstance(a, Load) and isinstance(b, Load) and a.mask is b.mask is TRUE:
+                return a, b
     return None

@@ -9,8 +9,7 @@ from typing import NamedTuple, NoReturn
 from tedsl.codegen.intrinsics.marking import refusal
 from tedsl.ir import fold
 from tedsl.ir import polynomial as poly
-from tedsl.ir.dtypes import working_dtype
-from tedsl.ir.expr import TRUE, ZERO, Binary, Cast, Const, Expr, Load, Var
+from tedsl.ir.expr import TRUE, ZERO, Binary, Const, Expr, Load, Var
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import THREAD_INDICES, For, Store
 from tedsl.ir.walk import substitute, substitute_all
@@ -95,21 +94,14 @@ def _terms(store: Store) -> tuple[Load, Load, Load] | None:
     own = Load(store.buffer, store.indices, TRUE)
     if own.dtype != "float32" or own.buffer.scope != "local" or own.lanes > 1 or store.mask is not TRUE:
         return None
-    match _uncast(store.value):
-        case Binary("+", total, term) if _uncast(total) is own:
-            match _uncast(term):
+    match fold.uncast(store.value):
+        case Binary("+", total, term) if fold.uncast(total) is own:
+            match fold.uncast(term):
                 case Binary("*", left, right):
-                    a, b = _uncast(left), _uncast(right)
+                    a, b = fold.uncast(left), fold.uncast(right)
                     if isinstance(a, Load) and isinstance(b, Load) and a.mask is b.mask is TRUE:
                         return own, a, b
     return None
-
-
-def _uncast(value: Expr) -> Expr:
-    """Drop the casts that only rename a float32 value."""
-    while isinstance(value, Cast) and working_dtype(value.dtype) == working_dtype(value.value.dtype):
-        value = value.value
-    return value
 
 
 def _accumulators(accumulator: Load, loops: Sequence[For], element: Expr) -> list[Load]:

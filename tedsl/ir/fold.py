@@ -24,6 +24,7 @@ from tedsl.ir.dtypes import (
     integer_range,
     parse_dtype,
     promote,
+    working_dtype,
 )
 from tedsl.ir.expr import COMPARISONS, FALSE, TRUE, Binary, Call, Cast, Const, Expr, Has, Select
 from tedsl.ir.signature import SIZE_OPERATORS
@@ -133,6 +134,13 @@ def _number(value: Any) -> bool | int | float:
             return kind(value)
     hint = "; index it to get an element" if hasattr(value, "shape") else ""
     raise DTypeError(located(f"expected a number or a scalar expression, not {type(value).__name__}{hint}"))
+
+
+def uncast(value: Expr) -> Expr:
+    """Drop the outer casts that keep the working type, and so change no bits."""
+    while isinstance(value, Cast) and working_dtype(value.dtype) == working_dtype(value.value.dtype):
+        value = value.value
+    return value
 
 
 def cast(value: Expr, dtype: str) -> Expr:

@@ -16,7 +16,6 @@ from tedsl.schedules.templates.chunks import Chunks, Part
 from tedsl.schedules.templates.costs import moving, volume
 from tedsl.schedules.templates.cuda.contraction import find_contraction
 from tedsl.schedules.templates.cuda.epilogues import find_epilogue
-from tedsl.schedules.templates.cuda.tensor_cores import uncast
 from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.loops import order_first
 from tedsl.schedules.templates.request import Request
@@ -55,9 +54,9 @@ def _as_matrices(node: Node, chunks: Chunks) -> Groups | None:
     """Return the axes by their role, if each role is one even stride in every tensor that has it."""
     stage, schedule = node.stage, node.stage._schedule
     where, value = expanded(stage)[0].operands
-    match uncast(value):
+    match fold.uncast(value):
         case Binary("*", left, right) if where is TRUE:
-            a, b = uncast(left), uncast(right)
+            a, b = fold.uncast(left), fold.uncast(right)
         case _:
             return None
     if not isinstance(a, Read) or not isinstance(b, Read):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tedsl.ir import fold
 from tedsl.ir.dtypes import working_dtype
-from tedsl.ir.expr import Axis, Binary, Cast, Const, Expr, Has, Read
+from tedsl.ir.expr import Axis, Binary, Const, Expr, Has, Read
 from tedsl.ir.facts import Facts, slack
 from tedsl.ir.polynomial import linear_in, to_expr
 from tedsl.ir.simplify import simplify
@@ -79,9 +79,9 @@ def _half_factors(node: Node, found: Contraction) -> tuple[Read, Read] | None:
     for reduction in expanded(stage)[0], stage.op.reduction:
         where, value = reduction.operands
         where = simplify(where, Facts().over(node.axes))
-        match uncast(value):
+        match fold.uncast(value):
             case Binary("*", left, right) if working_dtype(value.dtype) == "float32":
-                a, b = uncast(left), uncast(right)
+                a, b = fold.uncast(left), fold.uncast(right)
             case _:
                 continue
         if not isinstance(a, Read) or not isinstance(b, Read):
@@ -101,12 +101,6 @@ def _half_factors(node: Node, found: Contraction) -> tuple[Read, Read] | None:
         ):
             return a, b
     return None
-
-
-def uncast(value: Expr) -> Expr:
-    while isinstance(value, Cast) and working_dtype(value.dtype) == working_dtype(value.value.dtype):
-        value = value.value
-    return value
 
 
 def _ends_the_sum(condition: Expr, found: Contraction) -> bool:
