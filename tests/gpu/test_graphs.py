@@ -5,10 +5,10 @@ import gc
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import tedsl as te
 import tedsl.torch as T
+from tests.gpu.batches import batch, check
 
 pytestmark = pytest.mark.gpu
 
@@ -18,23 +18,6 @@ def no_garbage_or_deferred_error():
     gc.collect()  # An earlier test's DeviceArray must not be dropped during a capture.
     yield
     te.synchronize()
-
-
-def batch(seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    logits, labels = (
-        torch.randn(37, 1003, generator=generator),
-        torch.randint(1003, (37,), generator=generator),
-    )
-    return logits.cuda(), labels.cuda()
-
-
-def check(results, logits, labels, upstream=1.0):
-    loss = F.cross_entropy(x := logits.detach().double().requires_grad_(), labels)
-    expected = loss.detach(), torch.autograd.grad(loss * upstream, x)[0]
-    torch.testing.assert_close(
-        [each.detach().double() for each in results], list(expected), rtol=1e-4, atol=1e-9
-    )
 
 
 def refill(logits, labels, seed):

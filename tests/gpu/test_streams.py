@@ -4,10 +4,11 @@ import functools
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import tedsl as te
 import tedsl.torch as T
+from tests.gpu import batches
+from tests.gpu.batches import batch
 
 pytestmark = pytest.mark.gpu
 
@@ -20,22 +21,9 @@ def no_deferred_error():
     te.synchronize()
 
 
-def batch(seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    logits, labels = (
-        torch.randn(37, 1003, generator=generator),
-        torch.randint(1003, (37,), generator=generator),
-    )
-    return logits.cuda(), labels.cuda()
-
-
-def check(results, logits, labels, upstream=1.0):
+def check(*arguments, **options):
     torch.cuda.synchronize()
-    loss = F.cross_entropy(x := logits.detach().double().requires_grad_(), labels)
-    expected = loss.detach(), torch.autograd.grad(loss * upstream, x)[0]
-    torch.testing.assert_close(
-        [each.detach().double() for each in results], list(expected), rtol=1e-4, atol=1e-9
-    )
+    batches.check(*arguments, **options)
 
 
 @functools.cache

@@ -33,8 +33,9 @@ from tedsl.target import Target
 SMALL_PRIVATE = 32
 """Elements that each thread can afford to compute and keep for itself."""
 _REGISTER_BYTES = 256
-_COLUMN_BYTES = 128
 """Of a row, in one thread. More leaves too few threads on a multiprocessor to hide the memory's latency."""
+_COLUMN_BYTES = 128
+"""The same, where neighbouring threads take neighbouring rows."""
 _MOST_THREADS = 512
 _SHARED_RESERVE = 4 * 2**10
 _VECTORS_PER_THREAD = 4
