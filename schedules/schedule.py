@@ -144,7 +144,7 @@ class Schedule:
 
         Rewrites come before all other primitives. Outputs keep their identity; other stages may be replaced.
         """
-        from tedsl.algebra import REWRITES
+        from tedsl.rewrite import REWRITES
 
         if not isinstance(name, str) or name not in REWRITES:
             raise ScheduleError(located(f"unknown rewrite {name!r}; use one of {', '.join(REWRITES)}"))

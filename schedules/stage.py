@@ -12,7 +12,7 @@ from tedsl.errors import ScheduleError, located
 from tedsl.ir.expr import TRUE, Axis, Expr
 from tedsl.ir.stmt import LoopKind, Scope
 from tedsl.lang.tensor import LoopOp, Tensor, same_shape
-from tedsl.schedules import legality, marks, reshaping
+from tedsl.schedules import legality, loop_annotations, reshaping
 from tedsl.schedules.intrinsics import Intrinsic
 from tedsl.schedules.relations import Relation, listed
 from tedsl.schedules.trace import recorded
@@ -142,27 +142,27 @@ class Stage:
     @recorded
     def parallel(self, var: Axis) -> None:
         """Share a loop's iterations among the CPU's threads."""
-        marks.mark(self, var, LoopKind.PARALLEL, "parallel")
+        loop_annotations.mark(self, var, LoopKind.PARALLEL, "parallel")
 
     @recorded
     def vectorize(self, var: Axis) -> None:
         """Run a loop's iterations as the lanes of vectors. A reduction keeps one partial result a lane."""
-        marks.vectorize(self, var)
+        loop_annotations.vectorize(self, var)
 
     @recorded
     def unroll(self, var: Axis) -> None:
         """Write out each iteration of a loop. One whose extent turns out symbolic stays a loop."""
-        marks.mark(self, var, LoopKind.UNROLLED, "unroll")
+        loop_annotations.mark(self, var, LoopKind.UNROLLED, "unroll")
 
     @recorded
     def serial(self, var: Axis) -> None:
         """Take back a mark, such as ``parallel`` or ``tensorize``: the iterations run in turn again."""
-        marks.unmark(self, var)
+        loop_annotations.unmark(self, var)
 
     @recorded
     def bind(self, ivar: Axis, thread_ivar: Axis) -> None:
         """Give each GPU block or thread one iteration of a loop. Threads combine a reduction's results."""
-        marks.bind(self, ivar, thread_ivar)
+        loop_annotations.bind(self, ivar, thread_ivar)
 
     @recorded
     def tensorize(self, var: Axis, intrinsic: str) -> None:
@@ -170,7 +170,7 @@ class Stage:
 
         The loops must do what the intrinsic does, which is checked when the kernel is built.
         """
-        self._tensorized = Tensorized(var, marks.check_tensorize(self, var, intrinsic))
+        self._tensorized = Tensorized(var, loop_annotations.check_tensorize(self, var, intrinsic))
 
     @recorded
     def compute_at(self, parent: Stage, scope: Axis) -> None:

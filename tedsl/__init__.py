@@ -95,7 +95,7 @@ _LAZY = {
     "Target": "tedsl.target",
     "parse_target": "tedsl.target",
     "Trace": "tedsl.schedules.trace",
-    "PlacementWarning": "tedsl.codegen.lower",
+    "PlacementWarning": "tedsl.codegen.pipeline",
     "register_template": "tedsl.schedules.templates.registry",
     "thread_axis": "tedsl.schedules.threads",
     "tune": "tedsl.tuning.tuner",

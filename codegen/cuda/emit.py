@@ -32,9 +32,9 @@ from tedsl.codegen.cuda.shared_memory import SharedPlan, plan_shared
 from tedsl.codegen.cuda.terms import INT, Term
 from tedsl.codegen.cuda.workspace import place_in_outputs, workspace_slots
 from tedsl.codegen.intrinsics.library_calls import LibraryCall, library_call
-from tedsl.codegen.lower import Observer, run_passes
-from tedsl.codegen.signature import Interface
-from tedsl.codegen.storage import size_in_bytes
+from tedsl.codegen.lower.signature import Interface
+from tedsl.codegen.passes.share_storage import size_in_bytes
+from tedsl.codegen.pipeline import Observer, run_passes
 from tedsl.errors import VerificationError
 from tedsl.ir import fold
 from tedsl.ir.expr import ONE, TRUE, ZERO, Const, Expr, Var

@@ -6,11 +6,11 @@ import collections
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from tedsl.codegen.buffers import flat_offset
 from tedsl.codegen.cuda.operators import Operators
 from tedsl.codegen.cuda.prelude import VALUE_TYPES, CudaNames
 from tedsl.codegen.cuda.shared_memory import Peers
 from tedsl.codegen.cuda.terms import CHOICE, LONG, PREFIX, Term, literal, unknown
+from tedsl.codegen.passes.buffers import flat_offset
 from tedsl.ir import fold
 from tedsl.ir.dtypes import BOOL, FLOATS, HALVES, INDEX
 from tedsl.ir.expr import TRUE, Call, Const, Expr, Has, Load, Role, Var

@@ -9,7 +9,7 @@ from tedsl.codegen.cuda.operators import Operators
 from tedsl.codegen.cuda.prelude import MEMORY_TYPES
 from tedsl.codegen.cuda.program import ALIGNMENT
 from tedsl.codegen.cuda.terms import CHOICE, Term, index_type
-from tedsl.codegen.signature import Interface
+from tedsl.codegen.lower.signature import Interface
 from tedsl.ir import fold
 from tedsl.ir import polynomial as poly
 from tedsl.ir.dtypes import HALVES, INDEX, byte_size

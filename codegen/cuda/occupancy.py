@@ -9,7 +9,7 @@ import re
 
 from tedsl.codegen.cuda.nvrtc import compile_cuda
 from tedsl.codegen.cuda.shared_memory import shared_bytes
-from tedsl.codegen.storage import size_in_bytes
+from tedsl.codegen.passes.share_storage import size_in_bytes
 from tedsl.ir.expr import Const
 from tedsl.ir.stmt import Allocate, For, statements
 from tedsl.target import Target

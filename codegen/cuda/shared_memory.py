@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tedsl.codegen.cuda.launches import launch_extents
 from tedsl.codegen.cuda.program import ALIGNMENT
-from tedsl.codegen.cuda.teams import team_of
-from tedsl.codegen.storage import size_in_bytes
+from tedsl.codegen.cuda.thread_groups import team_of
+from tedsl.codegen.passes.share_storage import size_in_bytes
 from tedsl.ir import fold
 from tedsl.ir.expr import ZERO, Const, Expr
 from tedsl.ir.simplify import simplify

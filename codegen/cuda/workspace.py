@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tedsl.codegen.cuda.program import WORKSPACE_ALIGNMENT
-from tedsl.codegen.storage import buffers_used, share_slots, size_in_bytes
+from tedsl.codegen.passes.share_storage import buffers_used, share_slots, size_in_bytes
 from tedsl.ir.expr import Const, Expr
 from tedsl.ir.stmt import Allocate, Body, Buffer, Function, statements
 

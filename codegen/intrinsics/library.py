@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tedsl.codegen.formulas import point_of, reduction_parts
-from tedsl.codegen.homes import Homes
 from tedsl.codegen.intrinsics.marking import refusal
-from tedsl.codegen.placement import Nest
-from tedsl.codegen.stage_code import StageCode, store_results
+from tedsl.codegen.lower.bindings import Homes
+from tedsl.codegen.lower.formulas import point_of, reduction_parts
+from tedsl.codegen.lower.placement import Nest
+from tedsl.codegen.lower.stage_code import StageCode, store_results
 from tedsl.errors import ScheduleError
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, working_dtype

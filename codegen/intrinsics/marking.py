@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tedsl.codegen.placement import Nest
+from tedsl.codegen.lower.placement import Nest
 from tedsl.errors import ScheduleError, located
 from tedsl.ir.expr import ONE, ZERO, Var
 from tedsl.ir.stmt import Body, For, LoopKind, Origin, Stmt, map_statements

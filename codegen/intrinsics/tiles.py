@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tedsl.codegen.bounds import facts_inside
-from tedsl.codegen.formulas import lower_values, reduction_parts
-from tedsl.codegen.homes import Homes
 from tedsl.codegen.intrinsics.marking import refusal
-from tedsl.codegen.placement import Nest
-from tedsl.codegen.stage_code import store_results
+from tedsl.codegen.lower.bindings import Homes
+from tedsl.codegen.lower.bounds import facts_inside
+from tedsl.codegen.lower.formulas import lower_values, reduction_parts
+from tedsl.codegen.lower.placement import Nest
+from tedsl.codegen.lower.stage_code import store_results
 from tedsl.ir import fold
 from tedsl.ir.expr import TRUE, Expr, Has, Load
 from tedsl.ir.facts import slack

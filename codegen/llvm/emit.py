@@ -17,11 +17,11 @@ from tedsl.codegen.llvm.pieces import cut_into_pieces
 from tedsl.codegen.llvm.statements import Statements
 from tedsl.codegen.llvm.values import Values
 from tedsl.codegen.llvm.workspace import ALIGNMENT, Frame, plan_frame
-from tedsl.codegen.lower import run_passes
+from tedsl.codegen.lower.signature import Interface
 from tedsl.codegen.passes.expand_math import expand_math
 from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
-from tedsl.codegen.signature import Interface
-from tedsl.codegen.storage import buffers_used
+from tedsl.codegen.passes.share_storage import buffers_used
+from tedsl.codegen.pipeline import run_passes
 from tedsl.ir import fold
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.names import Names

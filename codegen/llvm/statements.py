@@ -9,7 +9,7 @@ from tedsl.codegen.llvm.builder import register_type, vector_of
 from tedsl.codegen.llvm.comparisons import counts_in_32_bits
 from tedsl.codegen.llvm.halves import to_memory
 from tedsl.codegen.llvm.values import Values
-from tedsl.codegen.signature import Interface
+from tedsl.codegen.lower.signature import Interface
 from tedsl.ir import fold
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import ONE, TRUE, Address, Binary, Const, Expr, Load, Var

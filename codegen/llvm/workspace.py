@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tedsl.codegen.storage import share_slots, size_in_bytes
+from tedsl.codegen.passes.share_storage import share_slots, size_in_bytes
 from tedsl.ir import fold
 from tedsl.ir.expr import Const, Expr
 from tedsl.ir.stmt import Allocate, Body, Buffer, For, If, LoopKind

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tedsl.codegen.vectors import lane_count
+from tedsl.codegen.passes.vector_width import lane_count
 from tedsl.ir import fold
 from tedsl.ir.expr import ONE, ZERO, Var
 from tedsl.ir.simplify import simplify

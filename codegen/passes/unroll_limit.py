@@ -7,7 +7,7 @@ from dataclasses import replace
 from tedsl.errors import ScheduleError, located
 from tedsl.ir.expr import Const
 from tedsl.ir.stmt import Body, For, Function, If, LoopKind, Stmt
-from tedsl.schedules.marks import MOST_UNROLLED
+from tedsl.schedules.loop_annotations import MOST_UNROLLED
 from tedsl.target import Target
 
 

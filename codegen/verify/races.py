@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from tedsl.codegen.vectors import lane_count
+from tedsl.codegen.passes.vector_width import lane_count
 from tedsl.codegen.verify.defect import Defect, element_text, named
 from tedsl.codegen.verify.intervals import Span
 from tedsl.codegen.verify.owners import has_one_owner

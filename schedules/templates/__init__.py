@@ -36,7 +36,7 @@ def apply_template(
     allowed = _allowed_rewrites(rewrites)
     request = Request(schedule, target, picks, allowed, tuple(donated))
     if allowed:
-        from tedsl.algebra import DEFAULT_REWRITES
+        from tedsl.rewrite import DEFAULT_REWRITES
 
         for name in DEFAULT_REWRITES:
             request.rewrite(name)
@@ -57,7 +57,7 @@ def apply_template(
 def _allowed_rewrites(rewrites: Any) -> frozenset[str]:
     if rewrites is False:
         return frozenset()
-    from tedsl.algebra import REWRITES
+    from tedsl.rewrite import REWRITES
 
     if rewrites is True:
         return frozenset(REWRITES)

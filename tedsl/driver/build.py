@@ -39,7 +39,7 @@ def lower(
     ``target`` defaults to ``"cuda"`` if a loop is bound to blocks or threads, and else to ``"llvm"``.
     ``simple_mode`` is accepted for programs written for TVM; the text is always simple.
     """
-    from tedsl.codegen.lower import lower as lower_schedule
+    from tedsl.codegen.pipeline import lower as lower_schedule
     from tedsl.schedules.threads import VIRTUAL
 
     args = _checked(schedule, args)

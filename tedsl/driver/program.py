@@ -63,7 +63,7 @@ class Program:
         self, choices: Mapping[str, Any] | None = None, observe: Callable[[str, Function], None] | None = None
     ) -> Function:
         """Return the loop IR. ``observe`` is called with the name and the result of each pass."""
-        from tedsl.codegen.lower import lower
+        from tedsl.codegen.pipeline import lower
 
         return self._with(
             choices, lambda chosen: self._lower(chosen, functools.partial(lower, observe=observe))

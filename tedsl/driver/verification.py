@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tedsl.codegen.lower import build_loops, lower
+from tedsl.codegen.pipeline import build_loops, lower
 from tedsl.codegen.verify import Finding, refusal, verify_barriers, verify_loops
 from tedsl.errors import VerificationError
 from tedsl.ir.stmt import Function

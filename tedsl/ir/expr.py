@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, dataclass_transform
 
 from tedsl.errors import Location, RunTimeValueError, located
+from tedsl.ir.array_protocols import RefusesOtherLibraries
 from tedsl.ir.dtypes import BOOL, INDEX, parse_dtype
 from tedsl.ir.interning import Distinct, Interning
-from tedsl.ir.outsiders import RefusesOtherLibraries
 
 if TYPE_CHECKING:
     from tedsl.ir.stmt import Buffer

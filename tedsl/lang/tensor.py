@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 from tedsl.errors import DTypeError, Location, RunTimeValueError, ShapeError, located
 from tedsl.ir import fold
+from tedsl.ir.array_protocols import RefusesOtherLibraries
 from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import INTEGERS, DTypeName, parse_dtype
 from tedsl.ir.expr import Axis, Expr, Has, Read, Reduce
-from tedsl.ir.outsiders import RefusesOtherLibraries
 from tedsl.ir.walk import reads
 
 Extent: TypeAlias = int | Expr

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from tedsl.codegen.lower import lower
+from tedsl.codegen.pipeline import lower
 from tedsl.codegen.verify import Finding, refusal
 from tedsl.driver.build import build, verify
 from tedsl.driver.jit import Jitted, jit

@@ -13,8 +13,8 @@ import threading
 import time
 from typing import Any
 
+from tedsl.tuning.benchmark_lock import turn
 from tedsl.tuning.messages import Failure, Job, Outcome, Reply, Request
-from tedsl.tuning.turns import turn
 
 _TICK = 0.1
 _START_LIMIT = 120.0

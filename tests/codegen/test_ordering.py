@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tedsl as te
-from tedsl.codegen.lower import build_loops
+from tedsl.codegen.pipeline import build_loops
 from tests.codegen.loops import HASWELL
 from tests.programs import run
 

@@ -88,7 +88,7 @@ def test_processes_share_one_cache_and_a_warm_start_imports_no_compiler(tmp_path
     import tedsl as te
     step = te.jit(te.value_and_grad(te.nn.softmax_cross_entropy))
     loss, _ = step(np.zeros((4, 8), np.float32), np.arange(4))
-    heavy = ["sympy", "networkx", "ml_dtypes", "tedsl.schedules", "tedsl.codegen.lower"]
+    heavy = ["sympy", "networkx", "ml_dtypes", "tedsl.schedules", "tedsl.codegen.pipeline"]
     heavy += ["llvmlite.binding"] * (sys.platform == "linux" and os.uname().machine == "x86_64")
     print(f"{loss:.4f}", *[name for name in heavy if name in sys.modules])
     """

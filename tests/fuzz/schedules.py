@@ -285,7 +285,7 @@ class ScheduleWriter:
         self.call(stage, "store_in", f"outputs[{k}]")
 
     def rewrite(self):
-        from tedsl.algebra import REWRITES
+        from tedsl.rewrite import REWRITES
 
         for name in self.random.sample(list(REWRITES), self.random.randint(1, len(REWRITES))):
             self.script.run(f's.rewrite("{name}")')

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tedsl.codegen import dependences
+from tedsl.codegen.lower import dependences
 from tedsl.schedules import legality
 from tests.fuzz import campaign
 from tests.fuzz.campaign import Report, describe, outcomes

@@ -11,11 +11,11 @@ from tedsl import ops
 from tedsl.lang.fingerprint import fingerprint
 from tedsl.target import parse_target
 from tedsl.tuning.agreement import Reference, poisoned
+from tedsl.tuning.benchmark_lock import turn
 from tedsl.tuning.memory import host_copy, page_offset
 from tedsl.tuning.messages import Candidate, Job
 from tedsl.tuning.space import Plan
 from tedsl.tuning.transport import pack, unpack
-from tedsl.tuning.turns import turn
 from tedsl.tuning.worker import Stand
 from tests.runtime.processes import run_python
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tedsl.codegen.cuda.launches import is_kernel
-from tedsl.codegen.storage import buffers_used
+from tedsl.codegen.passes.share_storage import buffers_used
 from tedsl.ir.stmt import Allocate, Body, For, Function, If, Stmt
 from tedsl.target import Target
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tedsl.codegen.buffers import flat_offset
 from tedsl.codegen.intrinsics.ptx import COPY, LEAST_ASYNC_ARCH
+from tedsl.codegen.passes.buffers import flat_offset
 from tedsl.ir import fold
 from tedsl.ir import polynomial as poly
 from tedsl.ir.dtypes import byte_size

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tedsl.codegen.cuda.launches import CLUSTER_TAG, THREAD_TAGS, WARP, map_kernels, nested, thread_nest
 from tedsl.codegen.cuda.shared_memory import Peers
-from tedsl.codegen.cuda.teams import team_of
-from tedsl.codegen.stage_code import named
+from tedsl.codegen.cuda.thread_groups import team_of
+from tedsl.codegen.lower.stage_code import named
 from tedsl.ir import fold
 from tedsl.ir.dtypes import working_dtype
 from tedsl.ir.expr import ONE, TRUE, ZERO, Binary, Call, Const, Expr, Load, Reducer, Var

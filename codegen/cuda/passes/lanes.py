@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tedsl.codegen.buffers import flat_offset
 from tedsl.codegen.cuda.masks import in_all_lanes
 from tedsl.codegen.cuda.program import ALIGNMENT
-from tedsl.codegen.stage_code import named
+from tedsl.codegen.lower.stage_code import named
+from tedsl.codegen.passes.buffers import flat_offset
 from tedsl.ir import fold
 from tedsl.ir import polynomial as poly
 from tedsl.ir.dtypes import byte_size, working_dtype

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tedsl.codegen.storage import buffers_used
+from tedsl.codegen.passes.share_storage import buffers_used
 from tedsl.ir.expr import Reducer, Var
 from tedsl.ir.stmt import Body, Combine, For, Function, If, Stmt, Store, map_statements
 from tedsl.ir.walk import combine

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tedsl.codegen.buffers import Relocation, relocate
 from tedsl.codegen.cuda.launches import WARP, map_kernels, thread_nest
 from tedsl.codegen.cuda.program import ALIGNMENT
 from tedsl.codegen.cuda.shared_memory import shared_bytes
-from tedsl.codegen.storage import buffers_used
+from tedsl.codegen.passes.buffers import Relocation, relocate
+from tedsl.codegen.passes.share_storage import buffers_used
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Const, Load
 from tedsl.ir.stmt import Body, For, Function, Store, expressions, statements

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from tedsl.codegen.buffers import Relocation, relocate
 from tedsl.codegen.cuda.launches import map_kernels
 from tedsl.codegen.intrinsics.ptx import COMMIT, LEAST_ASYNC_ARCH, WAIT
+from tedsl.codegen.passes.buffers import Relocation, relocate
 from tedsl.ir import fold
 from tedsl.ir.expr import ZERO, Const, Expr, Var
 from tedsl.ir.simplify import simplify

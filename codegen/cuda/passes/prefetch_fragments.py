@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tedsl.codegen.buffers import Relocation, relocate
 from tedsl.codegen.cuda.launches import map_kernels, map_loops
-from tedsl.codegen.storage import buffers_used
+from tedsl.codegen.passes.buffers import Relocation, relocate
+from tedsl.codegen.passes.share_storage import buffers_used
 from tedsl.ir import fold
 from tedsl.ir.expr import TRUE, ZERO, Const, Load, Var
 from tedsl.ir.facts import Facts

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tedsl.codegen.buffers import Relocation, relocate
 from tedsl.codegen.cuda.launches import THREAD_TAGS, launch_extents, map_kernels, thread_loops
-from tedsl.codegen.storage import size_in_bytes
+from tedsl.codegen.passes.buffers import Relocation, relocate
+from tedsl.codegen.passes.share_storage import size_in_bytes
 from tedsl.ir.expr import Const, Expr
 from tedsl.ir.stmt import THREAD_INDICES, Allocate, Body, Buffer, For, Function, Stmt, Store, statements
 from tedsl.target import Target

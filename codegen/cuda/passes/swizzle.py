@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 
-from tedsl.codegen.buffers import Relocation, relocate
 from tedsl.codegen.intrinsics.ptx import LOADS
+from tedsl.codegen.passes.buffers import Relocation, relocate
 from tedsl.codegen.passes.simplify import simplify_loops
 from tedsl.ir.expr import Const, Expr, Load
 from tedsl.ir.stmt import Function, Instruction, statements

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tedsl.codegen.buffers import Relocation, relocate
 from tedsl.codegen.cuda.launches import kernels
+from tedsl.codegen.passes.buffers import Relocation, relocate
 from tedsl.ir.expr import Const, Var
 from tedsl.ir.stmt import (
     Allocate,

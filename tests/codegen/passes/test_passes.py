@@ -10,10 +10,10 @@ from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
 from tedsl.codegen.passes.hoist_guards import hoist_guards
 from tedsl.codegen.passes.partition import partition_loops
 from tedsl.codegen.passes.simplify import simplify_loops
-from tedsl.codegen.passes.skip_misses import skip_misses
 from tedsl.codegen.passes.strip_mine import strip_mine
 from tedsl.codegen.passes.unroll_limit import limit_unrolling
 from tedsl.codegen.passes.vectorize import vectorize
+from tedsl.codegen.passes.version_loops import version_loops
 from tedsl.ir.expr import ZERO
 from tedsl.ir.fold import as_expr
 from tedsl.ir.stmt import Allocate, Buffer, If, LoopKind, Store
@@ -125,7 +125,7 @@ def test_only_the_vector_that_holds_the_label_looks_for_it():
                     y[i * 8 + j] = 2.0
     """
     store = put(i * 8 + j, te.if_then_else(i * 8 + j == at(T, 0), 1.0, 2.0))
-    check(skip_misses, program(loop(i, n, vector(j, 8, store))), before, after)
+    check(version_loops, program(loop(i, n, vector(j, 8, store))), before, after)
 
 
 def test_vectorising_turns_guards_into_masks_and_widens_what_a_lane_allocates():

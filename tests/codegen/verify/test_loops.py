@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import tedsl as te
-from tedsl.codegen.lower import build_loops
+from tedsl.codegen.pipeline import build_loops
 from tedsl.codegen.verify import search, verify_barriers, verify_loops
 from tedsl.ir import fold
 from tedsl.ir.expr import ONE, TRUE, ZERO, Load, Var

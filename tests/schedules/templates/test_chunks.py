@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import tedsl as te
 from tedsl import nn, ops
-from tedsl.codegen.storage import size_in_bytes
+from tedsl.codegen.passes.share_storage import size_in_bytes
 from tedsl.ir.stmt import Allocate, statements
 from tedsl.schedules.templates import apply_template
 from tedsl.schedules.templates.choices import Choices

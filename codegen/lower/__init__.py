@@ -1,0 +1,1 @@
+"""From a schedule to scalar loops: placement, bounds, order, buffers and statements."""

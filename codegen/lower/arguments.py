@@ -1,0 +1,139 @@
+"""Match a kernel's argument list with its schedule, and describe the result to callers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from tedsl.codegen.lower.bindings import whole_buffer
+from tedsl.codegen.lower.dependences import overwrite_error
+from tedsl.codegen.lower.placement import origin_of
+from tedsl.errors import DTypeError, ScheduleError, ShapeError, located
+from tedsl.ir import fold
+from tedsl.ir.expr import TRUE, Expr, Role, Var
+from tedsl.ir.simplify import simplify
+from tedsl.ir.stmt import Buffer, Origin, Precondition
+from tedsl.ir.walk import reads
+from tedsl.lang.accesses import size_conditions
+from tedsl.lang.graph import input_placeholders, topological_order
+from tedsl.lang.scan import step_axes
+from tedsl.lang.tensor import Extent, PlaceholderOp, ScanOp, SizeCondition, Tensor, same_shape
+from tedsl.schedules.schedule import Schedule
+from tedsl.schedules.stage import Stage
+
+
+class Arguments(NamedTuple):
+    parameters: tuple[Buffer | Var, ...]
+    outputs: frozenset[Buffer]
+    tensors: tuple[tuple[Tensor, Buffer], ...]
+    """The schedule's tensors, with the buffers that the program uses for them."""
+    overwrites: dict[Tensor, Tensor]
+    shared_buffers: tuple[tuple[Buffer, Buffer], ...]
+
+
+def bind_arguments(
+    schedule: Schedule,
+    args: Any,
+    expressions: Mapping[Stage, Sequence[Expr]],
+    overwrites: Mapping[Tensor, Tensor],
+) -> Arguments:
+    if not isinstance(args, list | tuple) or not all(map(_is_argument, args)):
+        raise DTypeError(located(f"a kernel's arguments must be a list of tensors and te.var, not {args!r}"))
+    parameters: dict[Tensor | Var, Buffer | Var] = {}
+    for each in args:
+        if each in parameters:
+            raise ScheduleError(located(f"{each.name!r} is listed twice among the kernel's arguments"))
+        parameters[each] = whole_buffer(each, each.dtype) if isinstance(each, Tensor) else each
+    buffers = {
+        each: buffer
+        for each, buffer in parameters.items()
+        if isinstance(each, Tensor) and isinstance(buffer, Buffer)
+    }
+    outputs = {
+        tensor: buffer for tensor, buffer in buffers.items() if not isinstance(tensor.op, PlaceholderOp)
+    }
+    for tensor in outputs:
+        _check_output(schedule, tensor)
+    _check_complete(schedule, parameters, expressions)
+    for output, donor in overwrites.items():
+        fits = output in outputs and donor in buffers and donor not in outputs
+        if not fits or output.dtype != donor.dtype or not same_shape(output.shape, donor.shape):
+            raise overwrite_error(output, donor)
+    return Arguments(
+        tuple(parameters.values()),
+        frozenset(outputs.values()),
+        tuple((schedule._replacements.get(t, t), buffers[overwrites.get(t, t)]) for t in buffers),
+        {schedule._tensor(output): donor for output, donor in overwrites.items()},
+        tuple((buffers[output], buffers[donor]) for output, donor in overwrites.items()),
+    )
+
+
+def _is_argument(value: Any) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, Var) and value.role is not Role.LOCAL)
+
+
+def _check_output(schedule: Schedule, tensor: Tensor) -> None:
+    stage = schedule[tensor]
+    if stage._inlined or stage._scan:
+        reason = "it is inlined" if stage._inlined else "it exists only within a step of a scan"
+        raise ScheduleError(
+            located(
+                f"{tensor.name!r} cannot be an output of the kernel, because {reason}; "
+                "list it among the outputs when you make the schedule"
+            )
+        )
+
+
+def _check_complete(
+    schedule: Schedule,
+    parameters: Mapping[Tensor | Var, Buffer | Var],
+    expressions: Mapping[Stage, Sequence[Expr]],
+) -> None:
+    """Every input, and every variable, must come from the call."""
+    used = {read.tensor for roots in expressions.values() for read in reads(roots)}
+    for tensor in input_placeholders(schedule.outputs):
+        if tensor in used and tensor not in parameters:
+            raise ScheduleError(located(f"the kernel reads {tensor.name!r}; add it to the list of arguments"))
+    given: set[Any] = set()
+    needed: list[Expr] = [condition.condition for condition in preconditions(schedule)]
+    for parameter in parameters.values():
+        given.update(parameter.shape if isinstance(parameter, Buffer) else (parameter,))
+        needed += parameter.shape if isinstance(parameter, Buffer) else ()
+    for stage, roots in expressions.items():
+        needed += [*roots, *(bound for axis in (*stage.op.axis, *stage.op.reduce_axis) for bound in axis.dom)]
+        needed += map(fold.index, stage.op.shape)
+    for variable in frozenset().union(*(each.free for each in needed)):
+        if variable.role is not Role.LOCAL and variable not in given:
+            raise ShapeError(
+                located(
+                    f"{variable.name!r} is no extent of any argument; "
+                    "add it to the list of arguments, and pass its value"
+                )
+            )
+
+
+def preconditions(schedule: Schedule) -> tuple[Precondition, ...]:
+    """Collect the conditions on sizes, from the graph as the user wrote it and as it was rewritten."""
+    order = topological_order((*schedule._given, *schedule.outputs))
+    conditions = {op: op.conditions for op in order}
+    for op in order:
+        if isinstance(op, ScanOp):
+            times = step_axes(op)
+            conditions |= {each: size_conditions(each, times[each], op.scan_axis.dom.min) for each in op.cell}
+    found: dict[tuple[Expr, str], Precondition] = {}
+    extents: set[Extent] = set()
+    for op, own in conditions.items():
+        stage = schedule._stages.get(op)
+        origin = origin_of(stage) if stage else Origin(op.name, -1, op.location)
+        # The product of two negative extents would pass for a size.
+        signs = [
+            SizeCondition(simplify(extent >= 0), f"the extent {extent} of {op.name!r} must not be negative")
+            for extent in op.shape
+            if isinstance(extent, Expr) and extent not in extents
+        ]
+        extents.update(op.shape)
+        for condition, message, read in (*own, *signs):
+            if condition is not TRUE:
+                error: Literal["bounds", "shape"] = "shape" if read is None else "bounds"
+                found[condition, message] = Precondition(condition, message, origin, error)
+    return tuple(found.values())

@@ -1,0 +1,154 @@
+"""Set the stages' statements into their loops, in an order that respects every dependence."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tedsl.codegen.intrinsics.library import product_code
+from tedsl.codegen.intrinsics.marking import check_tensorized, marked
+from tedsl.codegen.intrinsics.tiles import fill_whole_tile
+from tedsl.codegen.lower.bindings import Homes
+from tedsl.codegen.lower.bounds import facts_inside
+from tedsl.codegen.lower.dependences import Predecessors
+from tedsl.codegen.lower.formulas import bounds_mask, lower_values, reports
+from tedsl.codegen.lower.ordering import ordered_units
+from tedsl.codegen.lower.placement import Loop, Nest
+from tedsl.codegen.lower.prefetches import prefetches
+from tedsl.codegen.lower.reductions import ReductionCode
+from tedsl.codegen.lower.stage_code import StageCode, looped, store_results
+from tedsl.codegen.lower.strides import align_strides
+from tedsl.ir import fold
+from tedsl.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Has, Reduce, Select, Var
+from tedsl.ir.facts import Facts
+from tedsl.ir.simplify import simplify_all
+from tedsl.ir.stmt import Allocate, Body, For, LoopKind, Stmt, Store, guarded
+from tedsl.ir.walk import substitute_all
+from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
+from tedsl.schedules.intrinsics import LibraryProduct
+from tedsl.schedules.stage import Stage
+from tedsl.target import Target
+
+
+def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, target: Target) -> Body:
+    everything = list(nests.values())
+    check_tensorized(everything, target)
+    codes = {nest: _stage_code(nest, homes, target) for nest in everything}
+    for nest, code in codes.items():
+        for depth, body in (*reports(nest, homes, nests), *prefetches(nest, everything, homes)):
+            code.before[depth][:0] = body
+
+    def build(members: Sequence[Nest], depth: int, in_kernel: bool) -> Body:
+        body: list[Stmt] = []
+        for key, unit in ordered_units(members, depth, before):
+            own = [(codes[nest], depth - len(nest.outer)) for nest in unit if len(nest.outer) <= depth]
+            allocations = [
+                Allocate(buffer, nest.origin, nest.stage._buffers)
+                for nest in unit
+                if len(nest.outer) == depth
+                for buffer in homes.allocations[nest]
+            ]
+            on_host = isinstance(key, Loop) and key.on_host
+            starts_kernel = not in_kernel and not on_host and _is_kernel(unit, depth)
+            if isinstance(key, Loop):
+                busy = _has_work(unit, depth) if target.kind == "llvm" else TRUE
+                interleaves = key.is_virtual and target.kind == "cuda"
+                loop = replace(key, kind=LoopKind.VIRTUAL) if interleaves else key
+                inner = looped((loop,), guarded(busy, build(unit, depth + 1, in_kernel or starts_kernel)))
+            else:
+                inner = codes[key].core
+            first: list[Sequence[Stmt]] = [each.before.get(level, ()) for each, level in own]
+            if on_host:
+                first = [_launched(part, unit[-1]) for part in first if part]
+            code = (
+                *(statement for part in first for statement in part),
+                *inner,
+                *(statement for each, level in own for statement in each.after.get(level, ())),
+            )
+            if isinstance(key, Loop) and key is unit[-1].tensorized_loop:
+                code = marked(code, unit[-1])
+            if starts_kernel:
+                code = _launched(code, unit[-1])
+            launches = [launch for each, level in own if level == 0 for launch in each.launches]
+            body += [*allocations, *launches, *code]
+        return tuple(body)
+
+    return align_strides(build(everything, 0, False), everything, homes)
+
+
+def _launched(code: Sequence[Stmt], nest: Nest) -> Body:
+    return (For(Var("kernel"), ZERO, ONE, tuple(code), LoopKind.KERNEL, None, nest.origin),)
+
+
+def _has_work(unit: Sequence[Nest], depth: int) -> Expr:
+    """Return the guards that the loop at ``depth`` decides for all its owners.
+
+    Where they fail, the stages computed inside are idle too, and a large factor would leave very many
+    such iterations.
+    """
+    first, *others = (nest for nest in unit if len(nest.outer) <= depth)
+    around = first.path[: depth + 1]
+    if around[-1].kind is LoopKind.UNROLLED or any(loop.kind is LoopKind.VECTOR for loop in around):
+        return TRUE
+    if any(nest.is_argument and len(nest.outer) > depth for nest in unit):
+        return TRUE
+    inside = {loop.variable for loop in first.path[depth + 1 :]}
+    theirs = [_guards(other, depth) for other in others]
+    return fold.conjunction(
+        guard
+        for guard in _guards(first, depth)
+        if around[-1].variable in guard.free
+        and inside.isdisjoint(guard.free)
+        and all(guard in each for each in theirs)
+    )
+
+
+def _guards(nest: Nest, depth: int) -> dict[Expr, str]:
+    """In a reduction loop, the index tests of ``where`` count too, since ``rfactor`` puts guards there."""
+    reduction = nest.expressions[0] if nest.expressions else None
+    if not isinstance(reduction, Reduce) or nest.stage._leaves[depth - len(nest.outer)].kind != "reduce":
+        return nest.guards
+    where = reduction.where
+    if isinstance(where, Select) and where.otherwise is FALSE:
+        where = where.condition
+    tests = [] if where.has & Has.CHECKED else [p for p in fold.conjuncts(where) if not p.has & Has.READ]
+    lowered = simplify_all(substitute_all(tests, nest.point), facts_inside(nest.path))
+    return nest.guards | dict.fromkeys(lowered, "reduce")
+
+
+def _is_kernel(unit: Sequence[Nest], depth: int) -> bool:
+    """Whether a unit is one GPU launch. A scan with no bound loop launches its step's stages in turn."""
+    scans = [nest for nest in unit if isinstance(nest.stage.op, ScanOp) and len(nest.path) > depth]
+    on_host = scans and not any(loop.thread for loop in scans[0].loops)
+    return not on_host and any(loop.thread for nest in unit for loop in nest.loops)
+
+
+def _stage_code(nest: Nest, homes: Homes, target: Target) -> StageCode:
+    op = nest.stage.op
+    if isinstance(nest.intrinsic, LibraryProduct):
+        return product_code(nest, homes)
+    if isinstance(op, ComputeOp) and isinstance(nest.expressions[0], Reduce):
+        return ReductionCode(nest, homes, target)
+    code = StageCode()
+    inside = fold.conjunction(nest.guards)
+    if nest.feeds:
+        code.core = fill_whole_tile(nest, nest.feeds, homes)
+    elif isinstance(op, ComputeOp):
+        code.core = guarded(inside, store_results(nest, homes, lower_values(nest.expressions, nest, homes)))
+    elif isinstance(op, ScatterOp):
+        (where,) = lower_values(nest.expressions[:1], nest, homes)
+        value, *indices = lower_values(nest.expressions[1:], nest, homes)
+        domain = Facts().over((*op.axis, *op.reduce_axis))
+        mask = bounds_mask(nest.expressions[2:], indices, op.shape, domain, doubtful=False)
+        stores = [
+            Store(
+                home.buffer,
+                home.indices(indices),
+                fold.cast(value, home.buffer.dtype),
+                mode="add",
+                origin=nest.origin,
+            )
+            for home in homes.of[nest.stage.output()]
+        ]
+        code.core = guarded(inside, guarded(where, guarded(mask, stores)))
+    return code

@@ -1,0 +1,38 @@
+"""Algebraic rewrites of a tensor graph, found from its expressions and never from names.
+
+A rewrite takes the outputs of a graph and returns one replacement for each: the very same tensors
+if it has nothing to do. Operations that it leaves alone, with all that they read, are reused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tedsl.lang.tensor import Tensor
+from tedsl.rewrite.copies import drop_copies
+from tedsl.rewrite.inline_gathers import inline_gathers
+from tedsl.rewrite.leave_one_out import leave_one_out
+from tedsl.rewrite.log_sum_exp import log_sum_exp
+from tedsl.rewrite.negative_exponents import negative_exponents
+from tedsl.rewrite.online import online
+from tedsl.rewrite.plain_products import plain_products
+from tedsl.rewrite.round_factors import round_factors
+from tedsl.rewrite.share import share
+
+__all__ = ["DEFAULT_REWRITES", "REWRITES"]
+
+REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
+    "share": share,
+    "log_sum_exp": log_sum_exp,
+    "drop_copies": drop_copies,
+    "online": online,
+    "leave_one_out": leave_one_out,
+    "negative_exponents": negative_exponents,
+    "inline_gathers": inline_gathers,
+    "plain_products": plain_products,
+    "round_factors": round_factors,
+}
+"""In the order in which they run."""
+
+DEFAULT_REWRITES = ("share", "log_sum_exp", "drop_copies")
+"""Those that every template applies. The others pay only for long rows, or on some machines."""
