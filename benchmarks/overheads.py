@@ -102,6 +102,7 @@ def _in_new_process(code: str, cache: str) -> float:
     script = f"import time\nstart = time.perf_counter()\n{code}\nprint(time.perf_counter() - start)"
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
     caches = dict.fromkeys(("TEDSL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), cache)
+    caches["TEDSL_RECORDS"] = os.path.join(cache, "records.sqlite")
     finished = subprocess.run(
         [sys.executable, "-c", script], env=environment | caches, cwd=ROOT, check=True, stdout=subprocess.PIPE
     )

@@ -24,6 +24,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 
 from tedsl.errors import ScheduleError, located
+from tedsl.files import save
 from tedsl.ir import fold
 from tedsl.ir.expr import Axis, Binary, Const, Expr, Select, Var
 from tedsl.lang.tensor import LoopOp, Operation, Tensor
@@ -62,8 +63,7 @@ class Trace:
         return cls(*trace_format.parse(text))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with open(path, "w", encoding="ascii") as file:
-            file.write(self.to_json())
+        save(path, self.to_json().encode("ascii"))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trace:

@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 os.environ.setdefault("TEDSL_NUM_THREADS", "2")
 # Tests neither see nor touch the user's kernels and tuning records.
 os.environ["TEDSL_CACHE_DIR"] = tempfile.mkdtemp(prefix="tedsl-tests-")
-os.environ.pop("TEDSL_RECORDS", None)
+os.environ["TEDSL_RECORDS"] = os.path.join(os.environ["TEDSL_CACHE_DIR"], "records.sqlite")
 atexit.register(shutil.rmtree, os.environ["TEDSL_CACHE_DIR"], ignore_errors=True)
 
 

@@ -15,6 +15,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 def run(script, folder, *arguments):
     environment = os.environ | {"PYTHONPATH": str(ROOT), "TEDSL_CACHE_DIR": str(folder / "cache")}
+    environment["TEDSL_RECORDS"] = str(folder / "records.sqlite")
     command = [sys.executable, script, *arguments]
     finished = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600

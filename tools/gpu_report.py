@@ -90,6 +90,7 @@ def main() -> int:
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH")))),
             "TEDSL_CACHE_DIR": cache,
+            "TEDSL_RECORDS": os.path.join(cache, "records.sqlite"),
             "TEDSL_TEST_GPU": "1" if device else "",
             # Several processes share the GPU, and JAX would take most of its memory for the first.
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",

@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import importlib.util
-import os
 import platform
 import tempfile
 from collections.abc import Callable
@@ -61,9 +60,9 @@ def _gpu() -> str:
 
 
 def _cache() -> str:
-    from tedsl.runtime.cache import cache_directory
+    from tedsl.runtime.cache import cache_directory, make_directory
 
-    os.makedirs(cache_directory(), exist_ok=True)
+    make_directory()
     with tempfile.TemporaryFile(dir=cache_directory()):
         return cache_directory()
 
@@ -91,7 +90,7 @@ _PROBES: dict[str, tuple[Callable[[], str], str]] = {
     "emulator": (_emulator, "install g++"),
     "nvrtc": (_nvrtc, install_line("cuda")),
     "gpu": (_gpu, f"it needs an NVIDIA GPU and driver, and {install_line('cuda')}"),
-    "cache": (_cache, "set TEDSL_CACHE_DIR to a folder that you can write to"),
+    "cache": (_cache, "set TEDSL_CACHE_DIR to a folder that only you can write to"),
     "records": (_records, "move the file away, or set TEDSL_RECORDS to another"),
     "tune": (_installed("optuna"), install_line("tune")),
     "dask": (_installed("distributed"), install_line("tune")),

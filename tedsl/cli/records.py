@@ -5,7 +5,7 @@
   tedsl records import tuned.json
   tedsl records forget --name softmax_cross_entropy
 
-An import merges: it keeps the trials that are known, and the later of two winners. It also takes
+An import or an export merges: it keeps what is there, and the later of two winners. An import also takes
 another machine's records.sqlite as it is. An export without FILE goes to standard output.
 """
 
@@ -69,7 +69,7 @@ def _export(path: str, records: list[Record], own_path: str) -> None:
         raise UsageError(f"{path!r} is the records file itself; export to another, such as tuned.json")
     if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"{path!r} is not a plain file; name one, or leave it out for standard output")
-    write_records(os.path.realpath(path), records)
+    write_records(path, records)
 
 
 def _report(action: str, records: list[Record], as_json: bool) -> None:

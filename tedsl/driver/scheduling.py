@@ -66,7 +66,7 @@ def or_default(recorded: Mapping[str, Any] | None, make: Callable[[Mapping[str, 
     try:
         return make(recorded)
     except Exception as error:
-        from tedsl.runtime.records.lookup import complain
+        from tedsl.runtime.log import complain
 
         result = make({})
         cause = str(error).partition("\n")[0]

@@ -15,6 +15,7 @@ from tedsl.driver.jit import Jitted, jit
 from tedsl.driver.program import Program
 from tedsl.driver.targets import resolve_target
 from tedsl.errors import DTypeError, ShapeError, TargetError
+from tedsl.files import save
 from tedsl.ir.cached import cached_property
 from tedsl.ir.expr import Expr
 from tedsl.ir.stmt import Function
@@ -22,7 +23,6 @@ from tedsl.lang.tensor import PlaceholderOp, Tensor
 from tedsl.report.graph import Node, graph_nodes, graph_text
 from tedsl.report.roofline import Measurement, measure
 from tedsl.report.work import Work, count_work
-from tedsl.runtime.files import write_atomically
 from tedsl.runtime.kernel import Kernel
 from tedsl.schedules.schedule import Schedule
 from tedsl.target import Target
@@ -203,7 +203,7 @@ class Inspection:
         return page(self, timed)
 
     def save(self, path: str | os.PathLike[str], timed: bool = True) -> None:
-        write_atomically(os.fspath(path), self.html(timed).encode())
+        save(path, self.html(timed).encode())
 
     def _repr_html_(self) -> str:
         import html

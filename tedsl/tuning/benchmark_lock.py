@@ -23,7 +23,7 @@ def turn(alone: bool) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         # With a folder that cannot be written, tuning is only noisier.
         with contextlib.suppress(OSError):
-            os.makedirs(cache_directory(), exist_ok=True)
+            os.makedirs(cache_directory(), mode=0o700, exist_ok=True)
             deadline = time.monotonic() + PATIENCE
             # Whoever is next holds the door, or a stream of compilers could keep a timer out for ever.
             with open(f"{path}.door", "ab") as door:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tedsl.errors import ShapeError, TargetError, install_line
+from tedsl.files import save
 from tedsl.ir.cached import cached_property
 from tedsl.runtime.kernel import Kernel
 from tedsl.runtime.records.values import Trial, Winner
@@ -118,7 +119,8 @@ class Tuning:
         axes.set_title(f"{printable(self._space.name)} {self._space.shapes}", fontsize=10, parse_math=False)
         figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=9)
         if path is not None:
-            figure.savefig(path, dpi=150)
+            figure.savefig(image := io.BytesIO(), format=os.path.splitext(path)[1][1:], dpi=150)
+            save(path, image.getvalue())
         return figure
 
     def __repr__(self) -> str:

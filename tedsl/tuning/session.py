@@ -69,16 +69,18 @@ class Session:
         if self._default.error:
             raise self._default.error
 
-    def run(self, inputs: list[Any]) -> Winner:
+    def run(self, inputs: list[Any], fresh: bool = False) -> Winner:
         machine = self._executor.machine
         offsets = [0 if isinstance(each, float) else page_offset(each) for each in inputs]
         job = Job(self._space.name, machine.target, machine.threads, inputs, offsets, self._default.candidate)
         self._executor.open(job)
-        found = dict(self._store.winners(self.key.computation, self.key.hardware)).get(self.key)
-        self._catch_up()
+        found = None
+        if not fresh:
+            found = dict(self._store.winners(self.key.computation, self.key.hardware)).get(self.key)
+            self._catch_up()
         if found and found.among == self._among() and len(self.trials) >= self._budget.trials:
             return found
-        self._try_default()
+        self._try_default(fresh)
         holder = visit(self._space, found.choices) if found else self._default
         if not holder.error and self._has_trials() and self._search.take(holder):
             self._start(holder)
@@ -99,12 +101,14 @@ class Session:
                 if point.schedule == trial.schedule:
                     self._note(point, trial)
 
-    def _try_default(self) -> None:
+    def _try_default(self, fresh: bool) -> None:
         """Even on resuming: it shows that the arrays are valid, and how long a step should take."""
         self._progress.stage("timing the default")
         reply = self._ask([self._default.candidate], _ROUNDS, _ROUND_SECONDS)
         if isinstance(failure := reply.outcomes[0], Failure):
             raise _error_of_default(failure)
+        if fresh:  # Only now, so that a call with bad arrays forgets nothing.
+            self._store.forget([self.key])
         self._build_seconds = reply.longest_step
         self._limit = self._budget.timeout or max(_SHORTEST_LIMIT, _LIMIT_OVER_DEFAULT * reply.longest_step)
         if self._default.schedule not in self.trials:

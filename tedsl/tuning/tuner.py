@@ -80,9 +80,7 @@ def tune(
             ]
             with Progress(space.name, budget.trials, budget.seconds, progress) as bar:
                 session = Session(space, workers, store, budget, bar, None if seed is None else int(seed))
-                if fresh:
-                    store.forget([session.key])
-                winner = session.run(inputs)
+                winner = session.run(inputs, fresh)
     subject.clear()
     return Tuning(space, workers.machine, winner, list(session.trials.values()), session.measured)
 

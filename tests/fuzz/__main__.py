@@ -66,5 +66,6 @@ def main():
 
 with tempfile.TemporaryDirectory(prefix="tedsl-fuzz-", ignore_cleanup_errors=True) as cache:
     os.environ.setdefault("TEDSL_CACHE_DIR", cache)
+    os.environ.setdefault("TEDSL_RECORDS", os.path.join(cache, "records.sqlite"))
     os.environ.setdefault("TEDSL_NUM_THREADS", "2")
     sys.exit(main())

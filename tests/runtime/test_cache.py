@@ -84,3 +84,45 @@ def test_the_compilers_version_changes_with_its_source(folder, monkeypatch):
         source.write_text(text)
         versions.add(cache.compiler_version.__wrapped__())
     assert len(versions) == 2
+
+
+PLACES = {
+    "top": lambda entry: entry.parents[1],
+    "folder": lambda entry: entry.parent,
+    "entry": lambda entry: entry,
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("exposure", ["anyone", "group", "owner"])
+def test_nothing_is_read_that_another_user_could_have_written(folder, place, exposure, caplog):
+    cache.write(KEY, b"code")
+    path = PLACES[place](*entries(folder))
+    assert cache.read(KEY) == b"code"
+    if exposure != "anyone":
+        try:
+            os.chown(path, *((54321, -1) if exposure == "owner" else (-1, 54321)))
+        except OSError:
+            pytest.skip("only root can give a file away")
+    path.chmod({"anyone": 0o757, "group": 0o770, "owner": 0o755}[exposure])
+    assert cache.read(KEY) is None
+    assert (f"another user can write to {str(path)!r}" in caplog.text) == (place != "entry")
+    cache.write(KEY, b"new code")
+    assert cache.read(KEY) == (b"new code" if place == "entry" else None)
+
+
+@pytest.mark.parametrize("umask", [0, 0o002, 0o077])
+def test_a_cache_that_tedsl_makes_is_usable_under_any_umask(folder, monkeypatch, umask):
+    monkeypatch.setenv("TEDSL_CACHE_DIR", str(folder / "new" / "cache"))
+    usual = os.umask(umask)
+    try:
+        cache.write(KEY, b"code")
+    finally:
+        os.umask(usual)
+    assert cache.read(KEY) == b"code"
+
+
+def test_a_sticky_folder_can_hold_the_cache(folder):
+    folder.chmod(0o1777)
+    cache.write(KEY, b"code")
+    assert cache.read(KEY) == b"code"

@@ -185,3 +185,26 @@ def test_a_damaged_records_file_gets_one_line_and_is_left_untouched(
     assert f"{str(records)!r} is damaged" in refusal(capsys, *words.split())
     assert records.read_bytes() == damaged
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.json", "records.sqlite"]
+
+
+def test_an_export_keeps_all_that_the_file_held(tmp_path):
+    kept, whole = tmp_path / "tuned.json", json.loads((SAMPLES / "records-v1.json").read_text())
+    shutil.copyfile(SAMPLES / "records-v1.json", kept)
+    assert main(["records", "export", str(kept)]) == 0  # From an empty store.
+    assert kept.read_bytes() == (SAMPLES / "records-v1.json").read_bytes()
+
+    first, second = whole["records"]
+    elsewhere = first | {"processor": "another", "note": "the laptop"}
+    unfinished = second | {"winner": None, "trials": second["trials"][:1], "note": "to finish"}
+    kept.write_text(json.dumps(whole | {"note": "mine", "records": [elsewhere, unfinished]}))
+    assert main(["records", "import", str(SAMPLES / "records-v1.json")]) == 0
+    assert main(["records", "export", str(kept)]) == 0
+    merged = [elsewhere, second | {"note": "to finish"}, first]
+    assert json.loads(kept.read_text()) == whole | {"note": "mine", "records": merged}
+
+
+@pytest.mark.parametrize("sample", ["trace-v1.json", "records-v1.sqlite"])
+def test_an_export_does_not_replace_a_file_of_another_kind(sample, tmp_path, capsys):
+    path = shutil.copyfile(SAMPLES / sample, tmp_path / sample)
+    assert "left as it is" in refusal(capsys, "records", "export", path)
+    assert path.read_bytes() == (SAMPLES / sample).read_bytes()

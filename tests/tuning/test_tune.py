@@ -192,3 +192,11 @@ def test_tune_is_still_the_function_once_the_tuner_is_imported():
     import tedsl.tuning.tuner
 
     assert te.tune is tedsl.tuning.tuner.tune
+
+
+def test_a_fresh_run_with_bad_arrays_forgets_nothing():
+    logits = np.zeros((2, 3), np.float32)
+    te.tune(te.nn.nll_loss, logits, np.array([0, 1]), trials=1)
+    with pytest.raises(te.TedslError, match="index 7"):
+        te.tune(te.nn.nll_loss, logits, np.array([0, 7]), trials=1, fresh=True)
+    assert len(stored_trials()) == 1

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
+from tedsl.runtime.log import complain
 from tedsl.runtime.records import records_path
 from tedsl.runtime.records.hardware import hardware_name, processor_name
 from tedsl.runtime.records.store import Store
@@ -35,11 +35,3 @@ def winning_choices(computation: str, target: Target) -> dict[str, Any] | None:
         complain(f"tedsl is using default schedules: {error}")
         return None
     return found and found[1].choices
-
-
-@functools.cache
-def complain(message: str) -> None:
-    """Log ``message`` once. A warning would not do: many programs turn those into errors."""
-    import logging
-
-    logging.getLogger("tedsl").warning(message)

@@ -153,7 +153,7 @@ class Store:
         elif 0 < os.path.getsize(self.path) < _SMALLEST_PAGE:  # SQLite would take one byte for a new file.
             raise ValueError("it is too short")
         # Even a reader may write: it undoes the unfinished transaction of a tuner that was killed.
-        connection = sqlite3.connect(os.path.abspath(self.path), self._patience, isolation_level=None)
+        connection = sqlite3.connect(os.path.abspath(self.path), timeout=self._patience, isolation_level=None)
         connection.text_factory = bytes.decode
         return connection
 
