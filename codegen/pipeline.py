@@ -1,21 +1,43 @@
-"""From a schedule to the loop IR: build the loops, then run the passes."""
+"""From a schedule to code: every step and every pass, in order, for both targets."""
 
 from __future__ import annotations
 
-import contextlib
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from tedsl.codegen.lower.arguments import Arguments, bind_arguments, preconditions
+from tedsl.codegen.cuda.passes.allocations import sink_allocations
+from tedsl.codegen.cuda.passes.approximate import approximate_functions
+from tedsl.codegen.cuda.passes.async_copies import select_async_copies
+from tedsl.codegen.cuda.passes.barriers import insert_barriers
+from tedsl.codegen.cuda.passes.combine import expand_combines
+from tedsl.codegen.cuda.passes.distribute import distribute
+from tedsl.codegen.cuda.passes.forward_stores import forward_stores
+from tedsl.codegen.cuda.passes.gather_threads import gather_threads
+from tedsl.codegen.cuda.passes.hoist_loads import hoist_loads
+from tedsl.codegen.cuda.passes.hoist_tests import hoist_tests
+from tedsl.codegen.cuda.passes.lanes import expand_lanes
+from tedsl.codegen.cuda.passes.matrix_instructions import select_matrix_instructions
+from tedsl.codegen.cuda.passes.merge_combines import merge_combines
+from tedsl.codegen.cuda.passes.pad_banks import pad_banks
+from tedsl.codegen.cuda.passes.peel_edges import peel_edges
+from tedsl.codegen.cuda.passes.pipeline import pipeline_copies
+from tedsl.codegen.cuda.passes.poison import poison_results
+from tedsl.codegen.cuda.passes.prefetch_fragments import prefetch_fragments
+from tedsl.codegen.cuda.passes.single_writer import choose_writers
+from tedsl.codegen.cuda.passes.skip_idle_blocks import skip_idle_blocks
+from tedsl.codegen.cuda.passes.slices import slice_scratch
+from tedsl.codegen.cuda.passes.swizzle import swizzle_tiles
+from tedsl.codegen.cuda.passes.version_searches import version_searches
+from tedsl.codegen.cuda.passes.version_tiles import version_tiles
+from tedsl.codegen.cuda.passes.version_vectors import version_vectors
+from tedsl.codegen.cuda.passes.virtual_threads import interleave_virtual_threads
 from tedsl.codegen.lower.assemble import assemble
-from tedsl.codegen.lower.bindings import Homes
-from tedsl.codegen.lower.bounds import infer_bounds
-from tedsl.codegen.lower.dependences import find_predecessors, lodge
-from tedsl.codegen.lower.distribute import distribute
-from tedsl.codegen.lower.placement import Conflict, Nest, place_stages, stored_stages
+from tedsl.codegen.lower.freeze import freeze
+from tedsl.codegen.lower.signature import Interface
 from tedsl.codegen.passes.check_first import check_first
 from tedsl.codegen.passes.drop_repeated_checks import drop_repeated_checks
+from tedsl.codegen.passes.expand_math import expand_math
+from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
 from tedsl.codegen.passes.hoist_guards import hoist_guards
 from tedsl.codegen.passes.partition import partition_loops
 from tedsl.codegen.passes.simplify import simplify_loops
@@ -24,62 +46,80 @@ from tedsl.codegen.passes.strip_mine import strip_mine
 from tedsl.codegen.passes.unroll_limit import limit_unrolling
 from tedsl.codegen.passes.vectorize import vectorize
 from tedsl.codegen.passes.version_loops import version_loops
-from tedsl.errors import ScheduleError, located
-from tedsl.ir.stmt import Body, Function
+from tedsl.ir.stmt import Function
 from tedsl.lang.tensor import Tensor
-from tedsl.schedules.inlining import expanded
-from tedsl.schedules.precision import exact_halves
 from tedsl.schedules.schedule import Schedule
-from tedsl.schedules.stage import Stage
 from tedsl.target import Target
+
+if TYPE_CHECKING:
+    from tedsl.codegen.cuda.program import DeviceProgram
+    from tedsl.codegen.llvm.abi import HostProgram
 
 Pass = Callable[[Function, Target], Function]
 Observer = Callable[[str, Function], Any]
+Phase = Literal["build", "optimize", "select"]
 
-PASSES: tuple[Pass, ...] = (
-    drop_repeated_checks,
-    check_first,
-    strip_mine,
-    limit_unrolling,
-    hoist_guards,
-    partition_loops,
-    software_pipeline,
-    version_loops,
-    vectorize,
-    simplify_loops,
-)
+CPU, GPU, BOTH = ("llvm",), ("cuda",), ("llvm", "cuda")
+
+PASSES: Mapping[Phase, Sequence[tuple[Pass, Sequence[str]]]] = {
+    # These leave the loops as scheduled, still scalar: the form that the verifier reads.
+    "build": (
+        (simplify_loops, BOTH),
+        (distribute, GPU),
+    ),
+    # These leave what `te.lower` shows.
+    "optimize": (
+        # The GPU's come first, while guards are innermost and all threads run the same loops.
+        (sink_allocations, GPU),
+        (interleave_virtual_threads, GPU),
+        (forward_stores, GPU),
+        (choose_writers, GPU),
+        (pipeline_copies, GPU),
+        (insert_barriers, GPU),
+        (slice_scratch, GPU),
+        (drop_repeated_checks, BOTH),
+        (check_first, BOTH),
+        (strip_mine, BOTH),
+        (limit_unrolling, BOTH),
+        (hoist_guards, BOTH),
+        (partition_loops, BOTH),
+        (software_pipeline, BOTH),
+        (version_loops, BOTH),
+        (vectorize, BOTH),
+        (simplify_loops, BOTH),
+    ),
+    # These leave only what the machine has instructions for, so that an emitter merely translates.
+    "select": (
+        (gather_threads, GPU),
+        (pad_banks, GPU),
+        (hoist_loads, GPU),
+        (poison_results, GPU),
+        (skip_idle_blocks, GPU),
+        (version_tiles, GPU),
+        (select_matrix_instructions, GPU),
+        (prefetch_fragments, GPU),
+        (select_async_copies, GPU),
+        (peel_edges, GPU),
+        (version_vectors, GPU),
+        (version_searches, GPU),
+        (merge_combines, GPU),
+        (expand_lanes, GPU),
+        (swizzle_tiles, GPU),
+        (hoist_tests, GPU),
+        (expand_combines, GPU),
+        (approximate_functions, GPU),
+        (fuse_multiply_adds, BOTH),
+        (expand_math, CPU),
+    ),
+}
 
 
-class PlacementWarning(UserWarning):
-    """Later primitives left no way to honour a ``compute_at`` or ``compute_with``, which was undone."""
-
-
-def lower(
-    schedule: Schedule,
-    args: Sequence[Any],
-    target: Target,
-    name: str = "kernel",
-    overwrites: Mapping[Tensor, Tensor] | None = None,
-    observe: Observer | None = None,
-) -> Function:
-    """Return the program that a back end receives. ``observe`` sees it after each step."""
-    function = build_loops(schedule, args, target, name, overwrites)
-    if observe:
-        observe("build_loops", function)
-    if target.kind == "cuda":
-        from tedsl.codegen.cuda.passes import EARLY_PASSES
-
-        function = run_passes(function, target, EARLY_PASSES, observe)
-    return run_passes(function, target, PASSES, observe)
-
-
-def run_passes(
-    function: Function, target: Target, passes: Sequence[Pass], observe: Observer | None = None
-) -> Function:
-    for each in passes:
-        function = each(function, target)
-        if observe:
-            observe(each.__name__, function)
+def run_passes(function: Function, target: Target, phase: Phase, observe: Observer | None = None) -> Function:
+    for each, kinds in PASSES[phase]:
+        if target.kind in kinds:
+            function = each(function, target)
+            if observe:
+                observe(each.__name__, function)
     return function
 
 
@@ -91,47 +131,34 @@ def build_loops(
     overwrites: Mapping[Tensor, Tensor] | None = None,
 ) -> Function:
     """Return the loops exactly as scheduled, still scalar: the form that the verifier reads."""
-    if not isinstance(schedule, Schedule):
-        raise ScheduleError(
-            located(f"expected a schedule from te.create_schedule or te.auto_schedule, not {schedule!r}")
-        )
-    expressions = {stage: expanded(stage) for stage in stored_stages(schedule.stages)}
-    bound = bind_arguments(schedule, args, expressions, overwrites or {})
-    whole = {schedule._stages[tensor.op] for tensor, buffer in bound.tensors if buffer in bound.outputs}
-    addresses = dict(bound.tensors) if target.kind == "llvm" else {}
-    # A CPU would convert a narrow copy again at each use, and has no unit that takes it as it is.
-    narrow = exact_halves(schedule) if target.kind == "cuda" else set()
-    unplaced: set[Stage] = set()
-    while True:
-        try:
-            nests = place_stages(expressions, unplaced)
-            infer_bounds(nests, whole, addresses)
-            body = _assemble(nests, bound, narrow, target)
-            break
-        except Conflict as conflict:
-            _undo_placement(conflict, list(expressions), unplaced)
-    function = Function(
-        name, bound.parameters, bound.outputs, body, preconditions(schedule), bound.shared_buffers
-    )
-    function = simplify_loops(function, target)
-    return distribute(function) if target.kind == "cuda" else function
+    valid = freeze(schedule, args, target, overwrites or {})
+    return run_passes(assemble(valid, target, name), target, "build")
 
 
-def _assemble(nests: Mapping[Stage, Nest], bound: Arguments, narrow: set[Tensor], target: Target) -> Body:
-    """Honour ``store_in`` where that is safe and leaves the stages an order."""
-    before = find_predecessors(nests, bound.overwrites)
-    lodgers, stricter = lodge(nests, bound.tensors, bound.outputs, before)
-    if lodgers:
-        with contextlib.suppress(ScheduleError, Conflict):
-            return assemble(nests, Homes(nests, (*bound.tensors, *lodgers), narrow), stricter, target)
-    return assemble(nests, Homes(nests, bound.tensors, narrow), before, target)
+def lower(
+    schedule: Schedule,
+    args: Sequence[Any],
+    target: Target,
+    name: str = "kernel",
+    overwrites: Mapping[Tensor, Tensor] | None = None,
+    observe: Observer | None = None,
+) -> Function:
+    """Return the optimised loops. ``observe`` sees them after each step."""
+    function = build_loops(schedule, args, target, name, overwrites)
+    if observe:
+        observe("build_loops", function)
+    return run_passes(function, target, "optimize", observe)
 
 
-def _undo_placement(conflict: Conflict, stages: Sequence[Stage], unplaced: set[Stage]) -> None:
-    """Move the stage to the root. If it is there already, the blame lies with one that follows it."""
-    suspects = (conflict.stage, *(guest for guest in conflict.stage._guests if guest._with), *stages)
-    stage = next(each for each in suspects if (each._at or each._with) and each not in unplaced)
-    unplaced.add(stage)
-    primitive = "compute_at" if stage._at else "compute_with"
-    message = f"{stage.name!r} is computed on its own, and not where {primitive} put it: {conflict}"
-    warnings.warn(message, PlacementWarning, stacklevel=2)
+def emit_llvm(function: Function, target: Target, observe: Observer | None = None) -> HostProgram:
+    """Return the LLVM IR of what ``lower`` returns."""
+    from tedsl.codegen.llvm.emit import emit
+
+    return emit(run_passes(function, target, "select", observe), target)
+
+
+def emit_cuda(function: Function, target: Target, observe: Observer | None = None) -> DeviceProgram:
+    """Return the CUDA C of what ``lower`` returns, and the launches that run it."""
+    from tedsl.codegen.cuda.emit import emit
+
+    return emit(run_passes(function, target, "select", observe), Interface(function), target)

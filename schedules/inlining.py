@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tedsl.ir import fold
 from tedsl.ir.expr import Expr, Has, Read, Select
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
 from tedsl.ir.walk import substitute, with_operands
-from tedsl.schedules.stage import Stage
+
+if TYPE_CHECKING:
+    from tedsl.schedules.stage import Stage
 
 
 def expanded(stage: Stage) -> tuple[Expr, ...]:

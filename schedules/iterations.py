@@ -1,12 +1,12 @@
 """The proof that lets two stages share loops: what one reads, the other wrote in the same iteration.
 
-``compute_with`` asks for it when it is called. Lowering asks again, when each stage's region is known.
+``compute_with`` asks for it when it is called. Freezing asks again, when each stage's region is known.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from tedsl.ir import fold
 from tedsl.ir.cached import cached_property
@@ -18,6 +18,7 @@ from tedsl.lang.tensor import ComputeOp
 from tedsl.schedules.relations import (
     Align,
     Fuse,
+    IterationSpace,
     Split,
     counterparts,
     descendants,
@@ -26,18 +27,17 @@ from tedsl.schedules.relations import (
     values_up,
 )
 
-if TYPE_CHECKING:
-    from tedsl.schedules.stage import Stage
-
 
 class Traversal(Protocol):
     """How a stage's loops walk its axes. The fields mean what those of lowering's ``Nest`` do."""
 
-    stage: Stage
     expressions: tuple[Expr, ...]
     starts: dict[Axis, Expr]
     extents: dict[Axis, Expr]
     shift: Expr
+
+    @property
+    def stage(self) -> IterationSpace: ...
 
     @property
     def point(self) -> dict[Axis, Expr]: ...
@@ -53,17 +53,17 @@ class Traversal(Protocol):
 class Whole:
     """The traversal of a stage that computes all of its tensor, with ``variables`` for its first loops."""
 
-    def __init__(self, stage: Stage, variables: Sequence[Var] = ()) -> None:
-        roots = stage._roots()
+    def __init__(self, stage: IterationSpace, variables: Sequence[Var] = ()) -> None:
+        roots = stage.roots()
         self.stage, self.expressions = stage, stage.op.expressions
-        self.variables = dict(zip(stage._leaves, (*variables, *stage._leaves[len(variables) :]), strict=True))
+        self.variables = dict(zip(stage.leaves, (*variables, *stage.leaves[len(variables) :]), strict=True))
         self.starts = {axis: axis.dom.min for axis in roots}
-        self.extents = extents_down(stage._relations, roots)
+        self.extents = extents_down(stage.relations, roots)
         self.shift: Expr = ZERO
 
     @cached_property
     def _values(self) -> tuple[dict[Axis, Expr], dict[Expr, Axis]]:
-        return values_up(self.stage._relations, self.extents, self.variables)
+        return values_up(self.stage.relations, self.extents, self.variables)
 
     @cached_property
     def point(self) -> dict[Axis, Expr]:
@@ -95,7 +95,7 @@ def _scheduled_alike(reader: Traversal, read: Read, writer: Traversal, count: in
         and reader.starts[index] is writer.starts[axis]
         and reader.extents[index] is writer.extents[axis]
     }
-    paired = counterparts(writer.stage._relations, reader.stage._relations, equal)
+    paired = counterparts(writer.stage.relations, reader.stage.relations, equal)
     theirs: dict[Expr | None, Var] = dict(reader.variables.items())
     return all(theirs.get(paired.get(leaf)) is own for leaf, own in list(writer.variables.items())[:count])
 
@@ -111,10 +111,10 @@ def _is_current(reader: Traversal, read: Read, writer: Traversal, count: int) ->
         for axis, index in zip(stage.op.axis, read.indices, strict=True)
         if shared & writer.point[axis].free
     }
-    derived = descendants(stage._relations, rows)
-    cuts = [each for each in stage._relations if not isinstance(each, Fuse) and each.parent in derived]
-    inner = descendants(stage._relations, (each.inner for each in cuts if isinstance(each, Split)))
-    leading = [leaf in derived for leaf in stage._leaves] == [k < count for k in range(len(stage._leaves))]
+    derived = descendants(stage.relations, rows)
+    cuts = [each for each in stage.relations if not isinstance(each, Fuse) and each.parent in derived]
+    inner = descendants(stage.relations, (each.inner for each in cuts if isinstance(each, Split)))
+    leading = [leaf in derived for leaf in stage.leaves] == [k < count for k in range(len(stage.leaves))]
     if not leading or any(each.parent in inner for each in cuts):
         return False
     facts = reader.facts
@@ -130,8 +130,8 @@ def _inverts_to_itself(reader: Traversal, read: Read, writer: Traversal, count: 
     roots = {axis: index - writer.starts[axis] for axis, index in zip(stage.op.axis, indices, strict=True)}
     # Along an axis with one element, even an index from data can only mean that one.
     roots |= {axis: ZERO for axis in stage.op.axis if axis.extent is ONE and writer.starts[axis] is ZERO}
-    roots |= dict.fromkeys(stage._units, ZERO)
-    written = values_down(stage._relations, writer.extents, roots, writer.shift)
+    roots |= dict.fromkeys(stage.units, ZERO)
+    written = values_down(stage.relations, writer.extents, roots, writer.shift)
     return all(
         leaf in written
         and not written[leaf].has & (Has.READ | Has.CHECKED)

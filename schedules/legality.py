@@ -1,13 +1,13 @@
 """Where a stage may be computed and stored: the checks behind the placing primitives.
 
 These refuse what no later call could make right. What depends on later calls, such as whether a
-reader ends up inside the loop, is settled by lowering, which falls back to a placement that is safe.
+reader ends up inside the loop, is settled when the schedule is frozen.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from tedsl.ir import fold
@@ -17,7 +17,7 @@ from tedsl.ir.stmt import THREAD_INDICES, LoopKind, Scope
 from tedsl.ir.walk import substitute
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
 from tedsl.schedules.iterations import Whole, reads_own_iteration
-from tedsl.schedules.relations import Align, descendants
+from tedsl.schedules.relations import Align, IterationSpace, descendants
 from tedsl.schedules.threads import cooperates
 
 if TYPE_CHECKING:
@@ -44,7 +44,9 @@ def sharing(stage: Stage, position: int) -> Iterator[Stage]:
     while pending:
         member = pending.pop()
         yield member
-        pending += [guest for guest in member._guests if guest._with and position < depth(guest._with)]
+        pending += [
+            attached for attached in member._attached if attached._with and position < depth(attached._with)
+        ]
 
 
 def objection(stage: Stage, axis: Axis, kind: LoopKind, tag: str = "") -> str | None:
@@ -110,8 +112,8 @@ def check_inline(stage: Stage) -> None:
     check_own_storage(stage, "inline")
     if stage.op.reduction is not None:
         stage._refuse("inline", "a reduction needs loops of its own; use compute_at")
-    for guest in stage._guests:
-        stage._refuse("inline", f"{guest.name!r} is computed in its loops; move that first")
+    for attached in stage._attached:
+        stage._refuse("inline", f"{attached.name!r} is computed in its loops; move that first")
 
 
 def _check_movable(stage: Stage, place: Place, primitive: str) -> None:
@@ -132,7 +134,7 @@ def check_compute_at(stage: Stage, place: Place) -> None:
     position = depth(place) - 1
     inside = set(sharing(owner(parent, position), position))
     readers = schedule._readers(stage)
-    if schedule._is_output(stage) and not covers_output(stage, place, _direct_reads(stage)):
+    if schedule._is_output(stage) and not _covers_output(stage, place):
         stage._refuse(
             "compute_at",
             f"it is an output, and the iterations of {parent.name!r} down to {place.axis.name} do not each "
@@ -164,34 +166,29 @@ def _follows(stage: Stage, leader: Stage) -> bool:
     return False
 
 
-def _direct_reads(stage: Stage) -> list[tuple[Stage, Read]]:
-    readers = stage._schedule._readers(stage)
-    return [
-        (reader, read) for reader in readers for read in reader.op.reads if read.tensor.op is stage.origin_op
-    ]
-
-
-def covers_output(stage: Stage, place: Place, reads: list[tuple[Stage, Read]]) -> bool:
-    """Whether each element of ``stage`` is read in exactly one iteration of the loops around ``place``."""
+def _covers_output(stage: Stage, place: Place) -> bool:
     parent = place.stage
-    if not reads or parent._at or parent._with or parent._scan:
+    if parent._at or parent._with or parent._scan or stage._schedule._readers(stage) != [parent]:
         return False
-    indices = reads[0][1].indices
-    for reader, read in reads:
-        if reader is not parent or any(a is not b for a, b in zip(read.indices, indices, strict=True)):
-            return False
-    moving = [index for index in indices if index is not ZERO]
-    for index, axis in zip(indices, stage.op.axis, strict=True):
+    reads = [read for read in parent.op.reads if read.tensor.op is stage.origin_op]
+    return reads_each_once(parent._space(), depth(place), reads, stage.op.axis)
+
+
+def reads_each_once(reader: IterationSpace, count: int, reads: Sequence[Read], axes: Sequence[Axis]) -> bool:
+    """Whether each element along ``axes`` is read in exactly one iteration of the reader's first loops."""
+    if len({tuple(map(id, read.indices)) for read in reads}) != 1:
+        return False
+    indices = reads[0].indices
+    varying = [index for index in indices if index is not ZERO]
+    for index, axis in zip(indices, axes, strict=True):
         whole = (
             Range(ZERO, fold.index(1)) if index is ZERO else index.dom if isinstance(index, Axis) else None
         )
         if whole is None or whole.min is not ZERO or whole.extent is not axis.extent:
             return False
-    others = descendants(parent._relations, set(parent._roots()).difference(moving))
-    aligned = any(isinstance(relation, Align) for relation in parent._relations)
-    return (
-        len(set(moving)) == len(moving) and not aligned and others.isdisjoint(parent._leaves[: depth(place)])
-    )
+    others = descendants(reader.relations, set(reader.roots()).difference(varying))
+    aligned = any(isinstance(relation, Align) for relation in reader.relations)
+    return len(set(varying)) == len(varying) and not aligned and others.isdisjoint(reader.leaves[:count])
 
 
 def check_compute_with(stage: Stage, place: Place) -> None:
@@ -228,7 +225,8 @@ def check_compute_with(stage: Stage, place: Place) -> None:
                 "compute_with", f"{producer.name!r} must be complete before {reader.name!r} adds to it"
             )
         for read in (read for read in reader.op.reads if read.tensor.op is producer.origin_op):
-            if not reads_own_iteration(Whole(reader), read, Whole(producer, reader._leaves[:count]), count):
+            written = Whole(producer._space(), reader._leaves[:count])
+            if not reads_own_iteration(Whole(reader._space()), read, written, count):
                 stage._refuse(
                     "compute_with",
                     f"{reader.name!r} reads {read}, which the same iteration of {place.axis.name} has not "

@@ -1,4 +1,4 @@
-"""Mark a loop as parallel, vectorised, unrolled, bound or tensorized, if its stages can run so."""
+"""Annotate a loop as parallel, vectorised, unrolled, bound or tensorized, if its stages can run so."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _is_settled(stage: Stage, axis: Axis) -> bool:
     return by_factor or axis.kind == "reduce" or stage._schedule._is_output(stage)
 
 
-def mark(stage: Stage, axis: Axis, kind: LoopKind, primitive: str, tag: str = "") -> None:
+def annotate(stage: Stage, axis: Axis, kind: LoopKind, primitive: str, tag: str = "") -> None:
     position = stage._position(axis, primitive)
     if axis in stage._kinds and (stage._kinds[axis] is not kind or tag):
         stage._refuse(
@@ -49,7 +49,7 @@ def mark(stage: Stage, axis: Axis, kind: LoopKind, primitive: str, tag: str = ""
     stage._kinds[axis] = kind
 
 
-def unmark(stage: Stage, var: Axis) -> None:
+def clear(stage: Stage, var: Axis) -> None:
     position = stage._position(var, "serial")
     if stage._with and position < legality.depth(stage._with):
         stage._refuse("serial", f"{var.name} is a loop of {stage._with.stage.name!r}; change it there")
@@ -70,7 +70,7 @@ def vectorize(stage: Stage, var: Axis) -> None:
     for axis, kind in stage._kinds.items():
         if kind is LoopKind.VECTOR and axis is not var:
             stage._refuse("vectorize", f"{axis.name} is already vectorised; fuse the two, or unroll one")
-    mark(stage, var, LoopKind.VECTOR, "vectorize")
+    annotate(stage, var, LoopKind.VECTOR, "vectorize")
 
 
 def check_tensorize(stage: Stage, var: Axis, name: str) -> Intrinsic:
@@ -94,7 +94,7 @@ def bind(stage: Stage, ivar: Axis, thread_ivar: Axis) -> None:
         )
     tag = thread_ivar.name
     if tag == VIRTUAL:
-        mark(stage, ivar, LoopKind.UNROLLED, "bind")
+        annotate(stage, ivar, LoopKind.UNROLLED, "bind")
         return stage._virtual.add(ivar)
     for axis, other in stage._threads.items():
         if other == tag:
@@ -104,5 +104,5 @@ def bind(stage: Stage, ivar: Axis, thread_ivar: Axis) -> None:
     wanted = thread_ivar.extent
     if wanted is not UNSIZED and _is_settled(stage, ivar) and Facts().proves(ivar.extent > wanted):
         stage._refuse("bind", f"{ivar.name} has {ivar.extent} iterations, but {tag} only {wanted}; split it")
-    mark(stage, ivar, LoopKind.THREAD, "bind", tag)
+    annotate(stage, ivar, LoopKind.THREAD, "bind", tag)
     stage._threads[ivar] = tag

@@ -7,7 +7,8 @@ each axis's value in terms of the loops.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 from tedsl.ir import fold
 from tedsl.ir.expr import ZERO, Axis, Const, Expr
@@ -43,6 +44,21 @@ class Align(NamedTuple):
 
 
 Relation: TypeAlias = Split | Fuse | Align
+
+
+@dataclass(frozen=True, eq=False)
+class IterationSpace:
+    """The loops of an operation, outermost first, and how they derive from its axes."""
+
+    op: Any
+    leaves: tuple[Axis, ...]
+    relations: tuple[Relation, ...]
+    units: tuple[Axis, ...]
+    """The loops of one iteration that ``fuse()`` added."""
+
+    def roots(self) -> dict[Axis, Expr]:
+        """Return each axis that no relation made, with its full extent."""
+        return {axis: axis.extent for axis in (*self.units, *self.op.axis, *self.op.reduce_axis)}
 
 
 def parents(relation: Relation) -> tuple[Axis, ...]:

@@ -36,7 +36,7 @@ def split(stage: Stage, parent: Axis, factor: Any, nparts: Any) -> tuple[Axis, A
     )
     stage._relations.append(Split(parent, outer, inner, size, factor is not None))
     stage._leaves[position : position + 1] = outer, inner
-    _move_guests(stage, parent, inner)
+    _move_attached(stage, parent, inner)
     return outer, inner
 
 
@@ -64,7 +64,7 @@ def fuse(stage: Stage, axes: Sequence[Axis]) -> Axis:
         outer, fused = fused, Axis(f"{fused.name}.{inner.name}", Range(ZERO, extent), fused.kind)
         stage._relations.append(Fuse(outer, inner, fused))
     stage._leaves[positions[0] : positions[-1] + 1] = (fused,)
-    _move_guests(stage, axes[-1], fused)
+    _move_attached(stage, axes[-1], fused)
     return fused
 
 
@@ -112,7 +112,7 @@ def align(stage: Stage, axis: Axis, multiple: int, tensor: Tensor | None) -> Axi
     aligned = Axis(axis.name, Range(ZERO, simplify(axis.extent + size.value - 1)), axis.kind)
     stage._relations.append(Align(axis, aligned, size.value, tensor))
     stage._leaves[position] = aligned
-    _move_guests(stage, axis, aligned)
+    _move_attached(stage, axis, aligned)
     return aligned
 
 
@@ -129,7 +129,7 @@ def _free_position(stage: Stage, axis: Any, primitive: str) -> int:
 
 
 def check_unshared(stage: Stage, position: int, primitive: str) -> None:
-    for follower in (stage, *stage._guests):
+    for follower in (stage, *stage._attached):
         place = follower._with
         if place and (follower is stage or place.stage is stage) and position < legality.depth(place):
             stage._refuse(
@@ -156,19 +156,19 @@ def checked_size(stage: Stage, value: Any, primitive: str, least: int = 1) -> Ex
 
 def user_of(stage: Stage, axis: Axis) -> str | None:
     """Say what is tied to a loop, if anything is."""
-    for guest in stage._guests:
-        place = guest._at or guest._with
+    for attached in stage._attached:
+        place = attached._at or attached._with
         if place and place.axis is axis:
-            return f"{guest.name!r} is computed"
+            return f"{attached.name!r} is computed"
     return next(
         (f"{each.tensor.name!r} is prefetched" for each in stage._prefetches if each.axis is axis), None
     )
 
 
-def _move_guests(stage: Stage, old: Axis, new: Axis) -> None:
-    for guest in stage._guests:
-        if guest._at and guest._at.axis is old:
-            guest._at = guest._at._replace(axis=new)
+def _move_attached(stage: Stage, old: Axis, new: Axis) -> None:
+    for attached in stage._attached:
+        if attached._at and attached._at.axis is old:
+            attached._at = attached._at._replace(axis=new)
     stage._prefetches = [each._replace(axis=new) if each.axis is old else each for each in stage._prefetches]
 
 

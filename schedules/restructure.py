@@ -114,14 +114,14 @@ def _check_splittable(stage: Stage, primitive: str) -> ComputeOp:
 
 
 def _hand_over(old: Stage, new: Stage, keep_relations: bool) -> None:
-    """Move the reduction loops that ``new`` takes over, with their marks."""
-    moving = [axis for axis in old._leaves if axis.kind == "reduce"]
+    """Move the reduction loops that ``new`` takes over, with their annotations."""
+    reducing = [axis for axis in old._leaves if axis.kind == "reduce"]
     if keep_relations:
         new._relations = [relation for relation in old._relations if parents(relation)[0].kind == "reduce"]
-        new._leaves = [*new.op.axis, *moving]
+        new._leaves = [*new.op.axis, *reducing]
     old._relations = [relation for relation in old._relations if parents(relation)[0].kind != "reduce"]
     old._leaves = [*(axis for axis in old._leaves if axis.kind != "reduce"), *old.op.reduce_axis]
-    for axis in moving:
+    for axis in reducing:
         kind, thread = old._kinds.pop(axis, None), old._threads.pop(axis, None)
         if kind and axis in set(new._leaves):
             new._kinds[axis] = kind

@@ -87,13 +87,7 @@ class Schedule:
         elif isinstance(key, str):
             found = self._named.get(key)
         if found is None:
-            cause = "a rewrite replaced it, or " if self._replacements else ""
-            raise ScheduleError(
-                located(
-                    f"this schedule has no stage for {getattr(key, 'name', key)!r}: {cause}its outputs "
-                    f"({', '.join(op.name for op in self._given)}) do not depend on it. List it among them"
-                )
-            )
+            raise no_such_stage(key, self._given, bool(self._replacements))
         return found
 
     def __repr__(self) -> str:
@@ -191,6 +185,16 @@ class Schedule:
 
     def _is_output(self, stage: Stage) -> bool:
         return stage.origin_op in self._outputs
+
+
+def no_such_stage(key: Any, outputs: Sequence[Operation], rewritten: bool) -> ScheduleError:
+    cause = "a rewrite replaced it, or " if rewritten else ""
+    return ScheduleError(
+        located(
+            f"this schedule has no stage for {getattr(key, 'name', key)!r}: {cause}its outputs "
+            f"({', '.join(op.name for op in outputs)}) do not depend on it. List it among them"
+        )
+    )
 
 
 def _listed(given: Any) -> list[Any]:

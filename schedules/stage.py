@@ -1,6 +1,6 @@
 """A stage: one operation's loops, where they run, and the primitives that change them.
 
-``reshaping`` makes new loops, ``marks`` says how they run, and ``legality`` where a stage may go.
+``reshaping`` makes new loops, ``loop_annotations`` says how they run, and ``legality`` where a stage may go.
 Each primitive checks everything before it changes anything, so a refusal leaves the schedule as it was.
 """
 
@@ -14,7 +14,7 @@ from tedsl.ir.stmt import LoopKind, Scope
 from tedsl.lang.tensor import LoopOp, Tensor, same_shape
 from tedsl.schedules import legality, loop_annotations, reshaping
 from tedsl.schedules.intrinsics import Intrinsic
-from tedsl.schedules.relations import Relation, listed
+from tedsl.schedules.relations import IterationSpace, Relation, listed
 from tedsl.schedules.trace import recorded
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Stage:
         self._inlined = False
         self._at: Place | None = None
         self._with: Place | None = None
-        self._guests: dict[Stage, None] = {}
+        self._attached: dict[Stage, None] = {}
         """The stages that are computed at, or with, one of this stage's loops."""
         self._scan: Stage | None = None
         """The scan in whose step this stage runs."""
@@ -81,7 +81,7 @@ class Stage:
         self._predicate: Expr = TRUE
         self._prefetches: list[Lookahead] = []
         self._streams = False
-        self._lodging: Tensor | None = None
+        self._stored_in: Tensor | None = None
 
     @property
     def leaf_iter_vars(self) -> tuple[Axis, ...]:
@@ -142,7 +142,7 @@ class Stage:
     @recorded
     def parallel(self, var: Axis) -> None:
         """Share a loop's iterations among the CPU's threads."""
-        loop_annotations.mark(self, var, LoopKind.PARALLEL, "parallel")
+        loop_annotations.annotate(self, var, LoopKind.PARALLEL, "parallel")
 
     @recorded
     def vectorize(self, var: Axis) -> None:
@@ -152,12 +152,12 @@ class Stage:
     @recorded
     def unroll(self, var: Axis) -> None:
         """Write out each iteration of a loop. One whose extent turns out symbolic stays a loop."""
-        loop_annotations.mark(self, var, LoopKind.UNROLLED, "unroll")
+        loop_annotations.annotate(self, var, LoopKind.UNROLLED, "unroll")
 
     @recorded
     def serial(self, var: Axis) -> None:
-        """Take back a mark, such as ``parallel`` or ``tensorize``: the iterations run in turn again."""
-        loop_annotations.unmark(self, var)
+        """Remove an annotation, such as ``parallel`` or ``tensorize``: the iterations run in turn again."""
+        loop_annotations.clear(self, var)
 
     @recorded
     def bind(self, ivar: Axis, thread_ivar: Axis) -> None:
@@ -272,7 +272,7 @@ class Stage:
             or not same_shape(own.shape, output.shape)
         ):
             self._refuse("store_in", f"{output.name!r} is not an output of its shape and dtype")
-        self._lodging = output
+        self._stored_in = output
 
     @recorded
     def set_store_predicate(self, predicate: Expr) -> None:
@@ -333,11 +333,10 @@ class Stage:
 
     def _move(self, at: Place | None = None, fused: Place | None = None, inlined: bool = False) -> None:
         if old := self._at or self._with:
-            del old.stage._guests[self]
+            del old.stage._attached[self]
         self._at, self._with, self._inlined = at, fused, inlined
         if new := at or fused:
-            new.stage._guests[self] = None
+            new.stage._attached[self] = None
 
-    def _roots(self) -> dict[Axis, Expr]:
-        """Return each axis that no relation made, with its full extent."""
-        return {axis: axis.extent for axis in (*self._units, *self.op.axis, *self.op.reduce_axis)}
+    def _space(self) -> IterationSpace:
+        return IterationSpace(self.op, tuple(self._leaves), tuple(self._relations), tuple(self._units))

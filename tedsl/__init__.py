@@ -95,7 +95,7 @@ _LAZY = {
     "Target": "tedsl.target",
     "parse_target": "tedsl.target",
     "Trace": "tedsl.schedules.trace",
-    "PlacementWarning": "tedsl.codegen.pipeline",
+    "PlacementWarning": "tedsl.codegen.lower.freeze",
     "register_template": "tedsl.schedules.templates.registry",
     "thread_axis": "tedsl.schedules.threads",
     "tune": "tedsl.tuning.tuner",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tedsl.codegen.cuda.launches import launch_extents
 from tedsl.codegen.cuda.program import ALIGNMENT
-from tedsl.codegen.cuda.thread_groups import team_of
+from tedsl.codegen.cuda.thread_groups import thread_group
 from tedsl.codegen.passes.share_storage import size_in_bytes
 from tedsl.ir import fold
 from tedsl.ir.expr import ZERO, Const, Expr
@@ -40,7 +40,7 @@ def shared_buffers(kernel: For) -> list[Buffer]:
         if isinstance(statement, Allocate) and statement.buffer.scope == "shared":
             found[statement.buffer] = None
         elif isinstance(statement, Combine):
-            found |= dict.fromkeys(team_of(statement, extents).scratch(statement, extents))
+            found |= dict.fromkeys(thread_group(statement, extents).scratch(statement, extents))
     return list(found)
 
 

@@ -14,10 +14,10 @@ from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Buffer, Combine
 
 
-class Team(NamedTuple):
+class ThreadGroup(NamedTuple):
     """The threads that combine their values: ``parts`` runs of ``width`` in each of ``blocks`` blocks.
 
-    A run lies within one warp. ``tags`` tell a team's threads apart, and ``others`` the teams of a block.
+    A run lies within one warp. ``tags`` tell a group's threads apart, and ``others`` the groups of a block.
     """
 
     tags: tuple[str, ...]
@@ -37,7 +37,7 @@ class Team(NamedTuple):
         ]
 
 
-def team_of(statement: Combine, extents: Mapping[str, Expr]) -> Team:
+def thread_group(statement: Combine, extents: Mapping[str, Expr]) -> ThreadGroup:
     present = [tag for tag in THREAD_TAGS if extents.get(tag, ONE) is not ONE]
     consecutive = 1
     for tag in present:
@@ -46,7 +46,7 @@ def team_of(statement: Combine, extents: Mapping[str, Expr]) -> Team:
         consecutive *= extent.value
     width = math.gcd(consecutive, WARP)
     tags = tuple(tag for tag in reversed(present) if tag in statement.threads)
-    return Team(
+    return ThreadGroup(
         tags,
         tuple(tag for tag in reversed(present) if tag not in tags),
         width,

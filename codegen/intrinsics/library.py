@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tedsl.codegen.intrinsics.marking import refusal
-from tedsl.codegen.lower.bindings import Homes
+from tedsl.codegen.lower.bindings import Bindings
 from tedsl.codegen.lower.formulas import point_of, reduction_parts
 from tedsl.codegen.lower.placement import Nest
 from tedsl.codegen.lower.stage_code import StageCode, store_results
@@ -16,7 +16,7 @@ from tedsl.ir.stmt import Allocate, Buffer, For, LoopKind, Store, guarded
 _THREADS = 256
 
 
-def product_code(nest: Nest, homes: Homes) -> StageCode:
+def product_code(nest: Nest, bindings: Bindings) -> StageCode:
     """Sum each result in a register. Loops of the sum that stay outside add to what is already stored."""
     assert nest.intrinsic and nest.tensorized_loop
 
@@ -25,11 +25,11 @@ def product_code(nest: Nest, homes: Homes) -> StageCode:
         return refusal(nest.origin, nest.intrinsic.name, reason)
 
     loops, start = nest.loops, nest.loops.index(nest.tensorized_loop)
-    summed = [k for k, leaf in enumerate(nest.stage._leaves) if leaf.kind == "reduce"]
+    summed = [k for k, leaf in enumerate(nest.stage.leaves) if leaf.kind == "reduce"]
     outside, first = [k for k in summed if k < start], min((k for k in summed if k >= start), default=None)
-    where, (value,) = reduction_parts(nest, homes)
+    where, (value,) = reduction_parts(nest, bindings)
     factors = _factors(value)
-    home, *others = homes.of[nest.stage.output()]
+    binding, *others = bindings.of[nest.stage.output()]
     if any(each.kind is not LoopKind.SERIAL for each in nest.path):
         raise refuse("the host makes the call, so no loop around it or in it may be bound or marked")
     if any(each.has & Has.AXIS for axis in nest.stage.op.reduce_axis for each in axis.dom):
@@ -44,7 +44,7 @@ def product_code(nest: Nest, homes: Homes) -> StageCode:
         stored = " and ".join(each.dtype for each in factors)
         raise refuse(f"its factors are stored as {stored}; convert them to one floating type")
     wide = working_dtype(factors[0].dtype)
-    if others or home.buffer.dtype not in ((wide,) if outside else (wide, factors[0].dtype)):
+    if others or binding.buffer.dtype not in ((wide,) if outside else (wide, factors[0].dtype)):
         raise refuse(f'its result must be stored once, as {wide}; use s.cache_write(tensor, "global")')
 
     total = Buffer(f"{nest.stage.origin_op.name}.acc", wide, (), "local")
@@ -52,7 +52,7 @@ def product_code(nest: Nest, homes: Homes) -> StageCode:
     inside = fold.conjunction(guard for guard, kind in nest.guards.items() if kind != "reduce")
     begins = fold.conjunction(loops[k].variable == 0 for k in outside)
     earlier = fold.select(
-        begins, nothing, fold.cast(Load(home.buffer, home.indices(point_of(nest)), TRUE), wide)
+        begins, nothing, fold.cast(Load(binding.buffer, binding.indices(point_of(nest)), TRUE), wide)
     )
     term = fold.cast(factors[0], wide) * fold.cast(factors[1], wide)
     code = StageCode()
@@ -60,9 +60,9 @@ def product_code(nest: Nest, homes: Homes) -> StageCode:
     code.core = guarded(
         fold.conjunction(nest.guards), (Store(total, (), current + term, origin=nest.origin),)
     )
-    code.after[first] += guarded(inside, store_results(nest, homes, (current,), final=False))
+    code.after[first] += guarded(inside, store_results(nest, bindings, (current,), final=False))
     some = fold.conjunction(axis.extent > 0 for axis in nest.stage.op.reduce_axis)
-    code.launches = guarded(~some, (_cleared(home.buffer, nest),))
+    code.launches = guarded(~some, (_cleared(binding.buffer, nest),))
     return code
 
 

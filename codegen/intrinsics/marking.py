@@ -1,4 +1,4 @@
-"""Carry ``tensorize`` from the schedule into the loop IR, where the loops stay scalar under a mark."""
+"""Carry ``tensorize`` from the schedule into the loop IR, as scalar loops inside an INTRINSIC loop."""
 
 from __future__ import annotations
 

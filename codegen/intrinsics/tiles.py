@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tedsl.codegen.intrinsics.marking import refusal
-from tedsl.codegen.lower.bindings import Homes
+from tedsl.codegen.lower.bindings import Bindings
 from tedsl.codegen.lower.bounds import facts_inside
 from tedsl.codegen.lower.formulas import lower_values, reduction_parts
 from tedsl.codegen.lower.placement import Nest
@@ -23,9 +23,9 @@ from tedsl.ir.walk import rewrite, substitute
 from tedsl.schedules.relations import values_up
 
 
-def fill_whole_tile(tile: Nest, product: Nest, homes: Homes) -> Body:
+def fill_whole_tile(tile: Nest, product: Nest, bindings: Bindings) -> Body:
     """Return the statement that stores one element of ``tile``: 0 past the tensor's end, or the sum's."""
-    _, in_box = values_up(tile.stage._relations, tile.extents, tile.variables, tile.shift)
+    _, in_box = values_up(tile.stage.relations, tile.extents, tile.variables, tile.shift)
     facts = facts_inside(tile.path)
     tests = [
         test
@@ -33,16 +33,16 @@ def fill_whole_tile(tile: Nest, product: Nest, homes: Homes) -> Body:
         for test in (tile.point[axis] >= 0, tile.point[axis] < axis.extent)
     ]
     present = TRUE
-    for test in (*_limits_of_sum(tile, product, homes), *tests):
+    for test in (*_limits_of_sum(tile, product, bindings), *tests):
         if not facts.assuming(present).proves(test := simplify(test, facts)):
             present &= test
-    values = [_zero_unless(present, value) for value in lower_values(tile.expressions, tile, homes)]
-    return guarded(fold.conjunction(in_box), store_results(tile, homes, values))
+    values = [_zero_unless(present, value) for value in lower_values(tile.expressions, tile, bindings)]
+    return guarded(fold.conjunction(in_box), store_results(tile, bindings, values))
 
 
-def _limits_of_sum(tile: Nest, product: Nest, homes: Homes) -> Iterator[Expr]:
+def _limits_of_sum(tile: Nest, product: Nest, bindings: Bindings) -> Iterator[Expr]:
     """Yield each condition on the terms of the sum, as a condition on the element of the tile."""
-    where, _ = reduction_parts(product, homes)
+    where, _ = reduction_parts(product, bindings)
     conditions = [guard for guard, kind in product.guards.items() if kind == "reduce"] + fold.conjuncts(where)
     read = next(each for each in product.reads if each.tensor.op is tile.stage.origin_op)
     pairs = [

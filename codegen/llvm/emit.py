@@ -18,10 +18,7 @@ from tedsl.codegen.llvm.statements import Statements
 from tedsl.codegen.llvm.values import Values
 from tedsl.codegen.llvm.workspace import ALIGNMENT, Frame, plan_frame
 from tedsl.codegen.lower.signature import Interface
-from tedsl.codegen.passes.expand_math import expand_math
-from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
 from tedsl.codegen.passes.share_storage import buffers_used
-from tedsl.codegen.pipeline import run_passes
 from tedsl.ir import fold
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.names import Names
@@ -31,16 +28,12 @@ from tedsl.target import Target
 Argument = tuple[str, str]
 """An LLVM type and a value."""
 
-LATE_PASSES = (fuse_multiply_adds, expand_math)
-"""These come after the common passes, and leave only what the CPU has instructions for."""
 _PAGE = 4096
 _RESERVED = ("runtime", "workers", "scratch", "stride", "error", "begin", "end", "entry")
 
 
-def emit(
-    function: Function, target: Target, observe: Callable[[str, Function], Any] | None = None
-) -> abi.HostProgram:
-    function = run_passes(function, target, LATE_PASSES, observe)
+def emit(function: Function, target: Target) -> abi.HostProgram:
+    """Translate what the last pass leaves."""
     module = _Module(function, target)
     return abi.HostProgram(module.interface.signature, module.text())
 

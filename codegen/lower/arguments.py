@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from tedsl.codegen.lower.bindings import whole_buffer
 from tedsl.codegen.lower.dependences import overwrite_error
-from tedsl.codegen.lower.placement import origin_of
 from tedsl.errors import DTypeError, ScheduleError, ShapeError, located
 from tedsl.ir import fold
 from tedsl.ir.expr import TRUE, Expr, Role, Var
@@ -18,8 +17,7 @@ from tedsl.lang.accesses import size_conditions
 from tedsl.lang.graph import input_placeholders, topological_order
 from tedsl.lang.scan import step_axes
 from tedsl.lang.tensor import Extent, PlaceholderOp, ScanOp, SizeCondition, Tensor, same_shape
-from tedsl.schedules.schedule import Schedule
-from tedsl.schedules.stage import Stage
+from tedsl.schedules.frozen import FrozenSchedule
 
 
 class Arguments(NamedTuple):
@@ -32,9 +30,8 @@ class Arguments(NamedTuple):
 
 
 def bind_arguments(
-    schedule: Schedule,
+    schedule: FrozenSchedule,
     args: Any,
-    expressions: Mapping[Stage, Sequence[Expr]],
     overwrites: Mapping[Tensor, Tensor],
 ) -> Arguments:
     if not isinstance(args, list | tuple) or not all(map(_is_argument, args)):
@@ -54,7 +51,7 @@ def bind_arguments(
     }
     for tensor in outputs:
         _check_output(schedule, tensor)
-    _check_complete(schedule, parameters, expressions)
+    _check_complete(schedule, parameters)
     for output, donor in overwrites.items():
         fits = output in outputs and donor in buffers and donor not in outputs
         if not fits or output.dtype != donor.dtype or not same_shape(output.shape, donor.shape):
@@ -62,8 +59,8 @@ def bind_arguments(
     return Arguments(
         tuple(parameters.values()),
         frozenset(outputs.values()),
-        tuple((schedule._replacements.get(t, t), buffers[overwrites.get(t, t)]) for t in buffers),
-        {schedule._tensor(output): donor for output, donor in overwrites.items()},
+        tuple((schedule.current(t), buffers[overwrites.get(t, t)]) for t in buffers),
+        {schedule.current(output): donor for output, donor in overwrites.items()},
         tuple((buffers[output], buffers[donor]) for output, donor in overwrites.items()),
     )
 
@@ -72,10 +69,10 @@ def _is_argument(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, Var) and value.role is not Role.LOCAL)
 
 
-def _check_output(schedule: Schedule, tensor: Tensor) -> None:
-    stage = schedule[tensor]
-    if stage._inlined or stage._scan:
-        reason = "it is inlined" if stage._inlined else "it exists only within a step of a scan"
+def _check_output(schedule: FrozenSchedule, tensor: Tensor) -> None:
+    stage = schedule.stage_of(tensor)
+    if stage.is_inlined or stage.scan:
+        reason = "it is inlined" if stage.is_inlined else "it exists only within a step of a scan"
         raise ScheduleError(
             located(
                 f"{tensor.name!r} cannot be an output of the kernel, because {reason}; "
@@ -85,12 +82,11 @@ def _check_output(schedule: Schedule, tensor: Tensor) -> None:
 
 
 def _check_complete(
-    schedule: Schedule,
+    schedule: FrozenSchedule,
     parameters: Mapping[Tensor | Var, Buffer | Var],
-    expressions: Mapping[Stage, Sequence[Expr]],
 ) -> None:
     """Every input, and every variable, must come from the call."""
-    used = {read.tensor for roots in expressions.values() for read in reads(roots)}
+    used = {read.tensor for stage in schedule.stored for read in reads(stage.expressions)}
     for tensor in input_placeholders(schedule.outputs):
         if tensor in used and tensor not in parameters:
             raise ScheduleError(located(f"the kernel reads {tensor.name!r}; add it to the list of arguments"))
@@ -99,8 +95,11 @@ def _check_complete(
     for parameter in parameters.values():
         given.update(parameter.shape if isinstance(parameter, Buffer) else (parameter,))
         needed += parameter.shape if isinstance(parameter, Buffer) else ()
-    for stage, roots in expressions.items():
-        needed += [*roots, *(bound for axis in (*stage.op.axis, *stage.op.reduce_axis) for bound in axis.dom)]
+    for stage in schedule.stored:
+        needed += [
+            *stage.expressions,
+            *(bound for axis in (*stage.op.axis, *stage.op.reduce_axis) for bound in axis.dom),
+        ]
         needed += map(fold.index, stage.op.shape)
     for variable in frozenset().union(*(each.free for each in needed)):
         if variable.role is not Role.LOCAL and variable not in given:
@@ -112,9 +111,9 @@ def _check_complete(
             )
 
 
-def preconditions(schedule: Schedule) -> tuple[Precondition, ...]:
+def preconditions(schedule: FrozenSchedule) -> tuple[Precondition, ...]:
     """Collect the conditions on sizes, from the graph as the user wrote it and as it was rewritten."""
-    order = topological_order((*schedule._given, *schedule.outputs))
+    order = topological_order((*schedule.given, *schedule.outputs))
     conditions = {op: op.conditions for op in order}
     for op in order:
         if isinstance(op, ScanOp):
@@ -123,8 +122,8 @@ def preconditions(schedule: Schedule) -> tuple[Precondition, ...]:
     found: dict[tuple[Expr, str], Precondition] = {}
     extents: set[Extent] = set()
     for op, own in conditions.items():
-        stage = schedule._stages.get(op)
-        origin = origin_of(stage) if stage else Origin(op.name, -1, op.location)
+        stage = schedule.stages.get(op)
+        origin = stage.origin if stage else Origin(op.name, -1, op.location)
         # The product of two negative extents would pass for a size.
         signs = [
             SizeCondition(simplify(extent >= 0), f"the extent {extent} of {op.name!r} must not be negative")

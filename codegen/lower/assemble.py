@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tedsl.codegen.intrinsics.library import product_code
 from tedsl.codegen.intrinsics.marking import check_tensorized, marked
 from tedsl.codegen.intrinsics.tiles import fill_whole_tile
-from tedsl.codegen.lower.bindings import Homes
+from tedsl.codegen.lower.arguments import preconditions
+from tedsl.codegen.lower.bindings import Bindings
 from tedsl.codegen.lower.bounds import facts_inside
-from tedsl.codegen.lower.dependences import Predecessors
 from tedsl.codegen.lower.formulas import bounds_mask, lower_values, reports
-from tedsl.codegen.lower.ordering import ordered_units
-from tedsl.codegen.lower.placement import Loop, Nest
+from tedsl.codegen.lower.freeze import ValidSchedule
+from tedsl.codegen.lower.ordering import Unit
+from tedsl.codegen.lower.placement import Loop, Nest, Nests
 from tedsl.codegen.lower.prefetches import prefetches
 from tedsl.codegen.lower.reductions import ReductionCode
 from tedsl.codegen.lower.stage_code import StageCode, looped, store_results
@@ -22,31 +23,42 @@ from tedsl.ir import fold
 from tedsl.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Has, Reduce, Select, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify_all
-from tedsl.ir.stmt import Allocate, Body, For, LoopKind, Stmt, Store, guarded
+from tedsl.ir.stmt import Allocate, Body, For, Function, LoopKind, Stmt, Store, guarded
 from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
 from tedsl.schedules.intrinsics import LibraryProduct
-from tedsl.schedules.stage import Stage
 from tedsl.target import Target
 
 
-def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, target: Target) -> Body:
+def assemble(valid: ValidSchedule, target: Target, name: str) -> Function:
+    """Return the loops exactly as scheduled, all scalar, with their guards innermost."""
+    schedule, arguments = valid.schedule, valid.arguments
+    # A CPU would convert a narrow copy again at each use, and has no unit that takes it as it is.
+    narrow = schedule.exact_halves if target.kind == "cuda" else frozenset()
+    bindings = Bindings(valid.nests, (*arguments.tensors, *valid.reused), narrow)
+    body = _body(valid.nests, valid.order, bindings, target)
+    return Function(
+        name, arguments.parameters, arguments.outputs, body, preconditions(schedule), arguments.shared_buffers
+    )
+
+
+def _body(nests: Nests, order: Sequence[Unit], bindings: Bindings, target: Target) -> Body:
     everything = list(nests.values())
     check_tensorized(everything, target)
-    codes = {nest: _stage_code(nest, homes, target) for nest in everything}
+    codes = {nest: _stage_code(nest, bindings, target) for nest in everything}
     for nest, code in codes.items():
-        for depth, body in (*reports(nest, homes, nests), *prefetches(nest, everything, homes)):
+        for depth, body in (*reports(nest, bindings, nests), *prefetches(nest, everything, bindings)):
             code.before[depth][:0] = body
 
-    def build(members: Sequence[Nest], depth: int, in_kernel: bool) -> Body:
+    def build(units: Sequence[Unit], depth: int, in_kernel: bool) -> Body:
         body: list[Stmt] = []
-        for key, unit in ordered_units(members, depth, before):
+        for key, unit, inside in units:
             own = [(codes[nest], depth - len(nest.outer)) for nest in unit if len(nest.outer) <= depth]
             allocations = [
-                Allocate(buffer, nest.origin, nest.stage._buffers)
+                Allocate(buffer, nest.origin, nest.stage.buffers)
                 for nest in unit
                 if len(nest.outer) == depth
-                for buffer in homes.allocations[nest]
+                for buffer in bindings.allocations[nest]
             ]
             on_host = isinstance(key, Loop) and key.on_host
             starts_kernel = not in_kernel and not on_host and _is_kernel(unit, depth)
@@ -54,7 +66,7 @@ def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, ta
                 busy = _has_work(unit, depth) if target.kind == "llvm" else TRUE
                 interleaves = key.is_virtual and target.kind == "cuda"
                 loop = replace(key, kind=LoopKind.VIRTUAL) if interleaves else key
-                inner = looped((loop,), guarded(busy, build(unit, depth + 1, in_kernel or starts_kernel)))
+                inner = looped((loop,), guarded(busy, build(inside, depth + 1, in_kernel or starts_kernel)))
             else:
                 inner = codes[key].core
             first: list[Sequence[Stmt]] = [each.before.get(level, ()) for each, level in own]
@@ -73,7 +85,7 @@ def assemble(nests: Mapping[Stage, Nest], homes: Homes, before: Predecessors, ta
             body += [*allocations, *launches, *code]
         return tuple(body)
 
-    return align_strides(build(everything, 0, False), everything, homes)
+    return align_strides(build(order, 0, False), everything, bindings)
 
 
 def _launched(code: Sequence[Stmt], nest: Nest) -> Body:
@@ -106,7 +118,7 @@ def _has_work(unit: Sequence[Nest], depth: int) -> Expr:
 def _guards(nest: Nest, depth: int) -> dict[Expr, str]:
     """In a reduction loop, the index tests of ``where`` count too, since ``rfactor`` puts guards there."""
     reduction = nest.expressions[0] if nest.expressions else None
-    if not isinstance(reduction, Reduce) or nest.stage._leaves[depth - len(nest.outer)].kind != "reduce":
+    if not isinstance(reduction, Reduce) or nest.stage.leaves[depth - len(nest.outer)].kind != "reduce":
         return nest.guards
     where = reduction.where
     if isinstance(where, Select) and where.otherwise is FALSE:
@@ -123,32 +135,34 @@ def _is_kernel(unit: Sequence[Nest], depth: int) -> bool:
     return not on_host and any(loop.thread for nest in unit for loop in nest.loops)
 
 
-def _stage_code(nest: Nest, homes: Homes, target: Target) -> StageCode:
+def _stage_code(nest: Nest, bindings: Bindings, target: Target) -> StageCode:
     op = nest.stage.op
     if isinstance(nest.intrinsic, LibraryProduct):
-        return product_code(nest, homes)
+        return product_code(nest, bindings)
     if isinstance(op, ComputeOp) and isinstance(nest.expressions[0], Reduce):
-        return ReductionCode(nest, homes, target)
+        return ReductionCode(nest, bindings, target)
     code = StageCode()
     inside = fold.conjunction(nest.guards)
     if nest.feeds:
-        code.core = fill_whole_tile(nest, nest.feeds, homes)
+        code.core = fill_whole_tile(nest, nest.feeds, bindings)
     elif isinstance(op, ComputeOp):
-        code.core = guarded(inside, store_results(nest, homes, lower_values(nest.expressions, nest, homes)))
+        code.core = guarded(
+            inside, store_results(nest, bindings, lower_values(nest.expressions, nest, bindings))
+        )
     elif isinstance(op, ScatterOp):
-        (where,) = lower_values(nest.expressions[:1], nest, homes)
-        value, *indices = lower_values(nest.expressions[1:], nest, homes)
+        (where,) = lower_values(nest.expressions[:1], nest, bindings)
+        value, *indices = lower_values(nest.expressions[1:], nest, bindings)
         domain = Facts().over((*op.axis, *op.reduce_axis))
         mask = bounds_mask(nest.expressions[2:], indices, op.shape, domain, doubtful=False)
         stores = [
             Store(
-                home.buffer,
-                home.indices(indices),
-                fold.cast(value, home.buffer.dtype),
+                binding.buffer,
+                binding.indices(indices),
+                fold.cast(value, binding.buffer.dtype),
                 mode="add",
                 origin=nest.origin,
             )
-            for home in homes.of[nest.stage.output()]
+            for binding in bindings.of[nest.stage.output()]
         ]
         code.core = guarded(inside, guarded(where, guarded(mask, stores)))
     return code

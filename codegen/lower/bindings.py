@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from tedsl.codegen.lower.placement import Nest
+from tedsl.codegen.lower.placement import Nest, Nests
 from tedsl.ir import fold
 from tedsl.ir.dtypes import HALVES, working_dtype
 from tedsl.ir.expr import ONE, ZERO, Expr
 from tedsl.ir.stmt import Buffer
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
-from tedsl.schedules.stage import Stage
 
 
-class Home(NamedTuple):
+class Binding(NamedTuple):
     """``layout`` has, for each axis of the buffer, the tensor's axis and the first index held."""
 
     buffer: Buffer
@@ -24,8 +23,8 @@ class Home(NamedTuple):
         return tuple(indices[axis] - start for axis, start in self.layout)
 
 
-def _whole(buffer: Buffer) -> Home:
-    return Home(buffer, tuple((axis, ZERO) for axis in range(len(buffer.shape))))
+def _whole(buffer: Buffer) -> Binding:
+    return Binding(buffer, tuple((axis, ZERO) for axis in range(len(buffer.shape))))
 
 
 def whole_buffer(tensor: Tensor, dtype: str) -> Buffer:
@@ -42,7 +41,7 @@ def _parts(tensor: Tensor) -> list[Tensor]:
     return []
 
 
-class Homes:
+class Bindings:
     """``of[tensor]`` lists the places that a tensor is written to. Readers use the first.
 
     Tensors of a half type are kept in float32, but for those in ``narrow``.
@@ -50,38 +49,38 @@ class Homes:
 
     def __init__(
         self,
-        nests: Mapping[Stage, Nest],
+        nests: Nests,
         arguments: Sequence[tuple[Tensor, Buffer]],
         narrow: Collection[Tensor],
     ) -> None:
         self._narrow = narrow
-        self.of: dict[Tensor, list[Home]] = {}
+        self.of: dict[Tensor, list[Binding]] = {}
         self.allocations: dict[Nest, list[Buffer]] = {nest: [] for nest in nests.values()}
         for tensor, buffer in arguments:
             self.of.setdefault(tensor, []).append(_whole(buffer))
         read = {each.tensor for nest in nests.values() for each in nest.reads}
-        for stage, nest in reversed(list(nests.items())):
-            for tensor in stage.origin_op.outputs:
-                homes, parts = self.of.setdefault(tensor, []), _parts(tensor)
+        for op, nest in reversed(list(nests.items())):
+            for tensor in op.outputs:
+                bindings, parts = self.of.setdefault(tensor, []), _parts(tensor)
                 # An output of a half type is rounded, and its readers must not see that.
-                homes.sort(key=lambda home: home.buffer.dtype in HALVES)
-                rounds = bool(homes) and homes[0].buffer.dtype in HALVES and tensor not in narrow
-                if not homes or (rounds and (parts or tensor in read)):
-                    homes.insert(0, self._allocate(nest, tensor))
-                    first_writer = stage._schedule._stages[parts[0].op] if parts else stage
-                    self.allocations[nests[first_writer]].append(homes[0].buffer)
+                bindings.sort(key=lambda binding: binding.buffer.dtype in HALVES)
+                rounds = bool(bindings) and bindings[0].buffer.dtype in HALVES and tensor not in narrow
+                if not bindings or (rounds and (parts or tensor in read)):
+                    bindings.insert(0, self._allocate(nest, tensor))
+                    first_writer = parts[0].op if parts else op
+                    self.allocations[nests[first_writer]].append(bindings[0].buffer)
                 for part in parts:
-                    self.of.setdefault(part, []).extend(homes)
+                    self.of.setdefault(part, []).extend(bindings)
 
-    def _allocate(self, nest: Nest, tensor: Tensor) -> Home:
+    def _allocate(self, nest: Nest, tensor: Tensor) -> Binding:
         stage, dtype = nest.stage, tensor.dtype if tensor in self._narrow else working_dtype(tensor.dtype)
         if not isinstance(stage.op, ComputeOp):
             return _whole(whole_buffer(tensor, dtype))
         axes = stage.op.axis
         order = [
             k
-            for k in stage._storage_order or range(len(axes))
+            for k in stage.storage_order or range(len(axes))
             if not nest.outer or nest.extents[axes[k]] is not ONE
         ]
         buffer = Buffer(tensor.name, dtype, tuple(nest.extents[axes[k]] for k in order), nest.scope)
-        return Home(buffer, tuple((k, nest.starts[axes[k]]) for k in order))
+        return Binding(buffer, tuple((k, nest.starts[axes[k]]) for k in order))

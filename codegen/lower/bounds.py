@@ -10,7 +10,7 @@ import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tedsl.codegen.lower.placement import Conflict, Loop, Nest
+from tedsl.codegen.lower.placement import Conflict, Loop, Nest, Nests
 from tedsl.ir import fold
 from tedsl.ir.expr import ONE, TRUE, ZERO, Address, Axis, Expr, Has, Read, Var
 from tedsl.ir.facts import Facts
@@ -18,40 +18,37 @@ from tedsl.ir.interval import Interval, constant_upper_bound, interval, union
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Buffer, LoopKind
 from tedsl.ir.walk import reads, substitute, substitute_all
-from tedsl.lang.tensor import ComputeOp, ScanOp, Tensor
+from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, Tensor
 from tedsl.schedules import legality
 from tedsl.schedules.relations import Align, descendants, extents_down, values_down, values_up
-from tedsl.schedules.stage import Stage
 
 Use = tuple[Nest, Read | None]
 """A reader and its read. A scan uses its updates without one."""
 
 
-def infer_bounds(
-    nests: Mapping[Stage, Nest], whole: Collection[Stage], addresses: Mapping[Tensor, Buffer]
-) -> None:
+def infer_bounds(nests: Nests, whole: Collection[Operation], addresses: Mapping[Tensor, Buffer]) -> None:
     """Fill in ``nests``, given producers first.
 
     Stages in ``whole`` must write every element. A loop aligned to a tensor of ``addresses`` takes
     that buffer's address into account.
     """
-    uses: dict[Stage, list[Use]] = {stage: [] for stage in nests}
-    for stage, nest in reversed(list(nests.items())):
-        _bound(nest, uses[stage], addresses)
-        nest.is_argument = stage in whole
+    uses: dict[Operation, list[Use]] = {op: [] for op in nests}
+    for op, nest in reversed(list(nests.items())):
+        stage = nest.stage
+        _bound(nest, uses[op], addresses)
+        nest.is_argument = op in whole
         if nest.is_argument and nest.outer:
-            _write_once(nest, uses[stage], nests)
+            _write_once(nest, uses[op], nests)
         nest.reads = reads(nest.expressions)
-        stages = stage._schedule._stages
         for read in nest.reads:
-            uses.get(stages[read.tensor.op], []).append((nest, read))
+            uses.get(read.tensor.op, []).append((nest, read))
         for update in stage.op.update if isinstance(stage.op, ScanOp) else ():
-            uses[stages[update.op]].append((nest, None))
+            uses[update.op].append((nest, None))
 
 
 def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer]) -> None:
     stage = nest.stage
-    roots = stage._roots()
+    roots = stage.roots()
     nest.starts = {axis: axis.dom.min for axis in roots}
     partial: set[Axis] = set()
     if nest.outer:
@@ -63,10 +60,10 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer]) 
                 partial.add(axis)
     leaves = nest.variables
     nest.shift = _shift(nest, roots, leaves, addresses)
-    nest.extents = extents_down(stage._relations, roots, nest.shift)
+    nest.extents = extents_down(stage.relations, roots, nest.shift)
 
     facts = facts_inside(nest.outer)
-    for leaf, loop in zip(stage._leaves, nest.loops, strict=True):
+    for leaf, loop in zip(stage.leaves, nest.loops, strict=True):
         if loop.facts is None:
             loop.extent = nest.extents[leaf]
             if loop.extent is ONE and leaf.kind == "spatial" and _has_own_copy(nest, loop.thread):
@@ -78,7 +75,7 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer]) 
             )
         facts = loop.facts
 
-    values, limits = values_up(stage._relations, nest.extents, leaves, nest.shift)
+    values, limits = values_up(stage.relations, nest.extents, leaves, nest.shift)
     nest.point = {axis: nest.starts[axis] + values[axis] for axis in roots}
     for axis in stage.op.axis:
         if axis in partial:
@@ -115,10 +112,10 @@ def _regions(nest: Nest, uses: Sequence[Use]) -> Iterator[tuple[Expr, Expr] | No
     # Shared memory serves every thread of the block at once.
     spread = [loop for loop in nest.outer if nest.scope == "shared" and loop.shares_memory]
     readers = dict.fromkeys(reader for reader, _ in uses)
-    sweeps = {reader: _sweep(reader, (*spread, *reader.path[depth:])) for reader in readers}
+    footprints = {reader: _footprint(reader, (*spread, *reader.path[depth:])) for reader in readers}
     for dimension, axis in enumerate(stage.op.axis):
         indices = dict.fromkeys((reader, _index(reader, read, dimension)) for reader, read in uses)
-        found = [None if index is None else sweeps[reader].covers(index) for reader, index in indices]
+        found = [None if index is None else footprints[reader].covers(index) for reader, index in indices]
         known = [each for each in found if each is not None]
         if len(known) < len(found):
             yield None
@@ -127,7 +124,7 @@ def _regions(nest: Nest, uses: Sequence[Use]) -> Iterator[tuple[Expr, Expr] | No
             yield _box(covered, None if nest.has_whole_tiles else axis.extent, nest.outer, facts)
 
 
-class _Sweep(NamedTuple):
+class _Footprint(NamedTuple):
     """Where a reader's axes go while some of its loops run."""
 
     point: dict[Axis, Expr]
@@ -145,24 +142,24 @@ class _Sweep(NamedTuple):
         return interval(simplify(substitute(index, self.point), self.facts), self.running, facts)
 
 
-def _sweep(reader: Nest, loops: Sequence[Loop]) -> _Sweep:
+def _footprint(reader: Nest, loops: Sequence[Loop]) -> _Footprint:
     """An axis whose loops all run covers just its region, however far past the end they count."""
     stage, facts = reader.stage, facts_inside(reader.path)
     running = [loop.variable for loop in loops]
-    own = dict(zip(stage._leaves, reader.loops, strict=True))
+    own = dict(zip(stage.leaves, reader.loops, strict=True))
     fixed = {leaf for leaf, loop in own.items() if loop not in loops}
     given: dict[Axis, Expr] = {leaf: loop.variable for leaf, loop in own.items()}
     for axis, extent in reader.extents.items():
         # The idle iterations of a scan must stay outside the tensor, or they would repeat a step.
         if extent is ONE and not isinstance(stage.op, ScanOp):
             given[axis] = ZERO
-        elif axis not in own and fixed.isdisjoint(descendants(stage._relations, (axis,))):
+        elif axis not in own and fixed.isdisjoint(descendants(stage.relations, (axis,))):
             given[axis] = offset = Var(axis.name)
             running.append(offset)
             facts = facts.within(offset, ZERO, extent)
-    values, _ = values_up(stage._relations, reader.extents, given, reader.shift)
+    values, _ = values_up(stage.relations, reader.extents, given, reader.shift)
     point = {axis: start + values[axis] for axis, start in reader.starts.items()}
-    return _Sweep(point, running, facts, reader.guards)
+    return _Footprint(point, running, facts, reader.guards)
 
 
 def _index(reader: Nest, read: Read | None, dimension: int) -> Expr | None:
@@ -197,7 +194,7 @@ def _shift(
 ) -> Expr:
     """Return how far before its first element an aligned loop starts."""
     stage = nest.stage
-    relation = next((each for each in stage._relations if isinstance(each, Align)), None)
+    relation = next((each for each in stage.relations if isinstance(each, Align)), None)
     if relation is None:
         return ZERO
     tensor = relation.tensor
@@ -209,11 +206,11 @@ def _shift(
     if access is None:
         return ZERO
     # The shift may depend on any loop but the aligned ones, and for an element's place, on no reduction.
-    moving = descendants(stage._relations, (relation.aligned,))
+    aligned = descendants(stage.relations, (relation.aligned,))
     still = {
-        leaf: ZERO if leaf in moving or leaf.kind == "reduce" else value for leaf, value in leaves.items()
+        leaf: ZERO if leaf in aligned or leaf.kind == "reduce" else value for leaf, value in leaves.items()
     }
-    values, _ = values_up(stage._relations, extents_down(stage._relations, roots), still)
+    values, _ = values_up(stage.relations, extents_down(stage.relations, roots), still)
     indices = substitute_all(access.indices, {axis: nest.starts[axis] + values[axis] for axis in roots})
     offset = Buffer("", tensor.dtype, tuple(map(fold.index, tensor.shape))).offset(indices)
     # The order of a reduction must not depend on where an array happens to lie.
@@ -222,18 +219,25 @@ def _shift(
     return simplify(offset % relation.multiple)
 
 
-def _write_once(nest: Nest, uses: Sequence[Use], nests: Mapping[Stage, Nest]) -> None:
+def _write_once(nest: Nest, uses: Sequence[Use], nests: Nests) -> None:
     """Limit an output that is computed in a loop to the elements that belong to the iteration."""
     place = nest.place
-    direct = [(reader.stage, read) for reader, read in uses if read is not None]
-    if place is None or not legality.covers_output(nest.stage, place, direct):
+    parent = nests[place.host] if place else None
+    direct = [read for _, read in uses if read is not None]
+    if (
+        place is None
+        or parent is None
+        or parent.stage.placement
+        or parent.stage.scan
+        or any(reader is not parent for reader, read in uses if read is not None)
+        or not legality.reads_each_once(parent.stage, place.depth, direct, nest.stage.op.axis)
+    ):
         raise Conflict(
             nest.stage, "it is an output, and that loop's iterations do not each read their own part of it"
         )
-    parent = nests[place.stage]
-    pairs = zip(direct[0][1].indices, nest.stage.op.axis, strict=True)
+    pairs = zip(direct[0].indices, nest.stage.op.axis, strict=True)
     roots = {index: nest.point[axis] for index, axis in pairs if isinstance(index, Axis)}
-    values = values_down(parent.stage._relations, parent.extents, roots)
-    for leaf, loop in zip(parent.stage._leaves, nest.outer, strict=False):
+    values = values_down(parent.stage.relations, parent.extents, roots)
+    for leaf, loop in zip(parent.stage.leaves, nest.outer, strict=False):
         if (guard := simplify(values[leaf] == loop.variable, nest.facts)) is not TRUE:
             nest.guards[guard] = "spatial"

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from tedsl.codegen.lower.placement import Conflict, Nest, common_depth
+from tedsl.codegen.lower.placement import Conflict, Nest, Nests, common_depth
 from tedsl.errors import ScheduleError
 from tedsl.ir.dtypes import HALVES
 from tedsl.ir.expr import Read
 from tedsl.ir.stmt import Buffer, LoopKind
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
+from tedsl.schedules.frozen import FrozenStage
 from tedsl.schedules.iterations import reads_own_iteration
-from tedsl.schedules.stage import Stage
 
 Overwrite = tuple[Tensor, Tensor]
 """An output, and the tensor whose memory it takes."""
@@ -19,20 +19,20 @@ Predecessors = dict[Nest, dict[Nest, Overwrite | None]]
 """Each predecessor has the overwrite that makes it one, or None if its values are needed."""
 
 
-def find_predecessors(nests: Mapping[Stage, Nest], overwrites: Mapping[Tensor, Tensor]) -> Predecessors:
+def find_predecessors(nests: Nests, overwrites: Mapping[Tensor, Tensor]) -> Predecessors:
     """Return, for each nest, those that must come first in every loop that holds both."""
     before: Predecessors = {nest: {} for nest in nests.values()}
-    for stage, nest in nests.items():
-        stages = stage._schedule._stages
+    for nest in nests.values():
+        stage = nest.stage
         for read in nest.reads:
-            if producer := nests.get(stages[read.tensor.op]):
+            if producer := nests.get(read.tensor.op):
                 before[nest][producer] = None
                 if not _same_iteration(nest, read, producer):
                     reason = f"{stage.name!r} reads {read} before the shared loops have finished it"
                     raise Conflict(_follower(nest, producer), reason)
         op = stage.op
         for start in op.init if isinstance(op, ScanOp) else (op.base,) if isinstance(op, ScatterOp) else ():
-            producer = nests[stages[start.op]]
+            producer = nests[start.op]
             before[nest][producer] = None
             if producer.outer or common_depth(nest, producer):
                 raise Conflict(
@@ -40,15 +40,16 @@ def find_predecessors(nests: Mapping[Stage, Nest], overwrites: Mapping[Tensor, T
                     f"{producer.stage.name!r} must be complete before {stage.name!r}",
                 )
     for output, donor in overwrites.items():
-        writer = next(nest for stage, nest in nests.items() if stage.origin_op is output.op)
+        writer = nests[output.op]
         if not _order_overwrite(writer, output, donor, before):
             raise overwrite_error(output, donor)
     return before
 
 
-def _follower(a: Nest, b: Nest) -> Stage:
+def _follower(a: Nest, b: Nest) -> FrozenStage:
     """Pick the stage to move out of loops that two nests should not share."""
-    return a.stage if a.stage._with or not (b.stage._with or b.stage._at) else b.stage
+    follows = a.stage.placement is not None and a.stage.placement.shares_loops
+    return a.stage if follows or not b.stage.placement else b.stage
 
 
 def _same_iteration(reader: Nest, read: Read, writer: Nest) -> bool:
@@ -69,23 +70,24 @@ def _order_overwrite(writer: Nest, output: Tensor, old: Tensor, before: Predeces
     return True
 
 
-def lodge(
-    nests: Mapping[Stage, Nest],
+def reuse_in_place(
+    nests: Nests,
     arguments: Sequence[tuple[Tensor, Buffer]],
     outputs: Collection[Buffer],
     before: Predecessors,
 ) -> tuple[list[tuple[Tensor, Buffer]], Predecessors]:
     """Return the tensors that can live where ``store_in`` asked, and the order that this needs."""
-    stricter, lodgers = dict(before), []
+    stricter, reused = dict(before), []
     listed = {tensor for tensor, _ in arguments}
     vacant = {
         tensor: buffer for tensor, buffer in arguments if buffer in outputs and buffer.dtype not in HALVES
     }
-    for stage, nest in nests.items():
-        host, tensor = stage._lodging, stage.output()
-        plain = isinstance(stage.op, ComputeOp) and stage.op.reduction is None and not stage._scan
+    for nest in nests.values():
+        stage = nest.stage
+        host, tensor = stage.stored_in, stage.output()
+        plain = isinstance(stage.op, ComputeOp) and stage.op.reduction is None and not stage.scan
         if host in vacant and plain and tensor not in listed and nest.scope == "global":
-            writer = nests[stage._schedule[host]]
+            writer = nests[host.op]
             # Iterations of the loops around it alone may compute the same element, so none may run at once.
             apart = nest.outer[common_depth(nest, writer) :]
             if (
@@ -94,8 +96,8 @@ def lodge(
                 and _order_overwrite(writer, host, tensor, stricter)
             ):
                 stricter[writer] = {nest: (host, tensor)} | stricter[writer]
-                lodgers.append((tensor, vacant.pop(host)))
-    return lodgers, stricter
+                reused.append((tensor, vacant.pop(host)))
+    return reused, stricter
 
 
 def overwrite_error(output: Tensor, donor: Tensor) -> ScheduleError:

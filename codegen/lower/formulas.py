@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from tedsl.codegen.lower.bindings import Homes
-from tedsl.codegen.lower.placement import Nest, common_depth
+from tedsl.codegen.lower.bindings import Bindings
+from tedsl.codegen.lower.placement import Nest, Nests, common_depth
 from tedsl.ir import fold
 from tedsl.ir.expr import TRUE, ZERO, Checked, Expr, Has, Load, Read, Reduce
 from tedsl.ir.facts import Facts
@@ -14,10 +14,11 @@ from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Body, Report, guarded
 from tedsl.ir.walk import post_order, reads, substitute_all, with_operands
 from tedsl.lang.tensor import ScatterOp
-from tedsl.schedules.stage import Stage
 
 
-def lower_values(roots: Sequence[Expr], nest: Nest, homes: Homes, mask_all: bool = False) -> tuple[Expr, ...]:
+def lower_values(
+    roots: Sequence[Expr], nest: Nest, bindings: Bindings, mask_all: bool = False
+) -> tuple[Expr, ...]:
     """Return ``roots`` in terms of loops and buffers, safe to evaluate on both sides of every choice.
 
     The language guarantees a read only on the path that leads to it. Any other gets a mask, made of
@@ -33,8 +34,8 @@ def lower_values(roots: Sequence[Expr], nest: Nest, homes: Homes, mask_all: bool
         if isinstance(node, Read):
             doubtful = mask_all or paths.get(node, [ALWAYS]) != [ALWAYS]
             mask = bounds_mask(node.indices, operands, node.tensor.shape, domain, doubtful)
-            home = homes.of[node.tensor][0]
-            results[node] = fold.cast(Load(home.buffer, home.indices(operands), mask), node.dtype)
+            binding = bindings.of[node.tensor][0]
+            results[node] = fold.cast(Load(binding.buffer, binding.indices(operands), mask), node.dtype)
         elif isinstance(node, Checked):
             results[node] = fold.select(_inside(operands[0], operands[1]), operands[0], ZERO)
         else:
@@ -68,14 +69,13 @@ def bounds_mask(
     return fold.conjunction(parts)
 
 
-def reports(nest: Nest, homes: Homes, nests: Mapping[Stage, Nest]) -> Iterator[tuple[int, Body]]:
+def reports(nest: Nest, bindings: Bindings, nests: Nests) -> Iterator[tuple[int, Body]]:
     """Yield each check of an index, with the number of the stage's loops that it needs around it."""
     op, roots = nest.stage.op, nest.expressions
     if not any(root.has & Has.CHECKED for root in roots):
         return
     if isinstance(op, ScatterOp):
         roots = tuple(fold.select(roots[0], root, fold.const(0, root.dtype)) for root in roots[1:])
-    stages = nest.stage._schedule._stages
     for node, alternatives in paths_to(roots, lambda node: node.has & Has.CHECKED).items():
         if not isinstance(node, Checked):
             continue
@@ -84,22 +84,22 @@ def reports(nest: Nest, homes: Homes, nests: Mapping[Stage, Nest]) -> Iterator[t
         needed = frozenset().union(*(value.free for axis, value in nest.point.items() if axis in used))
         depth = max((k + 1 for k, loop in enumerate(nest.loops) if loop.variable in needed), default=0)
         for read in reads(parts):
-            if producer := nests.get(stages[read.tensor.op]):
+            if producer := nests.get(read.tensor.op):
                 depth = max(depth, common_depth(nest, producer) - len(nest.outer))
         unbound = {loop.variable for loop in nest.loops[depth:]}
         conditions = [guard for guard in nest.guards if unbound.isdisjoint(guard.free)]
         conditions += [axis.extent > 0 for axis in nest.point if axis not in used]
-        failed, index, extent, *position = lower_values(parts, nest, homes, mask_all=True)
+        failed, index, extent, *position = lower_values(parts, nest, bindings, mask_all=True)
         report = Report(failed, node.site, index, extent, tuple(position))
         yield depth, guarded(fold.conjunction(conditions), (report,))
 
 
-def reduction_parts(nest: Nest, homes: Homes) -> tuple[Expr, tuple[Expr, ...]]:
+def reduction_parts(nest: Nest, bindings: Bindings) -> tuple[Expr, tuple[Expr, ...]]:
     """Return the condition of a reduction, and the values, which are evaluated only under it."""
     reduction = nest.expressions[0]
     assert isinstance(reduction, Reduce)
-    where = TRUE if reduction.where is TRUE else lower_values((reduction.where,), nest, homes)[0]
-    return where, lower_values(reduction.values, nest, homes)
+    where = TRUE if reduction.where is TRUE else lower_values((reduction.where,), nest, bindings)[0]
+    return where, lower_values(reduction.values, nest, bindings)
 
 
 def point_of(nest: Nest) -> tuple[Expr, ...]:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tedsl.codegen.lower.bindings import Homes
+from tedsl.codegen.lower.bindings import Bindings
 from tedsl.codegen.lower.bit_extremes import EXTREMES, bits_of, is_decided_by_bits, result_from
 from tedsl.codegen.lower.formulas import point_of, reduction_parts
 from tedsl.codegen.lower.placement import Loop, Nest
@@ -36,34 +36,36 @@ _LEAST_BY_BITS = 512
 
 
 class ReductionCode(StageCode):
-    def __init__(self, nest: Nest, homes: Homes, target: Target) -> None:
+    def __init__(self, nest: Nest, bindings: Bindings, target: Target) -> None:
         super().__init__()
         reduction = nest.expressions[0]
         assert isinstance(reduction, Reduce)
-        self.nest, self.homes, self.reducer = nest, homes, reduction.reducer
+        self.nest, self.bindings, self.reducer = nest, bindings, reduction.reducer
         self.name = nest.stage.origin_op.name
         loops = nest.loops
         self.reducing = [
-            loop for leaf, loop in zip(nest.stage._leaves, loops, strict=True) if leaf.kind == "reduce"
+            loop for leaf, loop in zip(nest.stage.leaves, loops, strict=True) if leaf.kind == "reduce"
         ]
         self.lanes = next((loop for loop in self.reducing if loop.kind is LoopKind.VECTOR), None)
         self.width = lane_count(self.lanes.extent, target) if self.lanes else 1
         self.on_cpu = target.kind == "llvm"
         self.threads = tuple(loop.thread for loop in self.reducing if loop.thread)
 
-        where, values = reduction_parts(nest, homes)
+        where, values = reduction_parts(nest, bindings)
         first = loops.index(self.reducing[0]) if self.reducing else len(loops)
         start = self._tile_start(first)
         if not self.reducing:
             self.core = guarded(
-                fold.conjunction(nest.guards), guarded(where, store_results(nest, homes, values))
+                fold.conjunction(nest.guards), guarded(where, store_results(nest, bindings, values))
             )
             if where is not TRUE:
-                self.before[first] += self._finish(first, store_results(nest, homes, self.reducer.identities))
+                self.before[first] += self._finish(
+                    first, store_results(nest, bindings, self.reducer.identities)
+                )
             return
         if start > first:
             self.before[first] += self._finish(
-                first, store_results(nest, homes, self.reducer.identities, False)
+                first, store_results(nest, bindings, self.reducer.identities, False)
             )
         update = (
             self._add_in_place(values)
@@ -89,12 +91,13 @@ class ReductionCode(StageCode):
             ):
                 start = loops.index(loop)
                 break
-        homes = [self.homes.of[tensor] for tensor in outputs]
+        bindings = [self.bindings.of[tensor] for tensor in outputs]
         exact = all(
-            len(each) == 1 and each[0].buffer.dtype == working_dtype(each[0].buffer.dtype) for each in homes
+            len(each) == 1 and each[0].buffer.dtype == working_dtype(each[0].buffer.dtype)
+            for each in bindings
         )
         spread = any(loop.thread or loop is self.lanes for loop in loops[:start] if loop in self.reducing)
-        return start if exact and not spread and not self.nest.stage._scan else first
+        return start if exact and not spread and not self.nest.stage.scan else first
 
     def _finish(self, depth: int, body: Sequence[Stmt]) -> Body:
         """Run ``body`` once for each element that the loops from ``depth`` on compute."""
@@ -102,13 +105,13 @@ class ReductionCode(StageCode):
         return looped(self._spatial(depth), guarded(fold.conjunction(guards), body))
 
     def _add_in_place(self, values: Sequence[Expr]) -> Body:
-        homes = [self.homes.of[tensor][0] for tensor in self.nest.stage.origin_op.outputs]
+        bindings = [self.bindings.of[tensor][0] for tensor in self.nest.stage.origin_op.outputs]
         point = point_of(self.nest)
         current = [
-            fold.cast(Load(home.buffer, home.indices(point), TRUE), value.dtype)
-            for home, value in zip(homes, values, strict=True)
+            fold.cast(Load(binding.buffer, binding.indices(point), TRUE), value.dtype)
+            for binding, value in zip(bindings, values, strict=True)
         ]
-        return store_results(self.nest, self.homes, combine(self.reducer, current, values), final=False)
+        return store_results(self.nest, self.bindings, combine(self.reducer, current, values), final=False)
 
     def _use_tile(self, start: int, in_place: bool, values: Sequence[Expr]) -> Body:
         nest, reducer, inner = self.nest, self.reducer, self.reducer
@@ -161,7 +164,7 @@ class ReductionCode(StageCode):
             across = [Combine(reducer, results, tuple(totals), self.threads, nest.origin)]
             totals = list(results)
         totals = [fold.cast(total, dtype) for total, dtype in zip(totals, wanted, strict=True)]
-        written = self._add_in_place(totals) if in_place else store_results(nest, self.homes, totals)
+        written = self._add_in_place(totals) if in_place else store_results(nest, self.bindings, totals)
         # Every thread takes part in the combining, so the guards come after it.
         self.after[start] += looped(
             spatial, (*across, *self._finish(len(nest.loops), guarded(self._writer(), written)))
@@ -197,10 +200,10 @@ class ReductionCode(StageCode):
 
     def _writer(self) -> Expr:
         """Return which of the threads that hold a combined result write it."""
-        scope = self.homes.of[self.nest.stage.output()][0].buffer.scope
+        scope = self.bindings.of[self.nest.stage.output()][0].buffer.scope
         if scope == "local":
             return TRUE
-        chosen = self.nest.stage._predicate if self._has_chosen_thread() else TRUE
+        chosen = self.nest.stage.predicate if self._has_chosen_thread() else TRUE
         sharers = [
             THREAD_INDICES[tag] for tag in self.threads if scope == "global" or tag.startswith("threadIdx")
         ]
@@ -216,7 +219,7 @@ class ReductionCode(StageCode):
             if loop.thread:
                 count = loop.extent if isinstance(loop.extent, Const) else ONE
                 facts = facts.within(THREAD_INDICES[loop.thread], ZERO, count)
-        return not any(facts.decide(test) is FALSE for test in fold.conjuncts(self.nest.stage._predicate))
+        return not any(facts.decide(test) is FALSE for test in fold.conjuncts(self.nest.stage.predicate))
 
 
 def _count(extent: Expr) -> float:

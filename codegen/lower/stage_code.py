@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from tedsl.codegen.lower.bindings import Homes
+from tedsl.codegen.lower.bindings import Bindings
 from tedsl.codegen.lower.formulas import point_of
 from tedsl.codegen.lower.placement import Loop, Nest
 from tedsl.ir import fold
@@ -39,18 +39,20 @@ def named(values: Sequence[Expr], name: str) -> tuple[list[Stmt], Sequence[Expr]
     return [Let(variable, value) for variable, value in zip(variables, values, strict=True)], variables
 
 
-def store_results(nest: Nest, homes: Homes, values: Sequence[Expr], final: bool = True) -> Body:
-    """Write one value for each of the stage's tensors, to every home that it has."""
+def store_results(nest: Nest, bindings: Bindings, values: Sequence[Expr], final: bool = True) -> Body:
+    """Write one value for each of the stage's tensors, to every buffer that it is bound to."""
     point = point_of(nest)
     outputs = nest.stage.origin_op.outputs
     targets = [
-        (home, value) for tensor, value in zip(outputs, values, strict=True) for home in homes.of[tensor]
+        (binding, value)
+        for tensor, value in zip(outputs, values, strict=True)
+        for binding in bindings.of[tensor]
     ]
-    body, results = named([_unrounded(value, home.buffer.dtype) for home, value in targets], "value")
-    for (home, _), result in zip(targets, results, strict=True):
-        mode = "stream" if nest.stage._streams and final else "plain"
-        stored = fold.cast(result, home.buffer.dtype)
-        body.append(Store(home.buffer, home.indices(point), stored, TRUE, mode, nest.origin))  # type: ignore[arg-type]
+    body, results = named([_unrounded(value, binding.buffer.dtype) for binding, value in targets], "value")
+    for (binding, _), result in zip(targets, results, strict=True):
+        mode = "stream" if nest.stage.streams and final else "plain"
+        stored = fold.cast(result, binding.buffer.dtype)
+        body.append(Store(binding.buffer, binding.indices(point), stored, TRUE, mode, nest.origin))  # type: ignore[arg-type]
     return tuple(body)
 
 

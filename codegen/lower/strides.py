@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tedsl.codegen.lower.bindings import Homes
+from tedsl.codegen.lower.bindings import Bindings
 from tedsl.codegen.lower.placement import Nest
 from tedsl.codegen.passes.buffers import Relocation, relocate
 from tedsl.ir import fold
@@ -14,15 +14,15 @@ from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Body, Buffer
 
 
-def align_strides(body: Body, nests: Sequence[Nest], homes: Homes) -> Body:
+def align_strides(body: Body, nests: Sequence[Nest], bindings: Bindings) -> Body:
     """An axis that the buffer lacks, or that has come to be contiguous, is left alone."""
     moves: dict[Buffer, Relocation] = {}
-    for nest in (each for each in nests if each.stage._alignments):
-        for buffer, layout in (homes.of[tensor][0] for tensor in nest.stage.origin_op.outputs):
-            if buffer in homes.allocations[nest]:
+    for nest in (each for each in nests if each.stage.alignments):
+        for buffer, layout in (bindings.of[tensor][0] for tensor in nest.stage.origin_op.outputs):
+            if buffer in bindings.allocations[nest]:
                 move = Relocation(buffer, tuple)
                 for dimension in reversed(range(len(layout) - 1)):
-                    if alignment := nest.stage._alignments.get(layout[dimension][0]):
+                    if alignment := nest.stage.alignments.get(layout[dimension][0]):
                         move = _padded(move, dimension + 1, *alignment)
                 moves[buffer] = move
     return relocate(body, moves)

@@ -1,6 +1,6 @@
 """Write one row out to memory during the arithmetic of the next.
 
-A sweep that streams a result waits for memory, and one that takes exponentials waits for the
+A loop that streams a result waits for memory, and one that takes exponentials waits for the
 arithmetic units. In turn they take the sum of their times, and in one loop about the longer.
 """
 
@@ -37,10 +37,10 @@ from tedsl.target import Target
 
 
 def software_pipeline(function: Function, target: Target) -> Function:
-    """In a loop over rows, move a sweep of streaming stores into an earlier sweep of the next iteration.
+    """In a loop over rows, move a loop of streaming stores into an earlier loop of the next iteration.
 
-    Runs after partitioning, which leaves such a sweep without guards, and before vectorisation. The
-    sweep also stays where it was, for the last row and for the steps that the other has no room for.
+    Runs after partitioning, which leaves such a loop without guards, and before vectorisation. The
+    loop also stays where it was, for the last row and for the steps that the other has no room for.
     """
     aliased = {buffer for pair in function.overwrites for buffer in pair}
 
@@ -48,9 +48,9 @@ def software_pipeline(function: Function, target: Target) -> Function:
         if not isinstance(rows, For) or rows.kind is not LoopKind.SERIAL or rows.end - rows.begin is ONE:
             return None
         hoisted: list[Stmt] = []
-        for sweep in filter(_only_streams, rows.body):
-            assert isinstance(sweep, For)
-            if moved := _Delay(rows, sweep).apply(aliased):
+        for stream in filter(_only_streams, rows.body):
+            assert isinstance(stream, For)
+            if moved := _Delay(rows, stream).apply(aliased):
                 hoisted += moved[0]
                 rows = moved[1]
         return (*hoisted, rows)
@@ -58,25 +58,25 @@ def software_pipeline(function: Function, target: Target) -> Function:
     return function.with_body(map_statements(function.body, rule)) if target.kind == "llvm" else function
 
 
-def _only_streams(sweep: Stmt) -> bool:
-    match sweep:
+def _only_streams(stream: Stmt) -> bool:
+    match stream:
         case For(body=(For(body=stores, kind=LoopKind.VECTOR),), kind=LoopKind.SERIAL):
             return all(isinstance(each, Store) and each.mode == "stream" for each in stores)
     return False
 
 
 class _Delay:
-    """The move of one sweep into the *host*, an earlier loop of the same body, one step for each step."""
+    """The move of one streaming loop into the *host*, an earlier loop of the same body, step for step."""
 
-    def __init__(self, rows: For, sweep: For) -> None:
-        self.rows, self.sweep, self.position = rows, sweep, rows.body.index(sweep)
-        (vector,) = sweep.body
+    def __init__(self, rows: For, stream: For) -> None:
+        self.rows, self.stream, self.position = rows, stream, rows.body.index(stream)
+        (vector,) = stream.body
         assert isinstance(vector, For)
-        self.own = {sweep.variable, vector.variable}
+        self.own = {stream.variable, vector.variable}
         self.roots = [root for store in vector.body for root in expressions(store)]
         varying = post_order(self.roots, self._varies)
         self.sources = {node.buffer for node in varying if isinstance(node, Load)}
-        """What the sweep reads element by element."""
+        """What that loop reads element by element."""
         parts = (*self.roots, *(operand for node in varying for operand in node.operands))
         self.held = {
             value: Buffer("held", working_dtype(value.dtype), (), "local")
@@ -90,58 +90,58 @@ class _Delay:
 
     def apply(self, aliased: set[Buffer]) -> tuple[list[Stmt], For] | None:
         """Return the buffers that must now outlive an iteration, and the new loop over the rows."""
-        rows, sweep, row = self.rows, self.sweep, self.rows.variable
+        rows, stream, row = self.rows, self.stream, self.rows.variable
         host = next(filter(self._is_latest_place, rows.body[: self.position]), None)
         if not isinstance(host, For) or host.kind is not LoopKind.SERIAL or not self._can_wait(host, aliased):
             return None
-        steps = fold.maximum(fold.minimum(sweep.end - sweep.begin, host.end - host.begin), 0)
+        steps = fold.maximum(fold.minimum(stream.end - stream.begin, host.end - host.begin), 0)
         step, earlier = host.variable - host.begin, {row: row - 1}
-        point = {**earlier, sweep.variable: substitute(sweep.begin, earlier) + step}
+        point = {**earlier, stream.variable: substitute(stream.begin, earlier) + step}
         waiting: dict[Expr, Expr] = {
             value: fold.cast(Load(buffer, (), TRUE), value.dtype) for value, buffer in self.held.items()
         }
         delayed = map_expressions(
-            sweep.body, lambda roots: substitute_all(rewrite_all(roots, done=dict(waiting)), point)
+            stream.body, lambda roots: substitute_all(rewrite_all(roots, done=dict(waiting)), point)
         )
         if not self._reads_ahead(delayed, host):
             return None
         due = If((row > rows.begin) & (step < substitute(steps, earlier)), delayed)
         is_followed = row + 1 < rows.end
         keep = [
-            Store(buffer, (), fold.cast(value, buffer.dtype), origin=sweep.origin)
+            Store(buffer, (), fold.cast(value, buffer.dtype), origin=stream.origin)
             for value, buffer in self.held.items()
         ]
         changes: dict[Stmt, Body] = {
             host: (replace(host, body=(due, *host.body)),),
-            sweep: (
-                *guarded(sweep.begin < sweep.end, keep),
-                replace(sweep, begin=sweep.begin + fold.select(is_followed, steps, 0)),
+            stream: (
+                *guarded(stream.begin < stream.end, keep),
+                replace(stream, begin=stream.begin + fold.select(is_followed, steps, 0)),
             ),
         }
         lasting = [each for each in rows.body if isinstance(each, Allocate) and each.buffer in self.sources]
         changes |= dict.fromkeys(lasting, ())
         body = tuple(new for statement in rows.body for new in changes.get(statement, (statement,)))
-        holders = [Allocate(buffer, sweep.origin) for buffer in self.held.values()]
+        holders = [Allocate(buffer, stream.origin) for buffer in self.held.values()]
         return [*lasting, *holders], replace(rows, body=body)
 
     def _is_latest_place(self, statement: Stmt) -> bool:
-        """The sweep that fetches the next row is the long one, but none may replace a source first."""
+        """The loop that fetches the next row is the long one, but none may replace a source first."""
         return any(
             isinstance(each, Prefetch) or (isinstance(each, Store) and each.buffer in self.sources)
             for each in statements((statement,))
         )
 
     def _can_wait(self, host: For, aliased: set[Buffer]) -> bool:
-        """Whether nothing in the row needs the sweep's results, or takes away what the sweep needs."""
-        rows, sweep = self.rows, self.sweep
+        """Whether nothing in the row needs the streamed results, or takes away what that loop needs."""
+        rows, stream = self.rows, self.stream
         everything = list(statements(rows.body))
-        results = {each.buffer for each in statements(sweep.body) if isinstance(each, Store)}
+        results = {each.buffer for each in statements(stream.body) if isinstance(each, Store)}
         read = {load.buffer for load in loads(root for each in everything for root in expressions(each))}
         plain = {each.buffer for each in everything if isinstance(each, Store) and each.mode != "stream"}
         later = {each.buffer for each in statements(rows.body[self.position :]) if isinstance(each, Store)}
         named = {variable for each in rows.body for variable in _declared(each)}
         shapes = [extent for buffer in self.sources for extent in buffer.shape]
-        limits = (sweep.begin, sweep.end, host.begin, host.end, *shapes)
+        limits = (stream.begin, stream.end, host.begin, host.end, *shapes)
         return (
             results.isdisjoint(read | plain)
             and self.sources.isdisjoint(later)

@@ -57,11 +57,13 @@ def suggest_fixes(
     automatic = f"te.auto_schedule(list(s.outputs), target={json.dumps(str(target))})"
     unbound = {stages[each.origin.stage] for each in defects if each.kind == "unbound" and each.origin}
     # A stage in another's loops is mended with it. The IR hides this where those loops run once.
-    guests = {stage._number for stage in unbound if (at := stage._at or stage._with) and at.stage in unbound}
+    attached = {
+        stage._number for stage in unbound if (at := stage._at or stage._with) and at.stage in unbound
+    }
     defects = [
         each
         for each in defects
-        if not (each.kind == "unbound" and each.origin and each.origin.stage in guests)
+        if not (each.kind == "unbound" and each.origin and each.origin.stage in attached)
     ]
     fixes = []
     for position, defect in enumerate(defects):
@@ -152,7 +154,7 @@ def _storage_remedies(
 
 
 def _leaves_of(script: Script, loops: Sequence[For]) -> list[tuple[Stage, Axis]]:
-    """Return the marked axes from which ``loops`` came."""
+    """Return the annotated axes from which ``loops`` came."""
     found = {}
     for loop in loops:
         stage = script.stage(loop.origin.stage) if loop.origin else None
@@ -192,7 +194,7 @@ def _own_launch(script: Script, stage: Stage, binding: Callable[[Script, Stage],
 
 
 def _free_loops(script: Script, stage: Stage, kinds: Sequence[str]) -> list[Axis]:
-    """Return the first run of loops of one of ``kinds``, with any mark that was meant for a CPU taken off."""
+    """Return the first run of loops of one of ``kinds``, without any annotation that was meant for a CPU."""
     leaves = itertools.dropwhile(lambda axis: axis.kind not in kinds, stage.leaf_iter_vars)
     run = list(next(itertools.groupby(leaves, lambda axis: axis.kind), (None, ()))[1])
     for axis in run:
@@ -219,7 +221,7 @@ def _bind_elements(script: Script, stage: Stage) -> None:
 
 
 def _bind_outermost(script: Script, stage: Stage) -> None:
-    """Take the first loop as it is, whatever its mark and whoever shares it."""
+    """Take the first loop as it is, whatever its annotation and whoever shares it."""
     if not stage.leaf_iter_vars:
         raise ScheduleError("no such loop")
     axis = stage.leaf_iter_vars[0]

@@ -110,7 +110,7 @@ def _bound_twice(survey: Survey, launch: Launch) -> Iterator[Defect]:
             differs = any(_uses(each, varying) for each in body)
             private = any(
                 isinstance(each, Store)
-                and outer in survey.home(each.buffer).loops
+                and outer in survey.allocated_at(each.buffer).loops
                 and not (each.buffer.scope != "local" and tag.startswith("threadIdx"))
                 and any(inner.variable in index.free for index in each.indices)
                 for each in body

@@ -45,7 +45,9 @@ def check_cpu_races(survey: Survey, searches: Sequence[Search], target: Target) 
         fixed += THREAD_INDICES.values() if spot.place.launch else ()
         who = f"{'lanes' if is_vector else 'parallel iterations'} of {loop.variable.name}"
         for buffer, accesses in buffers.items():
-            if len(survey.home(buffer).loops) <= depth and not _by_lane(accesses, loop.variable, lanes):
+            if len(survey.allocated_at(buffer).loops) <= depth and not _by_lane(
+                accesses, loop.variable, lanes
+            ):
                 contest = _Contest(spot, loop.variable, fixed, accesses, who, lanes, is_vector)
                 yield from _race(contest, searches)
 
@@ -65,13 +67,13 @@ def check_gpu_races(survey: Survey, launch: Launch, searches: Sequence[Search]) 
     for buffer, accesses in launch.accesses.items():
         if buffer.scope == "local" or not any(access.writes for access in accesses):
             continue
-        outside = (*survey.home(buffer).loops, *launch.spot.place.loops)
+        outside = (*survey.allocated_at(buffer).loops, *launch.spot.place.loops)
         fixed = [survey.indices.get(loop.variable, loop.variable) for loop in outside]
         for tag in blocks if buffer.scope == "global" else ():
             index = THREAD_INDICES[tag]
             # Of what a launch allocates, each block has its own, unless the blocks fill it together.
             together = any(access.writes and access.spot.place.is_under(tag) for access in accesses)
-            if index in set(fixed) or (survey.home(buffer).launch and not together):
+            if index in set(fixed) or (survey.allocated_at(buffer).launch and not together):
                 fixed.append(index)
             else:
                 loop = next(
@@ -81,7 +83,7 @@ def check_gpu_races(survey: Survey, launch: Launch, searches: Sequence[Search]) 
                 yield from _race(_Contest(loop, index, [*fixed], accesses, f"blocks along {tag}"), searches)
                 fixed.append(index)
         for spot, group in itertools.groupby(accesses, lambda access: access.spot):
-            own, inner = list(group), spot.place.loops[len(survey.home(buffer).loops) :]
+            own, inner = list(group), spot.place.loops[len(survey.allocated_at(buffer).loops) :]
             # Each block of a cluster has its own shared memory.
             rivals = ("threadIdx", "clusterIdx") if buffer.scope == "global" else ("threadIdx",)
             loops = [loop for loop in inner if loop.thread in several and loop.thread.startswith(rivals)]

@@ -31,7 +31,7 @@ def check_lifetimes(survey: Survey) -> Iterator[Defect]:
         nests = writer.spot.place.loops[:1], access.spot.place.loops[:1]
         together = (
             writer.spot.origin == access.spot.origin
-            or survey.home(buffer).loops
+            or survey.allocated_at(buffer).loops
             or nests[0] == nests[1] != ()
         )
         left_host = not writer.spot.place.launch and not together
@@ -49,10 +49,10 @@ def check_visibility(survey: Survey, launch: Launch, searches: Sequence[Search])
     for buffer, accesses in launch.accesses.items():
         if buffer.scope == "global" or not accesses[0].writes:
             continue
-        outside = (*survey.home(buffer).loops, *launch.spot.place.loops)
+        outside = (*survey.allocated_at(buffer).loops, *launch.spot.place.loops)
         fixed: set[Expr] = {survey.indices.get(loop.variable, loop.variable) for loop in outside}
         apart = [tag for tag in launch.bound if buffer.scope == "local" or not tag.startswith("threadIdx")]
-        for loop in accesses[0].spot.place.loops[len(survey.home(buffer).loops) :]:
+        for loop in accesses[0].spot.place.loops[len(survey.allocated_at(buffer).loops) :]:
             if loop.thread not in apart:
                 continue
             if not _depends(accesses[0], loop):

@@ -136,7 +136,9 @@ class Search:
         if lazily and place.launch and isinstance(statement, Store) and statement.buffer.scope != "local":
             # Of the threads that would all make the same store, only the first does. But what a launch
             # allocates, each block has for itself.
-            of_grid = statement.buffer.scope == "global" and not self.survey.home(statement.buffer).launch
+            of_grid = (
+                statement.buffer.scope == "global" and not self.survey.allocated_at(statement.buffer).launch
+            )
             tested = frozenset().union(*(goal.free for goal, _ in region.goals))
             idle = [
                 THREAD_INDICES[tag]

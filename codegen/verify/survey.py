@@ -111,7 +111,7 @@ class Survey:
         self._named: dict[Expr, Expr] = {}
         self._walk(function.body, self.root, ())
 
-    def home(self, buffer: Buffer) -> Place:
+    def allocated_at(self, buffer: Buffer) -> Place:
         """Return the place in each visit of which ``buffer`` is fresh."""
         return self.allocations[buffer].place if buffer in self.allocations else self.root
 

@@ -76,14 +76,14 @@ def build(
 
 def compile_function(function: Function, target: Target) -> Artifact:
     if target.kind == "cuda":
-        from tedsl.codegen.cuda.emit import emit as emit_cuda
+        from tedsl.codegen.pipeline import emit_cuda
         from tedsl.runtime.cuda.store import package as package_cuda
 
         return package_cuda(emit_cuda(function, target), target)
-    from tedsl.codegen.llvm.emit import emit
+    from tedsl.codegen.pipeline import emit_llvm
     from tedsl.runtime.cpu.kernel import package
 
-    return package(emit(function, target), target)
+    return package(emit_llvm(function, target), target)
 
 
 def cached_kernel(parts: Sequence[str], target: Target, make: Callable[[], Artifact]) -> Kernel:

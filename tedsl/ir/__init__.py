@@ -1,3 +1,3 @@
 """Expressions, statements, dtypes, index arithmetic, traversal and the printer."""
 
-from tedsl.ir import expr  # noqa: F401  (first, because `expr` and `fold` import each other)
+from tedsl.ir import methods  # noqa: F401

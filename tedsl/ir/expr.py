@@ -17,11 +17,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, d
 
 from tedsl.errors import Location, RunTimeValueError, located
 from tedsl.ir.array_protocols import RefusesOtherLibraries
-from tedsl.ir.dtypes import BOOL, INDEX, parse_dtype
+from tedsl.ir.dtypes import BOOL, INDEX
 from tedsl.ir.interning import Distinct, Interning
 
 if TYPE_CHECKING:
     from tedsl.ir.stmt import Buffer
+
+    _Operator: Any = ...
 
 COMPARISONS = frozenset({"<", "<=", "==", "!="})
 
@@ -58,15 +60,6 @@ def _node(kind: type[_Node]) -> type[_Node]:
     return dataclass(init=False, eq=False, repr=False)(kind)
 
 
-def _operator(symbol: str, reflected: bool = False) -> Any:
-    def apply(self: Expr, other: Any) -> Expr:
-        if not isinstance(other, fold.SCALAR_TYPES):
-            return NotImplemented
-        return fold.binary(symbol, other, self) if reflected else fold.binary(symbol, self, other)
-
-    return apply
-
-
 class Expr(RefusesOtherLibraries, metaclass=Interning):
     """A scalar, or in the loop IR a vector. A scalar operand of a vector stands in every lane."""
 
@@ -96,39 +89,22 @@ class Expr(RefusesOtherLibraries, metaclass=Interning):
         own["dtype"], own["operands"], own["has"] = dtype, operands, has
         own["lanes"], own["free"], own["serial"] = lanes, free, next(_serials)
 
-    __add__, __radd__ = _operator("+"), _operator("+", True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
-    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
-    __mod__, __rmod__ = _operator("%"), _operator("%", True)
-    __pow__, __rpow__ = _operator("**"), _operator("**", True)
-    __and__, __rand__ = _operator("&"), _operator("&", True)
-    __or__, __ror__ = _operator("|"), _operator("|", True)
-    __xor__, __rxor__ = _operator("^"), _operator("^", True)
-    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", True)
-    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", True)
-    __lt__, __gt__ = _operator("<"), _operator("<", True)
-    __le__, __ge__ = _operator("<="), _operator("<=", True)
-    __eq__, __ne__ = _operator("=="), _operator("!=")
+    # `tedsl.ir.methods` defines these, since they fold and print, and those modules build on this one.
     __hash__ = object.__hash__
-    equal = __eq__
+    if TYPE_CHECKING:
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = _Operator
+        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _Operator
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _Operator
+        __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _Operator
+        __lt__ = __gt__ = __le__ = __ge__ = __eq__ = __ne__ = equal = _Operator
 
-    def __neg__(self) -> Expr:
-        return fold.call("negate", self)
+        def __neg__(self) -> Expr: ...
+        def __abs__(self) -> Expr: ...
+        def __invert__(self) -> Expr: ...
+        def astype(self, dtype: Any) -> Expr: ...
 
     def __pos__(self) -> Expr:
         return self
-
-    def __abs__(self) -> Expr:
-        return fold.call("abs", self)
-
-    def __invert__(self) -> Expr:
-        return fold.call("not", self)
-
-    def astype(self, dtype: Any) -> Expr:
-        """Convert to ``dtype``. A conversion to a half type rounds, here and not only when stored."""
-        return fold.convert(self, parse_dtype(dtype))
 
     def _known(self) -> Any:
         if isinstance(self, Const):
@@ -152,11 +128,6 @@ class Expr(RefusesOtherLibraries, metaclass=Interning):
 
     def __float__(self) -> float:
         return float(self._known())
-
-    def __repr__(self) -> str:
-        from tedsl.ir.printer import describe
-
-        return describe(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"an expression cannot be changed, so it takes no {name!r}")
@@ -408,5 +379,3 @@ TRUE = Const(True, BOOL)
 FALSE = Const(False, BOOL)
 ZERO = Const(0, INDEX)
 ONE = Const(1, INDEX)
-
-from tedsl.ir import fold  # noqa: E402  (the operators above and `fold` need each other)

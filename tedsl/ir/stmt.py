@@ -197,13 +197,6 @@ class Function:
     def with_body(self, body: Sequence[Stmt]) -> Function:
         return replace(self, body=tuple(body))
 
-    def __str__(self) -> str:
-        from tedsl.ir.listing import listing
-
-        return "\n".join(line.text for line in listing(self))
-
-    __repr__ = __str__
-
     def _repr_html_(self) -> str:
         from tedsl.ir.notebook import view
 

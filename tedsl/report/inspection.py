@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from tedsl.codegen.pipeline import lower
+from tedsl.codegen.pipeline import emit_cuda, emit_llvm, lower
 from tedsl.codegen.verify import Finding, refusal
 from tedsl.driver.build import build, verify
 from tedsl.driver.jit import Jitted, jit
@@ -111,12 +111,7 @@ class Inspection:
             function = lower(self.schedule, self.args, self.target, name=self.name, observe=observe)
         if self.findings:
             return passes if self._refused_late else {FIRST_PASS: passes[FIRST_PASS]}, ""
-        if self.target.kind == "cuda":
-            from tedsl.codegen.cuda.emit import emit as emit_cuda
-
-            return passes, emit_cuda(function, self.target, observe).source
-        from tedsl.codegen.llvm.emit import emit
-
+        emit = emit_cuda if self.target.kind == "cuda" else emit_llvm
         return passes, emit(function, self.target, observe).source
 
     @property

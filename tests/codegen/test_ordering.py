@@ -53,3 +53,17 @@ def test_a_placement_that_fails_by_itself_does_not_cost_the_overwrite():
     with pytest.warns(te.PlacementWarning, match="must run between the two"):
         function = build_loops(s, [X, last], HASWELL, overwrites={last: X})
     assert [(output.name, donor.name) for output, donor in function.overwrites] == [("last", "x")]
+
+
+def test_what_runs_after_a_placement_warning_is_the_trace_with_the_step_that_it_names():
+    first = te.compute((8,), lambda i: X[i] + 1, name="first")
+    between = te.compute((8,), lambda i: first[7 - i], name="between")
+    last = te.compute((8,), lambda i: between[i] * 3, name="last")
+    s = te.create_schedule(last)
+    share(s, last, first)
+    before = repr(s), s.trace.to_json()
+    with pytest.warns(te.PlacementWarning, match=r"s\['last'\].compute_root\(\)"):
+        settled = str(te.lower(s, [X, last]))
+    assert (repr(s), s.trace.to_json()) == before
+    s["last"].compute_root()
+    assert str(te.lower(s, [X, last])) == settled

@@ -152,7 +152,7 @@ class ScheduleWriter:
     def bind_everything(self):
         """Give each launch some blocks and threads, without which the verifier would refuse nearly all."""
         for stage in reversed(self.stages()):
-            if stage._guests and self.chance(0.3):
+            if stage._attached and self.chance(0.3):
                 self.unroll(stage, "bind", 'te.thread_axis("vthread")')
             if stage._at or stage._scan:
                 if self.chance(0.3):

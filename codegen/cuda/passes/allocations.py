@@ -18,16 +18,16 @@ def sink_allocations(function: Function, target: Target) -> Function:
 def _sink(body: Body) -> Body:
     waiting = [each for each in body if isinstance(each, Allocate) and each.buffer.scope != "global"]
     used = {each: buffers_used((each,)) for each in body} if waiting else {}
-    guests: dict[Stmt, list[Stmt]] = {}
+    sunk: dict[Stmt, list[Stmt]] = {}
     for allocation in waiting:
         users = [each for each in body if allocation.buffer in used[each]]
         if len(users) == 1 and is_kernel(users[0]):
-            guests.setdefault(users[0], []).append(allocation)
-    moved = {allocation for each in guests.values() for allocation in each}
+            sunk.setdefault(users[0], []).append(allocation)
+    moved = {allocation for each in sunk.values() for allocation in each}
     result: list[Stmt] = []
     for statement in body:
         if isinstance(statement, For) and is_kernel(statement):
-            result.append(replace(statement, body=(*guests.get(statement, ()), *statement.body)))
+            result.append(replace(statement, body=(*sunk.get(statement, ()), *statement.body)))
         elif isinstance(statement, For | If):
             result.append(replace(statement, body=_sink(statement.body)))
         elif statement not in moved:

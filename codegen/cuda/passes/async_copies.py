@@ -101,7 +101,7 @@ def _is_aligned(access: Load, count: int, facts: Facts) -> Expr:
     strides: dict[poly.Monomial, poly.Polynomial] = {}
     for monomial, scale in poly.to_polynomial(line[1]).items():
         if scale % count:
-            moving = tuple(atom for atom in monomial if atom.has & Has.AXIS)
+            varying = tuple(atom for atom in monomial if atom.has & Has.AXIS)
             sizes = tuple(atom for atom in monomial if not atom.has & Has.AXIS)
-            strides.setdefault(moving, {})[sizes] = scale % count
+            strides.setdefault(varying, {})[sizes] = scale % count
     return fold.conjunction(dict.fromkeys(poly.to_expr(each) % count == 0 for each in strides.values()))

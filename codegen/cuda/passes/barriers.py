@@ -96,12 +96,12 @@ class _Kernel:
             left: list[_Access] = []
             if isinstance(statement, For):
                 statement, left = self._loop(statement, path)
-            exposed = list(self._exposed((statement,), path))
-            if level := self._needed(pending, exposed):
+            live_in = list(self._live_in((statement,), path))
+            if level := self._needed(pending, live_in):
                 result.append(Barrier(level))
                 pending = self._past(pending, level)
             result.append(statement)
-            pending = self._survivors(pending, statement) + (left if isinstance(statement, For) else exposed)
+            pending = self._survivors(pending, statement) + (left if isinstance(statement, For) else live_in)
         return tuple(result), pending
 
     def _loop(self, loop: For, path: Path) -> tuple[For, list[_Access]]:
@@ -118,7 +118,7 @@ class _Kernel:
         ]
         placed: list[Stmt] = []
         for statement in body:
-            if carried and (level := self._needed(carried, list(self._exposed((statement,), inside)))):
+            if carried and (level := self._needed(carried, list(self._live_in((statement,), inside)))):
                 placed.append(Barrier(level))
                 carried = self._past(carried, level)
             placed.append(statement)
@@ -142,7 +142,7 @@ class _Kernel:
     def _orders_everything(self, level: Level) -> bool:
         return level == "cluster" or CLUSTER_TAG not in self.tags
 
-    def _exposed(self, body: Body, path: Path) -> Iterator[_Access]:
+    def _live_in(self, body: Body, path: Path) -> Iterator[_Access]:
         """Yield the accesses to buffers that the kernel writes, up to the first barrier of each body."""
         for statement in body:
             for load in loads(expressions(statement)):
@@ -155,11 +155,11 @@ class _Kernel:
                 case Store(mode=mode):
                     yield from self._access(statement, mode, path)
                 case For(variable, body=inner, thread=thread):
-                    yield from self._exposed(inner, (*path, (thread, variable)) if thread else path)
+                    yield from self._live_in(inner, (*path, (thread, variable)) if thread else path)
                 case If(condition, inner, otherwise):
                     tests = [(tag, part) for part in fold.conjuncts(condition) for tag in tested_tags(part)]
-                    yield from self._exposed(inner, (*path, *tests))
-                    yield from self._exposed(otherwise, path)
+                    yield from self._live_in(inner, (*path, *tests))
+                    yield from self._live_in(otherwise, path)
 
     def _access(self, access: Load | Store, kind: str, path: Path) -> Iterator[_Access]:
         buffer = self.aliases.get(access.buffer, access.buffer)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tedsl.codegen.cuda.launches import CLUSTER_TAG, THREAD_TAGS, WARP, map_kernels, nested, thread_nest
 from tedsl.codegen.cuda.shared_memory import Peers
-from tedsl.codegen.cuda.thread_groups import team_of
+from tedsl.codegen.cuda.thread_groups import thread_group
 from tedsl.codegen.lower.stage_code import named
 from tedsl.ir import fold
 from tedsl.ir.dtypes import working_dtype
@@ -39,7 +39,7 @@ SHUFFLE = "shuffle_xor"
 
 
 def expand_combines(function: Function, target: Target) -> Function:
-    """Replace each ``Combine`` by code that leaves the same bits in every thread of its team.
+    """Replace each ``Combine`` by code that leaves the same bits in every thread of its group.
 
     Any reducer, any number of threads and any of their indices will do. Needs ``gather_threads`` and
     ``expand_lanes``.
@@ -94,53 +94,53 @@ class _Meeting:
     def __init__(self, statement: Combine, loops: dict[str, For]) -> None:
         self.statement, self.loops = statement, loops
         self.extents = {tag: loop.end for tag, loop in loops.items()}
-        self.team = team_of(statement, self.extents)
+        self.group = thread_group(statement, self.extents)
         self.totals = [
             Buffer(f"{v.name}.partial", working_dtype(v.dtype), (), "local") for v in statement.results
         ]
         self.current = self._loaded(self.totals, ())
-        self.member = self._number(self.team.tags)
+        self.member = self._number(self.group.tags)
 
     def code(self, repeats: bool) -> list[Stmt]:
         statement = self.statement
         values: Sequence[Expr] = statement.values
         body: list[Stmt] = []
-        scratch = self.team.scratch(statement, self.extents)
-        if scratch or self.team.width > 1:
-            body += [*map(Allocate, self.totals), *self._assign(values), *self._butterfly(self.team.width)]
+        scratch = self.group.scratch(statement, self.extents)
+        if scratch or self.group.width > 1:
+            body += [*map(Allocate, self.totals), *self._assign(values), *self._butterfly(self.group.width)]
             body += self._through_memory(scratch, repeats) if scratch else []
             values = self.current
-            if self.team.width > 1 and not _is_symmetric(statement.reducer):
+            if self.group.width > 1 and not _is_symmetric(statement.reducer):
                 # Swapping a reducer's operands may change its rounding, or which of two ties wins.
-                values = self._shuffled(self.member % self.team.width)
+                values = self._shuffled(self.member % self.group.width)
         return body + [Let(result, value) for result, value in zip(statement.results, values, strict=True)]
 
     def _through_memory(self, scratch: Sequence[Buffer], repeats: bool) -> list[Stmt]:
-        """Each run posts its total. Then each run reads all the team's, a few in each lane."""
-        team = self.team
-        barrier = Barrier("block" if team.blocks is ONE else "cluster")
-        place = tuple(self.loops[tag].variable for tag in team.others)
+        """Each run posts its total. Then each run reads all the group's, a few in each lane."""
+        group = self.group
+        barrier = Barrier("block" if group.blocks is ONE else "cluster")
+        place = tuple(self.loops[tag].variable for tag in group.others)
         posts = [
-            Store(buffer, (*place, self.member // team.width), value)
+            Store(buffer, (*place, self.member // group.width), value)
             for buffer, value in zip(scratch, self.current, strict=True)
         ]
-        count = team.parts * team.blocks
+        count = group.parts * group.blocks
         known = count.value if isinstance(count, Const) else None
-        readers = min(team.width, 1 << (known - 1).bit_length()) if known else team.width
+        readers = min(group.width, 1 << (known - 1).bit_length()) if known else group.width
         step = Var("part")
         part = step * readers + self.member % readers
-        if team.blocks is ONE:
+        if group.blocks is ONE:
             theirs = self._loaded(scratch, (*place, part))
         else:
-            peers = [Peers(b.name, b.dtype, (team.blocks, *b.shape), "shared", own=b) for b in scratch]
-            theirs = self._loaded(peers, (part // team.parts, *place, part % team.parts))
+            peers = [Peers(b.name, b.dtype, (group.blocks, *b.shape), "shared", own=b) for b in scratch]
+            theirs = self._loaded(peers, (part // group.parts, *place, part % group.parts))
         exists = TRUE if readers == 1 or (known and known % readers == 0) else part < count
         steps = simplify(fold.ceil_divide(count, readers))
         return [
             *map(Allocate, scratch),
             *([barrier] if repeats else []),
-            *guarded(self.member % team.width == 0, posts),
-            barrier if team.blocks is ONE else Instruction("cluster_share"),
+            *guarded(self.member % group.width == 0, posts),
+            barrier if group.blocks is ONE else Instruction("cluster_share"),
             *self._assign(self.statement.reducer.identities),
             *self._gather(step, steps, guarded(exists, self._merge(theirs))),
             *self._butterfly(readers),
@@ -163,7 +163,7 @@ class _Meeting:
     def _shuffled(self, bits: Expr) -> list[Expr]:
         """Name the whole warp if there is one, and else only the run, whose lanes all exist."""
         tags = [tag for tag in reversed(THREAD_TAGS) if tag in self.loops]
-        threads, width = fold.product(self.extents[tag] for tag in tags), self.team.width
+        threads, width = fold.product(self.extents[tag] for tag in tags), self.group.width
         mask = fold.index(2**WARP - 1)
         if width < WARP and simplify(threads % WARP) is not ZERO:
             mask = Binary("<<", fold.index(2**width - 1), self._number(tags) % WARP // width * width)

@@ -50,7 +50,11 @@ def _merge_rows(node: Node) -> None:
     stage = node.stage
     if node.is_input or node.readers or node.reduced or not is_movable(stage):
         return
-    if not all(isinstance(relation, Fuse) for relation in stage._relations) or stage._kinds or stage._guests:
+    if (
+        not all(isinstance(relation, Fuse) for relation in stage._relations)
+        or stage._kinds
+        or stage._attached
+    ):
         return
     for outer, inner, fused in stage._relations:  # type: ignore[misc]
         _describe_by(node, outer, inner, fused)

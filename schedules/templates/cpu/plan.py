@@ -63,7 +63,9 @@ class Plan:
     def streams(self, node: Node) -> bool:
         """Whether a result is too large for the caches, and is not written over lines that were just used."""
         tensor, target = node.stage.output(), self.request.target
-        shares = node.stage._lodging is not None or any(each.stage._lodging is tensor for each in node.reads)
+        shares = node.stage._stored_in is not None or any(
+            each.stage._stored_in is tensor for each in node.reads
+        )
         reread = any(reader in self.group.rows for reader in node.readers)
         if self.part or node.reduced or shares or reread or is_donated(node, self.request):
             return False

@@ -5,12 +5,12 @@ import math
 import pytest
 
 import tedsl as te
-from tedsl.codegen.cuda.emit import emit
 from tedsl.codegen.cuda.passes.approximate import approximate_functions
 from tedsl.codegen.cuda.passes.hoist_tests import hoist_tests
 from tedsl.codegen.cuda.passes.merge_combines import merge_combines
 from tedsl.codegen.cuda.passes.peel_edges import peel_edges
 from tedsl.codegen.cuda.passes.version_vectors import version_vectors
+from tedsl.codegen.pipeline import emit_cuda
 from tedsl.ir import fold
 from tedsl.ir.expr import Lanes, Var
 from tedsl.ir.stmt import Buffer, Combine, Function, Let, LoopKind, Store
@@ -75,7 +75,7 @@ def test_a_value_that_each_peeled_step_names_is_computed_for_each():
     def step(position):
         return Let(VALUE, at(X, position)), put(fold.index(position), te.exp(VALUE) * te.exp(VALUE))
 
-    source = emit(program(launch(blocks(i, 1, *step(0), *step(1)))), HOPPER).source
+    source = emit_cuda(program(launch(blocks(i, 1, *step(0), *step(1)))), HOPPER).source
     assert "expf(value)" in source
     assert "expf(value_1)" in source
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tedsl as te
-from tedsl.codegen.cuda.emit import emit
 from tedsl.codegen.cuda.launches import kernels, thread_nest
+from tedsl.codegen.pipeline import emit_cuda
 from tedsl.ir import fold
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Allocate, Barrier, Instruction, LoopKind, statements
@@ -186,7 +186,7 @@ def test_the_verifier_counts_every_stage_of_a_pipeline():
 @pytest.mark.parametrize("slab", [16, 32, 48, 64, 128])
 def test_the_eight_rows_of_a_matrix_lie_in_different_banks(slab):
     product, seen = Product(slab=slab).tensorized(2), []
-    emit(
+    emit_cuda(
         te.lower(product.s, product.args, target=EMULATED),
         parse_target(EMULATED),
         lambda _, f: seen.append(f),

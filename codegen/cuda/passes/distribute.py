@@ -14,6 +14,7 @@ from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Allocate, Body, Buffer, For, Function, If, Store, expressions
 from tedsl.ir.walk import loads
+from tedsl.target import Target
 
 Indices = tuple[Expr, ...]
 
@@ -35,7 +36,7 @@ class _Walk(NamedTuple):
         )
 
 
-def distribute(function: Function) -> Function:
+def distribute(function: Function, target: Target) -> Function:
     """Index a local or shared buffer by the loops that walk it, if all its accesses walk it alike.
 
     The loops whose threads have separate memories then drop out, which is how a row comes to be spread
