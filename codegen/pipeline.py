@@ -59,6 +59,9 @@ Pass = Callable[[Function, Target], Function]
 Observer = Callable[[str, Function], Any]
 Phase = Literal["build", "optimize", "select"]
 
+FIRST_PASS = "build_loops"
+"""The name under which an observer sees the loops as scheduled."""
+
 CPU, GPU, BOTH = ("llvm",), ("cuda",), ("llvm", "cuda")
 
 PASSES: Mapping[Phase, Sequence[tuple[Pass, Sequence[str]]]] = {
@@ -146,7 +149,7 @@ def lower(
     """Return the optimised loops. ``observe`` sees them after each step."""
     function = build_loops(schedule, args, target, name, overwrites)
     if observe:
-        observe("build_loops", function)
+        observe(FIRST_PASS, function)
     return run_passes(function, target, "optimize", observe)
 
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import keyword
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tedsl.errors import ScheduleError, located
+from tedsl.files import save
 from tedsl.ir import fold
 from tedsl.ir.expr import Axis, Role, Var
 from tedsl.ir.names import Names
 from tedsl.lang.graph import as_operations, topological_order
 from tedsl.lang.tensor import LoopOp, Operation, ScanOp, Tensor
-from tedsl.schedules import restructure
+from tedsl.schedules import restructure, trace_format
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.trace import Recorder, Trace, recorded
+from tedsl.schedules.trace import Recorder, apply_steps, recorded
 
 
 class Schedule:
@@ -76,7 +80,7 @@ class Schedule:
     @property
     def trace(self) -> Trace:
         """The primitives applied so far: it prints as Python, saves as JSON, and replays."""
-        return self._recorder.trace()
+        return Trace(self._recorder.stages, tuple(self._recorder.steps))
 
     def __getitem__(self, key: Tensor | Operation | str) -> Stage:
         if isinstance(key, Operation):
@@ -185,6 +189,53 @@ class Schedule:
 
     def _is_output(self, stage: Stage) -> bool:
         return stage.origin_op in self._outputs
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What was done to a schedule. ``str`` gives Python that does it again."""
+
+    stages: int
+    """How many stages the computation began with: a first guard against replaying on another."""
+    steps: tuple[dict[str, Any], ...]
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __str__(self) -> str:
+        return trace_format.as_python(self.steps)
+
+    __repr__ = __str__
+
+    def to_json(self) -> str:
+        head = {"format": trace_format.FORMAT, "version": trace_format.VERSION, "stages": self.stages}
+        steps = ",\n".join("  " + json.dumps(step) for step in self.steps)
+        return f'{json.dumps(head)[:-1]}, "steps": [\n{steps}\n]}}\n'
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Trace:
+        return cls(*trace_format.parse(text))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        save(path, self.to_json().encode("ascii"))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Trace:
+        with open(path, "rb") as file:
+            return cls.from_json(file.read(trace_format.MOST_BYTES + 1))
+
+    def replay(self, outputs: Any) -> Schedule:
+        """Return a new schedule of ``outputs`` with every step applied, and checked, again."""
+        schedule = create_schedule(outputs)
+        if len(schedule._stages) != self.stages:
+            raise ScheduleError(
+                located(
+                    f"this trace is of a computation with {self.stages} stages, but these outputs have "
+                    f"{len(schedule._stages)}; replay it on the outputs that it was made for"
+                )
+            )
+        apply_steps(self.steps, schedule)
+        return schedule
 
 
 def no_such_stage(key: Any, outputs: Sequence[Operation], rewritten: bool) -> ScheduleError:

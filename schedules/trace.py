@@ -15,20 +15,15 @@ list, or one of these references; a "name" in one is only for printing:
 from __future__ import annotations
 
 import functools
-import json
-import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
 from tedsl.errors import ScheduleError, located
-from tedsl.files import save
 from tedsl.ir import fold
 from tedsl.ir.expr import Axis, Binary, Const, Expr, Select, Var
 from tedsl.lang.tensor import LoopOp, Operation, Tensor
-from tedsl.schedules import trace_format
 from tedsl.schedules.threads import thread_axis
 
 if TYPE_CHECKING:
@@ -37,65 +32,21 @@ if TYPE_CHECKING:
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
-class Trace:
-    """What was done to a schedule. ``str`` gives Python that does it again."""
-
-    stages: int
-    """How many stages the computation began with: a first guard against replaying on another."""
-    steps: tuple[dict[str, Any], ...]
-
-    def __len__(self) -> int:
-        return len(self.steps)
-
-    def __str__(self) -> str:
-        return trace_format.as_python(self.steps)
-
-    __repr__ = __str__
-
-    def to_json(self) -> str:
-        head = {"format": trace_format.FORMAT, "version": trace_format.VERSION, "stages": self.stages}
-        steps = ",\n".join("  " + json.dumps(step) for step in self.steps)
-        return f'{json.dumps(head)[:-1]}, "steps": [\n{steps}\n]}}\n'
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Trace:
-        return cls(*trace_format.parse(text))
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        save(path, self.to_json().encode("ascii"))
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Trace:
-        with open(path, "rb") as file:
-            return cls.from_json(file.read(trace_format.MOST_BYTES + 1))
-
-    def replay(self, outputs: Any) -> Schedule:
-        """Return a new schedule of ``outputs`` with every step applied, and checked, again."""
-        from tedsl.schedules.schedule import create_schedule
-
-        schedule = create_schedule(outputs)
-        if len(schedule._stages) != self.stages:
-            raise ScheduleError(
-                located(
-                    f"this trace is of a computation with {self.stages} stages, but these outputs have "
-                    f"{len(schedule._stages)}; replay it on the outputs that it was made for"
-                )
-            )
-        results: list[Any] = []
-        for number, step in enumerate(self.steps):
-            try:
-                subject = schedule if step["stage"] is None else _decode(step["stage"], schedule, results)
-                args = _decode(step["args"], schedule, results)
-                kwargs = {key: _decode(value, schedule, results) for key, value in step["kwargs"].items()}
-                result = getattr(subject, step["primitive"])(*args, **kwargs)
-            except (LookupError, TypeError, AttributeError, ValueError, ScheduleError) as error:
-                missing = "it names a stage, an axis or a size that is not there"
-                what = f"step {number} ({step['primitive']}) of the trace"
-                cause = missing if isinstance(error, LookupError) else error
-                raise ScheduleError(f"{what} does not fit this computation: {cause}") from None
-            results.append(_axes_in(result))
-        return schedule
+def apply_steps(steps: Sequence[dict[str, Any]], schedule: Schedule) -> None:
+    """Call each step's primitive on ``schedule``."""
+    results: list[Any] = []
+    for number, step in enumerate(steps):
+        try:
+            subject = schedule if step["stage"] is None else _decode(step["stage"], schedule, results)
+            args = _decode(step["args"], schedule, results)
+            kwargs = {key: _decode(value, schedule, results) for key, value in step["kwargs"].items()}
+            result = getattr(subject, step["primitive"])(*args, **kwargs)
+        except (LookupError, TypeError, AttributeError, ValueError, ScheduleError) as error:
+            missing = "it names a stage, an axis or a size that is not there"
+            what = f"step {number} ({step['primitive']}) of the trace"
+            cause = missing if isinstance(error, LookupError) else error
+            raise ScheduleError(f"{what} does not fit this computation: {cause}") from None
+        results.append(_axes_in(result))
 
 
 def _axes_in(result: Any) -> list[Axis]:
@@ -132,9 +83,6 @@ class Recorder:
         self.stages = len(schedule._stages)
         self.steps: list[dict[str, Any]] = []
         self._made: dict[Axis, dict[str, Any]] = {}
-
-    def trace(self) -> Trace:
-        return Trace(self.stages, tuple(self.steps))
 
     def encode(self, value: Any, stages: list[Any]) -> Any:
         """Return ``value`` as data. An axis belongs to one of ``stages``, the last that has it."""

@@ -14,8 +14,9 @@ from typing import Any
 
 from tedsl.cli.output import OK, UsageError, complain, print_json
 from tedsl.cli.workload import Workload, add_kernel_arguments
+from tedsl.codegen.pipeline import FIRST_PASS
 from tedsl.report import terminal
-from tedsl.report.inspection import FIRST_PASS, Inspection
+from tedsl.report.inspection import Inspection
 
 _VIEWS = {
     "graph": "the dataflow graph, with tags and fused groups",

@@ -17,7 +17,8 @@ from tedsl.lang.fingerprint import fingerprint
 from tedsl.lang.tensor import PlaceholderOp, Tensor
 from tedsl.runtime import cache
 from tedsl.runtime.artifact import Artifact, decode, encode
-from tedsl.runtime.kernel import Kernel, kernel_from
+from tedsl.runtime.kernel import Kernel
+from tedsl.runtime.loading import kernel_from
 from tedsl.target import Target
 
 if TYPE_CHECKING:

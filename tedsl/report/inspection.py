@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from tedsl.codegen.pipeline import emit_cuda, emit_llvm, lower
+from tedsl.codegen.pipeline import FIRST_PASS, emit_cuda, emit_llvm, lower
 from tedsl.codegen.verify import Finding, refusal
 from tedsl.driver.build import build, verify
 from tedsl.driver.jit import Jitted, jit
@@ -27,7 +27,6 @@ from tedsl.runtime.kernel import Kernel
 from tedsl.schedules.schedule import Schedule
 from tedsl.target import Target
 
-FIRST_PASS = "build_loops"
 _SOURCES = {"llvm": ("llvm", "asm"), "cuda": ("cuda", "ptx")}
 
 

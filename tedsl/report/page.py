@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import importlib.resources
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tedsl._version import VERSION
 from tedsl.codegen.verify import Finding
@@ -13,13 +13,15 @@ from tedsl.errors import TargetError, TedslError
 from tedsl.lang.tensor import LoopOp, Tensor
 from tedsl.report.charts import history_chart, roofline_chart
 from tedsl.report.history import tuning_history
-from tedsl.report.inspection import Inspection
 from tedsl.report.markup import Markup, joined, tag
 from tedsl.report.panes import code_pane, ir_pane, source_pane
 from tedsl.report.picture import graph_picture
 from tedsl.report.roofline import Measurement
 from tedsl.runtime.cpu.threads import get_num_threads
 from tedsl.text import format_amount, format_seconds
+
+if TYPE_CHECKING:
+    from tedsl.report.inspection import Inspection
 
 
 def page(inspection: Inspection, timed: bool) -> str:

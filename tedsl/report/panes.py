@@ -7,17 +7,20 @@ import linecache
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
+from tedsl.codegen.pipeline import FIRST_PASS
 from tedsl.errors import TargetError
 from tedsl.ir.listing import listing
 from tedsl.ir.stmt import Function, statements
-from tedsl.report.inspection import FIRST_PASS, Inspection
 from tedsl.report.markup import Markup, escaped, tag
 from tedsl.report.terminal import LEXERS
+
+if TYPE_CHECKING:
+    from tedsl.report.inspection import Inspection
 from tedsl.text import printable
 
 _MOST_LINES = 4000

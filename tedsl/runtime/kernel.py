@@ -13,7 +13,7 @@ from tedsl.errors import DTypeError, ShapeError, TargetError
 from tedsl.files import save
 from tedsl.ir.signature import Parameter, Signature
 from tedsl.runtime.arguments import format_size, is_array_parameter, spread
-from tedsl.runtime.artifact import MAGIC, Artifact, decode, encode
+from tedsl.runtime.artifact import Artifact, decode, encode
 from tedsl.target import Target
 
 _ROUNDS = 15
@@ -118,7 +118,7 @@ class Kernel:
         If ``path`` ends in ``.o`` (for CUDA, ``.cu``), write that and a C header instead, for a
         program without Python. A source file that tedsl did not write is never replaced.
         """
-        path = _as_path(path)
+        path = as_path(path)
         suffix = os.path.splitext(path)[1]
         if suffix in (".o", ".so", *_SOURCE_SUFFIXES) and suffix != self._NATIVE_SUFFIX:
             raise TargetError(
@@ -133,7 +133,10 @@ class Kernel:
         return list(files)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (encode(self._artifact),)
+        return _unpickle, (
+            type(self),
+            encode(self._artifact),
+        )
 
     def __repr__(self) -> str:
         parameters = self.signature.parameters
@@ -194,24 +197,6 @@ class Kernel:
         raise NotImplementedError
 
 
-def kernel_from(artifact: Artifact) -> Kernel:
-    if artifact.target.kind == "cuda":
-        from tedsl.runtime.cuda.kernel import CudaKernel
-
-        return CudaKernel(artifact)
-    from tedsl.runtime.cpu.kernel import CpuKernel
-
-    return CpuKernel(artifact)
-
-
-def load(path: str | os.PathLike[str]) -> Kernel:
-    """Return the kernel that ``Kernel.export`` wrote. The file holds code: load only what you trust."""
-    path = _as_path(path)
-    with open(path, "rb") as file:
-        data = file.read(len(MAGIC))
-        return kernel_from(decode(data + file.read() if data == MAGIC else data, repr(path)))
-
-
 def _check_replaceable(path: str) -> None:
     if os.path.isfile(path) and path.lower().endswith(_SOURCE_SUFFIXES):
         with open(path, "rb") as file:
@@ -223,11 +208,11 @@ def _check_replaceable(path: str) -> None:
             )
 
 
-def _unpickle(data: bytes) -> Kernel:
-    return kernel_from(decode(data, "the pickled kernel"))
+def _unpickle(kind: type[Kernel], data: bytes) -> Kernel:
+    return kind(decode(data, "the pickled kernel"))
 
 
-def _as_path(path: object) -> str:
+def as_path(path: object) -> str:
     if not isinstance(path, (str, bytes, os.PathLike)):
         raise DTypeError(f"expected the path of a file, not {type(path).__name__}")
     return os.fsdecode(path)

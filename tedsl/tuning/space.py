@@ -16,9 +16,8 @@ from tedsl.runtime.kernel import Kernel
 from tedsl.target import Target
 
 if TYPE_CHECKING:
-    from tedsl.schedules.schedule import Schedule
+    from tedsl.schedules.schedule import Schedule, Trace
     from tedsl.schedules.templates.choices import Choices
-    from tedsl.schedules.trace import Trace
 
 
 class Plan(NamedTuple):

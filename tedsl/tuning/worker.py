@@ -22,7 +22,8 @@ from tedsl.driver.verification import lower_verified
 from tedsl.errors import ScheduleError, TedslError, VerificationError
 from tedsl.ir.stmt import Function
 from tedsl.runtime.cpu.threads import set_num_threads
-from tedsl.runtime.kernel import Kernel, kernel_from
+from tedsl.runtime.kernel import Kernel
+from tedsl.runtime.loading import kernel_from
 from tedsl.tuning.agreement import Reference, poisoned
 from tedsl.tuning.memory import device_copy, host_copy, on_host
 from tedsl.tuning.messages import Candidate, Failure, Job

@@ -16,7 +16,7 @@ from tedsl.driver.verification import lower_verified
 from tedsl.ir.dtypes import FLOATS, numpy_dtype
 from tedsl.lang.evaluate import evaluate
 from tedsl.runtime.cuda.store import SOURCE
-from tedsl.runtime.kernel import kernel_from
+from tedsl.runtime.loading import kernel_from
 from tests.fuzz.isolation import extra_time
 from tests.guard_pages import Guarded
 

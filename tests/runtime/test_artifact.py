@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tedsl as te
 from tedsl.runtime.artifact import decode
-from tedsl.runtime.kernel import kernel_from
+from tedsl.runtime.loading import kernel_from
 from tests.runtime.probes import scaled_gather
 
 
