@@ -18,7 +18,6 @@ from tedsl.ir.dtypes import FLOATS, promote
 from tedsl.ir.expr import Binary, Expr, Has, Read, Var
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.declare import placeholder
-from tedsl.lang.graph import SUMMARIES
 from tedsl.lang.tensor import Tensor, format_shape, same_shape
 
 
@@ -69,8 +68,7 @@ def _pull_back(output: Tensor, variables: Sequence[Variable], head: Tensor | Non
     gradients = []
     for variable in variables:
         op = sweep.frame(variable).tensor(sweep.dense(variable, found.get(variable, ()))).op
-        op = op.revised(conditions=op.conditions + conditions)
-        SUMMARIES[op] = "gradient", (output, variable, head)
+        op = op.revised(conditions=op.conditions + conditions, summary=("gradient", (output, variable, head)))
         gradients.append(op.output(0))
     return gradients
 

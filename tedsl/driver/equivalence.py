@@ -18,7 +18,7 @@ from tedsl.ir.simplify import simplify, simplify_all
 from tedsl.ir.walk import combine, rewrite, rewrite_all, substitute
 from tedsl.lang.compute import define
 from tedsl.lang.evaluate import evaluate
-from tedsl.lang.graph import SUMMARIES, topological_order
+from tedsl.lang.graph import topological_order
 from tedsl.lang.tensor import ComputeOp, Extent, LoopOp, Operation, PlaceholderOp, ScanOp, ScatterOp, Tensor
 
 
@@ -38,7 +38,7 @@ class _Normaliser:
         self.shared = shared
         self.values: dict[Any, Expr] = {variable: fold.index(size) for variable, size in sizes.items()}
         self.stand_ins: dict[Any, Tensor] = {}
-        self.summaries = SUMMARIES
+        self.summarises = True
         self.placeholders = 0
 
     def outputs(self, traced: Trace) -> list[Tensor]:
@@ -49,7 +49,7 @@ class _Normaliser:
         order = topological_order(roots, self.sources)
         if any(isinstance(op, CustomOp) for op in order):
             # A custom gradient is the user's code, which a summary would hide.
-            self.summaries = {}
+            self.summarises = False
             order = topological_order(roots)
         for op in order:
             shape = tuple(int(self.size(extent)) for extent in op.shape)
@@ -59,12 +59,12 @@ class _Normaliser:
         return [self.stand_ins[each] for each in traced.outputs]
 
     def sources(self, op: Operation) -> list[Tensor]:
-        given = self.summaries[op][1] if op in self.summaries else (*op.input_tensors, _redirect(op))
+        given = op.summary[1] if op.summary and self.summarises else (*op.input_tensors, _redirect(op))
         return [each for each in given if isinstance(each, Tensor)]
 
     def definition(self, op: Operation) -> tuple[Any, ...]:
-        if op in self.summaries:
-            function, operands = self.summaries[op]
+        if op.summary and self.summarises:
+            function, operands = op.summary
             return function, *map(self.operand, operands)
         if isinstance(op, ScanOp):
             return "scan", op.dimension, *map(self.operand, (*op.state, *op.init, *op.update))

@@ -45,7 +45,7 @@ class DTypeName(str):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
-            return str(self) == str(other)
+            return str.__eq__(self, other)
         if type(other).__module__ == "torch":
             return str(other) == f"torch.{self}"
         return isinstance(other, type | np.dtype) and np.dtype(other).name == str(self)

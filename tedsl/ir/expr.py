@@ -12,10 +12,11 @@ from __future__ import annotations
 
 import enum
 import itertools
+import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar, dataclass_transform
 
-from tedsl.errors import Location, RunTimeValueError, located
+from tedsl.errors import Location
 from tedsl.ir.array_protocols import RefusesOtherLibraries
 from tedsl.ir.dtypes import BOOL, INDEX
 from tedsl.ir.interning import Distinct, Interning
@@ -102,20 +103,10 @@ class Expr(RefusesOtherLibraries, metaclass=Interning):
         def __abs__(self) -> Expr: ...
         def __invert__(self) -> Expr: ...
         def astype(self, dtype: Any) -> Expr: ...
+        def _known(self) -> Any: ...
 
     def __pos__(self) -> Expr:
         return self
-
-    def _known(self) -> Any:
-        if isinstance(self, Const):
-            return self.value
-        raise RunTimeValueError(
-            located(
-                f"Python cannot branch on or count with `{self}`: it has a value only when the kernel runs. "
-                "Use te.if_then_else, te.all and te.any (ops.where for tensors), or, if it is an argument "
-                "of a jitted function, name it in static_argnames"
-            )
-        )
 
     def __bool__(self) -> bool:
         return bool(self._known())
@@ -158,6 +149,10 @@ class Var(Expr, metaclass=Distinct):
     dtype: str = INDEX
     role: Role = Role.LOCAL
     width: int = 1
+    hint: ClassVar[int | None] = None
+    """For a size that ``jit`` made symbolic, a value that it had. It may guide a schedule, never a proof."""
+    example: ClassVar[int | None] = None
+    """What Python gets if it asks for the value. ``jit`` sets this while it traces, and checks the result."""
 
     def __init__(self, name: str, dtype: str = INDEX, role: Role = Role.LOCAL, width: int = 1) -> None:
         self.__dict__.update(name=name, dtype=dtype, role=role, width=width)
@@ -274,7 +269,7 @@ class Read(Expr):
 
     def __post_init__(self) -> None:
         source: Source = self.tensor
-        self._derive(source.dtype, self.indices, Has.READ)
+        self._derive(sys.intern(str(source.dtype)), self.indices, Has.READ)  # Plain strings compare faster.
 
 
 class Site(NamedTuple):

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tedsl.errors import RunTimeValueError, located
 from tedsl.ir import fold
-from tedsl.ir.dtypes import parse_dtype
-from tedsl.ir.expr import Expr
+from tedsl.ir.dtypes import BOOL, parse_dtype
+from tedsl.ir.expr import Const, Expr, Has
 from tedsl.ir.listing import listing
 from tedsl.ir.printer import describe
 from tedsl.ir.stmt import Function
+from tedsl.ir.walk import substitute
 
 _ARITHMETIC = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
@@ -27,6 +29,8 @@ def _binary(symbol: str, reflected: bool) -> Callable[[Expr, Any], Expr]:
     def apply(self: Expr, other: Any) -> Expr:
         if not isinstance(other, fold.SCALAR_TYPES):
             return NotImplemented
+        if symbol == "+" and self.dtype == BOOL and self.free and not self.has & (Has.READ | Has.AXIS):
+            self = fold.index(self)  # It stands for one of Python's booleans, which add up as integers.
         return fold.binary(symbol, other, self) if reflected else fold.binary(symbol, self, other)
 
     return apply
@@ -41,6 +45,20 @@ def astype(self: Expr, dtype: Any) -> Expr:
     return fold.convert(self, parse_dtype(dtype))
 
 
+def _known(self: Expr) -> Any:
+    examples = {each: fold.index(each.example) for each in self.free if each.example is not None}
+    value = substitute(self, examples) if examples else self
+    if isinstance(value, Const):
+        return value.value
+    raise RunTimeValueError(
+        located(
+            f"Python cannot branch on or count with `{self}`: it has a value only when the kernel runs. "
+            "Use te.if_then_else, te.all and te.any (ops.where for tensors), or, if it is an argument "
+            "of a jitted function, name it in static_argnames"
+        )
+    )
+
+
 def _text(self: Function) -> str:
     return "\n".join(line.text for line in listing(self))
 
@@ -53,5 +71,5 @@ def _install(kind: type, methods: Mapping[str, Callable[..., Any]]) -> None:
 _install(Expr, {name: _binary(symbol, False) for name, symbol in _FORWARD.items()})
 _install(Expr, {name: _binary(symbol, True) for name, symbol in _REFLECTED.items()})
 _install(Expr, {name: _unary(function) for name, function in _UNARY.items()})
-_install(Expr, {"astype": astype, "__repr__": describe})
+_install(Expr, {"astype": astype, "_known": _known, "__repr__": describe})
 _install(Function, {"__repr__": _text})

@@ -13,11 +13,11 @@ from tedsl.ir.expr import ZERO, Expr, Has, Read, Role
 from tedsl.lang import tag
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.tensor import (
-    ARRAY_AS_CONSTANT,
     Extent,
     Shape,
     Tensor,
     as_scalar,
+    captured,
     format_shape,
     same_extent,
     same_shape,
@@ -80,8 +80,8 @@ def _operand(operand: Any, name: str) -> Any:
         return operand
     if isinstance(operand, np.ndarray) and not operand.ndim:
         return operand[()]
-    if type(operand) is np.ndarray and (constant := ARRAY_AS_CONSTANT.get()):
-        return constant(operand)
+    if (tensor := captured(operand)) is not None:
+        return tensor
     operand = as_scalar(operand)
     raise DTypeError(
         located(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from tedsl.errors import DTypeError, located
@@ -11,10 +10,6 @@ from tedsl.lang.tensor import Operation, PlaceholderOp, ScanOp, Tensor
 
 if TYPE_CHECKING:
     import networkx
-
-SUMMARIES: MutableMapping[Operation, tuple[str, tuple[Any, ...]]] = weakref.WeakKeyDictionary()
-"""The function and the operands of results, such as gradients, whose stages depend on which extents are
-known. ``jit`` compares traces by these."""
 
 
 def as_operations(outputs: Any) -> list[Operation]:

@@ -7,7 +7,6 @@ import functools
 import itertools
 import numbers
 import operator
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -16,7 +15,7 @@ from tedsl.errors import DTypeError, Location, RunTimeValueError, ShapeError, lo
 from tedsl.ir import fold
 from tedsl.ir.array_protocols import RefusesOtherLibraries
 from tedsl.ir.cached import cached_property
-from tedsl.ir.dtypes import INTEGERS, DTypeName, parse_dtype
+from tedsl.ir.dtypes import BITS, INTEGERS, DTypeName, parse_dtype
 from tedsl.ir.expr import Axis, Expr, Has, Read, Reduce
 from tedsl.ir.walk import reads
 
@@ -25,13 +24,14 @@ Shape: TypeAlias = tuple[Extent, ...]
 
 _serials = itertools.count()
 _LONGEST_FORMULA = 400
+_DTYPE_NAMES = {name: DTypeName(name) for name in BITS}
 
 IN_FORMULA = contextvars.ContextVar("IN_FORMULA", default=False)
 """Whether a compute's function is running. There ``x[-1]`` is out of bounds; elsewhere it is NumPy's."""
-ARRAY_AS_CONSTANT: contextvars.ContextVar[Callable[[Any], Tensor] | None] = contextvars.ContextVar(
-    "ARRAY_AS_CONSTANT", default=None
+CAPTURE: contextvars.ContextVar[Callable[[Any], Tensor | None] | None] = contextvars.ContextVar(
+    "CAPTURE", default=None
 )
-"""While a function is traced, what makes a tensor of a NumPy array. Elsewhere an array is a mistake."""
+"""While a function is traced, what makes a tensor of an array that it uses. Elsewhere that is a mistake."""
 
 
 class SizeCondition(NamedTuple):
@@ -47,7 +47,11 @@ class SizeCondition(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Operation:
-    """A node of the dataflow graph. It defines one tensor for each of ``dtypes``, all of one shape."""
+    """A node of the dataflow graph. It defines one tensor for each of ``dtypes``, all of one shape.
+
+    ``summary`` holds the function and the operands of a result, such as a gradient, whose stages depend on
+    which extents are known. ``jit`` compares traces by it.
+    """
 
     name: str
     shape: Shape
@@ -55,6 +59,7 @@ class Operation:
     tag: str = ""
     location: Location | None = None
     conditions: tuple[SizeCondition, ...] = ()
+    summary: tuple[str, tuple[Any, ...]] | None = None
     serial: int = field(default_factory=_serials.__next__)
 
     @cached_property
@@ -63,7 +68,7 @@ class Operation:
 
     def revised(self, **changes: Any) -> Self:
         """Return a new operation like this one. It has the same axes, and so must take this one's place."""
-        return replace(self, serial=next(_serials), **changes)
+        return replace(self, **{"serial": next(_serials), "summary": None, **changes})
 
     def output(self, index: int) -> Tensor:
         return self.outputs[index]
@@ -192,6 +197,32 @@ def _both_ways(name: str, symbol: str) -> tuple[Any, Any]:
     return _operator(name, function), _operator(name, function, reflected=True)
 
 
+def _augmented(symbol: str) -> Any:
+    """Return the method for ``symbol=``, which makes a new tensor unless an array should have changed."""
+
+    def apply(self: Tensor, other: Any) -> Any:
+        if CAPTURE.get() and (name := _viewed_input(self)):
+            message = (
+                f"`{symbol}=` cannot change the array {name!r}: a traced function only reads its inputs. "
+                f"Write `{name} = {name} {symbol} ...`, and return the new value if the caller needs it; "
+                "donate_argnums lets it take the old one's memory"
+            )
+            raise DTypeError(located(message))
+        return NotImplemented
+
+    return apply
+
+
+def _viewed_input(tensor: Tensor) -> str | None:
+    """Return the name of the input that ``tensor`` is, or would in NumPy be a view of."""
+    while isinstance(op := tensor.op, ComputeOp):
+        read = op.body[tensor.value_index]
+        if not isinstance(read, Read) or any(index.has & Has.READ for index in read.indices):
+            return None
+        tensor = read.tensor
+    return op.name if isinstance(op, PlaceholderOp) else None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor(RefusesOtherLibraries):
     """A named array that has no values yet. ``tensor[i, j]`` is an element; operators broadcast."""
@@ -209,10 +240,7 @@ class Tensor(RefusesOtherLibraries):
 
     @property
     def dtype(self) -> str:
-        name = self.op.dtypes[self.value_index]
-        # The compiler compares dtypes all the time, and needs the speed of plain strings.
-        is_ours = str(sys._getframe(1).f_globals.get("__name__")).startswith("tedsl.")
-        return name if is_ours else DTypeName(name)
+        return _DTYPE_NAMES[self.op.dtypes[self.value_index]]
 
     @property
     def ndim(self) -> int:
@@ -277,6 +305,9 @@ class Tensor(RefusesOtherLibraries):
     __eq__ = _both_ways("equal", "==")[0]
     __ne__ = _both_ways("not_equal", "!=")[0]
     __hash__ = object.__hash__
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, ("+", "-", "*", "/"))
+    __ifloordiv__, __imod__, __ipow__, __imatmul__ = map(_augmented, ("//", "%", "**", "@"))
+    __iand__, __ior__, __ixor__, __ilshift__, __irshift__ = map(_augmented, ("&", "|", "^", "<<", ">>"))
 
     def _map(self, function: Callable[[Expr], Expr], name: str) -> Tensor:
         from tedsl.lang.broadcast import elementwise
@@ -408,6 +439,12 @@ def as_scalar(value: Any) -> Any:
     if isinstance(value, _PartlyIndexed):
         return value.tensor(*value.indices)
     return value() if isinstance(value, Tensor) else value
+
+
+def captured(value: Any) -> Tensor | None:
+    """Return the tensor that stands for ``value``, if that is an array and a function is being traced."""
+    capture = CAPTURE.get()
+    return None if capture is None else capture(value)
 
 
 def same_extent(a: Extent, b: Extent) -> bool:

@@ -11,7 +11,7 @@ from tedsl.errors import DTypeError, ShapeError, located
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, INTEGERS
 from tedsl.ir.expr import Expr
-from tedsl.lang.tensor import ARRAY_AS_CONSTANT, Tensor, format_shape
+from tedsl.lang.tensor import Tensor, captured, format_shape
 from tedsl.ops._creation import array
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -25,8 +25,8 @@ def as_tensor(value: Any, role: str) -> Tensor:
         return value
     if isinstance(value, (*fold.SCALAR_TYPES, list, tuple, range)):
         return array(value)
-    if type(value) is np.ndarray and (constant := ARRAY_AS_CONSTANT.get()):
-        return constant(value)
+    if (tensor := captured(value)) is not None:
+        return tensor
     raise DTypeError(
         located(
             f"{role} must be a tensor, not {type(value).__name__}; pass an array as an argument of a "

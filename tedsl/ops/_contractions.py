@@ -11,16 +11,14 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tedsl.errors import DTypeError, ShapeError, located
+from tedsl.ir import fold
 from tedsl.ir.dtypes import BOOL, promote
 from tedsl.ir.expr import Expr
 from tedsl.lang import reducers, tag
 from tedsl.lang.broadcast import broadcast_read
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import reduce_axis
-from tedsl.lang.graph import SUMMARIES
 from tedsl.lang.tensor import Extent, Tensor, same_extent
 from tedsl.ops._arguments import as_tensor, shown
 from tedsl.ops._elementwise import multiply
@@ -51,7 +49,7 @@ def dot(a: Any, b: Any) -> Tensor:
 
     Unlike in ``matmul``, all other axes of both are kept. With no axes, either is simply a factor.
     """
-    if not all(isinstance(each, Tensor | np.ndarray | list | tuple) for each in (a, b)):
+    if any(isinstance(each, fold.SCALAR_TYPES) for each in (a, b)):
         return as_tensor(multiply(a, b), "the product")
     a, b = (as_tensor(each, "an input of dot") for each in (a, b))
     if not a.ndim or not b.ndim:
@@ -110,7 +108,8 @@ def _einsum(subscripts: str, operands: Sequence[Tensor], name: str) -> Tensor:
         factors = [product, *(each for k, each in enumerate(factors) if k not in pair)]
     result = _contract(factors, output, extents, name)
     if len(operands) > 2:
-        SUMMARIES[result.op] = subscripts, tuple(operands)  # The order follows the sizes.
+        # The order of the products follows the sizes.
+        return result.op.revised(summary=(subscripts, tuple(operands))).output(result.value_index)
     return result
 
 

@@ -17,7 +17,7 @@ from tedsl.ir.expr import ZERO, Expr
 from tedsl.lang import tag
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import const
-from tedsl.lang.tensor import ARRAY_AS_CONSTANT, Extent, Tensor, as_scalar
+from tedsl.lang.tensor import CAPTURE, Extent, Tensor, as_scalar, captured
 
 MOST_CONSTANTS = 1024
 """The elements of ``array`` become a tree of choices in the kernel's code, so they must be few."""
@@ -33,8 +33,10 @@ def flat_index(indices: Sequence[Expr], shape: Sequence[Extent]) -> Expr:
 
 def array(values: Any, dtype: Any = None) -> Tensor:
     """Return a small constant tensor, from a number, nested lists or a NumPy array."""
-    if isinstance(values, Tensor):
-        return values if dtype is None else values.astype(dtype)
+    is_small = isinstance(values, np.ndarray) and values.size <= MOST_CONSTANTS
+    tensor = values if isinstance(values, Tensor) else None if is_small else captured(values)
+    if tensor is not None:
+        return tensor if dtype is None else tensor.astype(dtype)
     if isinstance(values, Expr):
         return full((), values, dtype)
     try:
@@ -75,11 +77,15 @@ def array(values: Any, dtype: Any = None) -> Tensor:
 @contextlib.contextmanager
 def arrays_as_constants() -> Iterator[None]:
     """Let a function that is being traced use NumPy arrays from its defaults, closure and globals."""
-    token = ARRAY_AS_CONSTANT.set(array)
+
+    def constant(value: Any) -> Tensor | None:
+        return array(value) if type(value) is np.ndarray and value.size <= MOST_CONSTANTS else None
+
+    token = CAPTURE.set(constant)
     try:
         yield
     finally:
-        ARRAY_AS_CONSTANT.reset(token)
+        CAPTURE.reset(token)
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:

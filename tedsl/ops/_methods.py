@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tedsl.errors import ShapeError, located
 from tedsl.lang.tensor import Tensor
 from tedsl.ops import _contractions, _cumulative, _elementwise, _gathers, _indexing, _reductions, _shapes
 
@@ -18,6 +19,17 @@ def _loose_or_packed(function: Callable[[Tensor, Any], Tensor], nothing: Any) ->
     return method
 
 
+def _transpose(x: Tensor, *axes: Any) -> Tensor:
+    """Take NumPy's permutation, but not the one that PyTorch would read as a swap."""
+    if x.ndim == 2 and axes in ((0, 1), (0, -1), (-2, 1), (-2, -1)):
+        message = (
+            f"transpose{axes} leaves {x.name!r} as it is in NumPy, and swaps its axes in PyTorch; "
+            f"to swap them, write .T or .swapaxes{axes}"
+        )
+        raise ShapeError(located(message))
+    return _loose_or_packed(_shapes.transpose, None)(x, *axes)
+
+
 _UNCHANGED: tuple[Callable[..., Any], ...] = (
     _cumulative.cumprod, _cumulative.cumsum, _elementwise.clip, _gathers.take, _reductions.all,
     _reductions.any, _reductions.argmax, _reductions.argmin, _reductions.max, _reductions.mean,
@@ -28,7 +40,7 @@ _UNCHANGED: tuple[Callable[..., Any], ...] = (
 METHODS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _UNCHANGED},
     "reshape": _loose_or_packed(_shapes.reshape, ()),
-    "transpose": _loose_or_packed(_shapes.transpose, None),
+    "transpose": _transpose,
     "flatten": _shapes.ravel,
     "_getitem": _indexing.getitem,
     "_matmul": _contractions.matmul,

@@ -27,7 +27,7 @@ def test_the_checker_takes_such_a_constant_too():
 
 def test_a_large_array_must_be_an_argument_and_none_is_taken_outside_a_trace():
     large = np.ones((2000, 1, 1), np.float32)
-    with pytest.raises(te.ShapeError, match="as an argument"):
+    with pytest.raises(te.DTypeError, match="as an argument"):
         te.jit(lambda x: x + large)(X)
     with pytest.raises(te.DTypeError, match=r"under te\.jit"):
         ops.exp(X)
@@ -62,3 +62,31 @@ def test_numpy_may_ask_for_a_tensors_shape():
 def test_assigning_to_an_element_points_to_where():
     with pytest.raises(te.DTypeError, match=r"'x' cannot be changed.*ops\.where"):
         te.placeholder((2, 3), name="x")[0] = 1
+
+
+@pytest.mark.parametrize("view", [lambda p: p, lambda p: p.T, lambda p: p[:1].reshape(3)])
+def test_updating_an_argument_in_place_is_refused(view):
+    def update(p):
+        q = view(p)
+        q -= 0.1 * q
+        return q
+
+    with pytest.raises(te.DTypeError, match=r"`-=` cannot change the array 'p'.*`p = p - \.\.\.`"):
+        te.jit(update)(X)
+
+
+def test_a_running_total_may_be_updated_in_place():
+    def total(x):
+        result = 2 * x
+        result += x
+        return result
+
+    np.testing.assert_array_equal(te.jit(total)(X), 3 * X)
+
+
+def test_a_transpose_that_numpy_and_pytorch_read_differently_is_refused():
+    x = te.placeholder((2, 3))
+    for axes in (0, 1), (-2, -1):
+        with pytest.raises(te.ShapeError, match=r"write \.T or \.swapaxes"):
+            x.transpose(*axes)
+    assert x.transpose(1, 0).shape == (3, 2) and x.transpose((0, 1)).shape == (2, 3)
