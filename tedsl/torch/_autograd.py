@@ -21,6 +21,11 @@ def apply(
     eager = is_eager(inputs)
     if not wanted and eager:
         return launch(formula.kernel, inputs)
+    if eager:
+        # Autograd saves no tensor from inference mode, since it could not see that one change.
+        inputs = [
+            each.clone() if type(each) is not float and each.is_inference() else each for each in inputs
+        ]
     if not wanted or not _can_fuse([inputs[k] for k in wanted], layout):
         return Evaluate.apply(formula, *inputs)
     overwrites = overwrites and eager and wanted[0] == 0 and inputs[0].is_contiguous()

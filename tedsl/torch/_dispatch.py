@@ -15,6 +15,7 @@ from tedsl.lang.declare import size_var
 from tedsl.torch._errors import TRANSLATIONS, translated
 from tedsl.torch._formulas import Formula, Layout, formula_from
 from tedsl.torch._templates import PLAIN
+from tedsl.torch._unbacked import assume_equalities
 
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
@@ -119,26 +120,32 @@ def layout_of(formula: Formula, inputs: Sequence[Any]) -> Layout:
     except TypeError:  # A symbolic size has no hash.
         if all(type(size) is int for each in described if type(each) is tuple for size in each[0]):
             raise
-    sizes: dict[Expr, torch.SymInt] = {}
+    shapes = [each[0] for each in described if type(each) is tuple]
 
-    def variable(size: Any) -> Any:
-        if type(size) is int:
-            return size
-        known = next((each for each, other in sizes.items() if guard_or_false(size == other)), None)
-        sizes[known := size_var("size") if known is None else known] = size
-        return known
+    def with_shapes(shapes: Sequence[Sequence[Any]], convert: Callable[[Any], Any]) -> list[Any]:
+        converted = (tuple(map(convert, shape)) for shape in shapes)
+        return [each if type(each) is float else (next(converted), each[1]) for each in described]
 
-    def with_sizes(convert: Callable[[Any], Any]) -> list[Any]:
-        return [
-            each if type(each) is float else (tuple(map(convert, each[0])), each[1]) for each in described
-        ]
+    def symbolic(shapes: Sequence[Sequence[Any]], also: Sequence[int] = ()) -> Layout | None:
+        """Trace with a variable for each symbolic size, and for the numbers in ``also``."""
+        sizes: dict[Expr, torch.SymInt] = {}
 
-    try:
-        structure, outputs = formula.trace_layout(*with_sizes(variable))
-        return Layout(structure, tuple((tuple(_size(n, sizes) for n in shape), d) for shape, d in outputs))
-    except (TedslError, TypeError, KeyError):
-        # It needs real extents. Taking them makes the tracer guard on them, and raises any true error.
-        return formula.layout(*with_sizes(int))
+        def variable(size: Any) -> Any:
+            if type(size) is int and size not in also:
+                return size
+            known = next((each for each, other in sizes.items() if guard_or_false(size == other)), None)
+            sizes[known := size_var("size") if known is None else known] = size
+            return known
+
+        try:
+            structure, outputs = formula.trace_layout(*with_shapes(shapes, variable))
+            return Layout(structure, tuple((tuple(_size(n, sizes) for n in each), d) for each, d in outputs))
+        except (TedslError, TypeError, KeyError):
+            return None
+
+    layout = symbolic(shapes) or assume_equalities(shapes, symbolic)
+    # Else it needs real extents. Taking them makes the tracer guard on them, and raises any true error.
+    return layout or formula.layout(*with_shapes(shapes, int))
 
 
 def _size(extent: Any, sizes: Mapping[Expr, torch.SymInt]) -> Any:

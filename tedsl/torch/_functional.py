@@ -14,15 +14,18 @@ from tedsl.errors import located
 from tedsl.lang.tensor import Tensor
 from tedsl.nn._linear import output_layer
 from tedsl.nn._reduction import chosen
+from tedsl.torch._calls import stands_in
+from tedsl.torch._conventions import as_in_pytorch
 from tedsl.torch._dispatch import is_eager
 from tedsl.torch._errors import TorchBoundsError, TorchDTypeError, TorchShapeError
 from tedsl.torch._formulas import FUNCTIONS
 from tedsl.torch._operators import call, is_autocast
 
-FUNCTIONS.update({f"tedsl.nn.{name}": getattr(nn, name) for name in nn.__all__})
+FUNCTIONS.update({f"tedsl.nn.{name}": as_in_pytorch(getattr(nn, name)) for name in nn.__all__})
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
+@stands_in
 def cross_entropy(
     input: torch.Tensor,
     target: torch.Tensor,
@@ -47,6 +50,7 @@ def cross_entropy(
     return call("tedsl.nn.softmax_cross_entropy", (input, target, weight, *options), {}, inplace)
 
 
+@stands_in
 def nll_loss(
     input: torch.Tensor,
     target: torch.Tensor,
@@ -61,6 +65,7 @@ def nll_loss(
     return call("tedsl.nn.nll_loss", (input, target, weight, reduction, ignore_index), {})
 
 
+@stands_in
 def linear_cross_entropy(
     input: torch.Tensor,
     linear_weight: torch.Tensor,
@@ -107,7 +112,7 @@ def _with_float32_loss(
     return nn.softmax_cross_entropy(logits, targets, *options)
 
 
-FUNCTIONS["tedsl.torch.linear_cross_entropy"] = _with_float32_loss
+FUNCTIONS["tedsl.torch.linear_cross_entropy"] = as_in_pytorch(_with_float32_loss)
 
 
 def _checked(input: Any, target: Any, weight: Any, **parameters: Any) -> torch.Tensor:
@@ -147,7 +152,7 @@ def _drop_in(function: Callable[..., Any], check: Callable[..., None] | None = N
             check(signature.bind(*args, **keywords).arguments)
         return result
 
-    return loss
+    return stands_in(loss)
 
 
 def _check_probabilities(arguments: dict[str, Any]) -> None:
@@ -189,6 +194,7 @@ soft_margin_loss = _drop_in(nn.soft_margin_loss)
 triplet_margin_loss = _drop_in(nn.triplet_margin_loss)
 
 
+@stands_in
 def triplet_margin_with_distance_loss(
     anchor: torch.Tensor,
     positive: torch.Tensor,

@@ -1,8 +1,10 @@
 """Each function and module against PyTorch's of the same name."""
 
 import inspect
+import pickle
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -144,3 +146,73 @@ def test_a_mistake_raises_pytorchs_kind_of_error(name):
 def test_an_error_points_at_the_users_line_through_a_module():
     with pytest.raises(ValueError, match=r"(?s)'targets'.*CrossEntropyLoss\(\)\(X, LABELS\[:4\]\)"):
         T.CrossEntropyLoss()(X, LABELS[:4])
+
+
+def inference(tensor):
+    with torch.inference_mode():
+        return tensor.clone()
+
+
+ZEROS, ONES = torch.zeros(3, dtype=torch.float64), torch.ones(3, dtype=torch.float64)
+SIGNS, SINGLE = torch.tensor([1.0, -1.0, 0.0]), X.float()
+CALLS = {
+    "target from inference mode": lambda f, x: f.l1_loss(x, inference(Y)),
+    "the same, unreduced": lambda f, x: f.l1_loss(x, inference(Y), reduction="none"),
+    "tie in a ranking": lambda f, x: f.margin_ranking_loss(x[0, :3] - X[0, :3], ZEROS, ONES),
+    "tie in a hinge": lambda f, x: f.hinge_embedding_loss(x[0, :3] - X[0, :3], SIGNS, 0.0, reduction="none"),
+    "tie in a cosine": lambda f, x: f.cosine_embedding_loss(
+        (x - X)[:3, :2] + torch.eye(2)[0], torch.eye(2)[[1] * 3], SIGNS
+    ),
+    "tie in a triplet": lambda f, x: f.triplet_margin_loss(
+        (x - X)[:3, :1], ONES[:, None], 2 * ONES[:, None], p=1, eps=0
+    ),
+    "integer input": lambda f, x: f.mse_loss(LABELS, x[:, 0]),
+    "integers alone": lambda f, x: f.l1_loss(LABELS, IGNORING, reduction="sum") / x.sum(),
+    "complex": lambda f, x: f.l1_loss(torch.complex(x, Y), torch.complex(Y, Z)),
+    "sparse target": lambda f, x: f.l1_loss(x, Y.to_sparse()),
+    "ignore_index in a tensor": lambda f, x: f.cross_entropy(x, LABELS, None, None, torch.tensor(3)),
+    "ignore_index in an array": lambda f, x: f.nll_loss(x, LABELS, ignore_index=np.array(3)),
+    "flag and option in tensors": lambda f, x: f.gaussian_nll_loss(x, Y, P, torch.tensor(True), W[:1]),
+    "wider option": lambda f, x: f.smooth_l1_loss(x.float(), SINGLE * 2, beta=W[0]),
+    "wider target": lambda f, x: f.huber_loss(x.float().detach(), Y) + x.float().sum(),
+    "narrower target": lambda f, x: f.binary_cross_entropy_with_logits(x, Q.float()),
+    "wider class weights": lambda f, x: f.cross_entropy(x.float(), Q.float(), W).float(),
+    "broadcast input": lambda f, x: f.multilabel_soft_margin_loss(x[:, :1], Q.round()),
+    "old name of the mean": lambda f, x: f.mse_loss(x, Y, reduction="elementwise_mean"),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.filterwarnings("ignore:reduction='elementwise_mean'")
+def test_a_call_that_the_installed_pytorch_takes_gives_its_result(name):
+    ours, theirs = (loss_and_gradient(lambda x, f=f: CALLS[name](f, x), X) for f in (T, F))
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
+
+
+def test_a_target_from_inference_mode_may_change_before_the_backward_pass():
+    target, x = inference(Y), X.clone().requires_grad_()
+    losses = T.l1_loss(x, target, reduction="none")
+    with torch.inference_mode():
+        target.neg_()
+    assert torch.equal(*torch.autograd.grad(losses.sum(), x), (X - Y).sign())
+
+
+def test_a_loss_is_one_node_of_a_symbolic_trace():
+    traced = torch.fx.symbolic_trace(lambda x, y: T.cross_entropy(x, y, label_smoothing=0.2))
+    assert [node.target for node in traced.graph.nodes if node.op == "call_function"] == [T.cross_entropy]
+    expected = F.cross_entropy(X, LABELS, label_smoothing=0.2)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(traced))(X, LABELS), expected)
+
+
+MASKED = {
+    "a mask for each": lambda f, x, y: f.cross_entropy(x[y >= 0], y[y >= 0], reduction="none"),
+    "a mask for one": lambda f, x, y: f.cross_entropy(x[y >= 0], LABELS[:4]),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_sizes_that_depend_on_data_compile_as_one_graph(name):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, y: MASKED[name](T, x, y), fullgraph=True, backend="aot_eager")
+    expected = loss_and_gradient(lambda x: MASKED[name](F, x, IGNORING), X)
+    torch.testing.assert_close(loss_and_gradient(compiled, X, IGNORING), expected)
