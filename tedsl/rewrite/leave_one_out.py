@@ -13,8 +13,8 @@ from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import ONE, TRUE, Axis, Binary, Const, Expr, Read, Reduce, Select
 from tedsl.ir.walk import substitute
 from tedsl.lang.tensor import ComputeOp, Tensor
-from tedsl.rewrite.canonical import Keys, corresponding
 from tedsl.rewrite.edit import Edit
+from tedsl.rewrite.keys import Keys, corresponding
 from tedsl.rewrite.maxima import reduction_by
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tedsl.ir.expr import Axis, Binary, Call, Const, Expr, Read, Reduce, Select
 from tedsl.ir.walk import post_order, substitute, substitute_all
 from tedsl.lang.tensor import ComputeOp, Operation
-from tedsl.rewrite.canonical import same_range
+from tedsl.rewrite.keys import same_range
 
 _DEEPEST = 8
 

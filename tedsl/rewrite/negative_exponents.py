@@ -12,8 +12,8 @@ from tedsl.ir import fold
 from tedsl.ir.expr import ONE, TRUE, Axis, Binary, Call, Const, Expr, Has, Read
 from tedsl.ir.walk import rewrite_all, substitute
 from tedsl.lang.tensor import Tensor
-from tedsl.rewrite.canonical import same_range
 from tedsl.rewrite.edit import Edit
+from tedsl.rewrite.keys import same_range
 from tedsl.rewrite.maxima import reduction_by, unfolded
 
 

@@ -17,8 +17,8 @@ from tedsl.ir.walk import post_order, reads, rewrite, substitute, substitute_all
 from tedsl.lang import tag
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.tensor import ComputeOp, Operation, PlaceholderOp, Tensor
-from tedsl.rewrite.canonical import corresponding
 from tedsl.rewrite.edit import Edit
+from tedsl.rewrite.keys import corresponding
 from tedsl.rewrite.maxima import formula, peak_of, reduction_by, row_of
 from tedsl.rewrite.rescaling import weight_and_rate
 

@@ -11,8 +11,8 @@ from tedsl.ir import fold
 from tedsl.ir.expr import ONE, Axis, Call, Const, Expr, Has, Read, Role
 from tedsl.ir.walk import post_order, reads, rewrite_all
 from tedsl.lang.tensor import ComputeOp, Tensor
-from tedsl.rewrite.canonical import Keys, corresponding
 from tedsl.rewrite.edit import Edit
+from tedsl.rewrite.keys import Keys, corresponding
 
 _EXPENSIVE = fold.FLOAT_FUNCTIONS - {"copysign", "fma", "round_to_storage", "sqrt"}
 _LARGEST_SHARED_CALL = 32

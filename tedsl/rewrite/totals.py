@@ -14,7 +14,7 @@ from tedsl.ir.expr import ONE, Axis, Call, Const, Expr, Read
 from tedsl.ir.walk import reads, substitute
 from tedsl.lang import reducers
 from tedsl.lang.tensor import Tensor
-from tedsl.rewrite.canonical import Keys, corresponding
+from tedsl.rewrite.keys import Keys, corresponding
 from tedsl.rewrite.maxima import shifted
 from tedsl.rewrite.products import Powers, Product, Sum, only_product
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import ZERO
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
+from tedsl.schedules.fusion.chunks import Chunks, open_chunks
+from tedsl.schedules.fusion.costs import TRANSCENDENTAL, is_constant, volume
+from tedsl.schedules.fusion.flow import Node, contraction_operands, transposed_read
+from tedsl.schedules.fusion.groups import Group
+from tedsl.schedules.fusion.inline import inline_cheap_stages
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.chunks import Chunks, open_chunks
-from tedsl.schedules.templates.costs import TRANSCENDENTAL, is_constant, volume
 from tedsl.schedules.templates.cpu.chunk_edges import BUDGET, schedule_chunk_edge
 from tedsl.schedules.templates.cpu.contraction import schedule_contraction
 from tedsl.schedules.templates.cpu.long_rows import can_take_rows_in_turn, splits_rows, wants_rows_in_turn
@@ -16,9 +19,6 @@ from tedsl.schedules.templates.cpu.recurrences import schedule_scan, schedule_sc
 from tedsl.schedules.templates.cpu.rows import schedule_group
 from tedsl.schedules.templates.cpu.storage import CHEAPER_THAN_MEMORY, shrink_whole_tensors
 from tedsl.schedules.templates.cpu.transpose import schedule_transpose
-from tedsl.schedules.templates.flow import Node, contraction_operands, transposed_read
-from tedsl.schedules.templates.groups import Group
-from tedsl.schedules.templates.inline import inline_cheap_stages
 from tedsl.schedules.templates.request import Request
 
 _SMALL_CONTRACTION = 2**12
@@ -46,7 +46,7 @@ def schedule_for_cpu(request: Request) -> None:
     if shrink_whole_tensors([group for group in groups if group.anchor.stage not in chunks.parts], request):
         nodes, groups = _grouped(request, chunks)
     for group in groups:
-        schedule_group(group, request, chunks.parts.get(group.anchor.stage))
+        schedule_group(group, request, chunks.part(group.anchor.stage))
     grouped = {node for group in groups for node in group.rows}
     for node in nodes:
         if node in grouped or request.is_custom(node.stage):
@@ -56,7 +56,7 @@ def schedule_for_cpu(request: Request) -> None:
         elif isinstance(node.stage.op, ScatterOp):
             schedule_scatter(node, request)
         elif _is_contraction(node):
-            schedule_contraction(node, request, chunks.parts.get(node.stage))
+            schedule_contraction(node, request, chunks.part(node.stage))
         elif chunks.shares_loop(node.stage):
             schedule_chunk_edge(node, chunks.parts[node.stage], request)
         elif not node.stage._scan and (read := transposed_read(node)) is not None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tedsl.ir.expr import Axis, Const, Read
+from tedsl.schedules.fusion.costs import is_constant, volume
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.stage import Place
-from tedsl.schedules.templates.costs import is_constant, volume
 from tedsl.schedules.templates.cpu.plan import SHORT_ROW, Plan, heaviest
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.loops import order_first
 
 _BYTES_COPIED = 8

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Axis, Has
+from tedsl.schedules.fusion.costs import estimate
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.stage import Place
-from tedsl.schedules.templates.costs import estimate
 from tedsl.schedules.templates.cpu.machine import fitted
 from tedsl.schedules.templates.cpu.plan import Plan, heaviest
 from tedsl.schedules.templates.cpu.storage import can_lodge
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.loops import order_first
 from tedsl.target import LINE_BYTES
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from tedsl.schedules.templates.chunks import Budget, Part
-from tedsl.schedules.templates.costs import estimate, moving
+from tedsl.schedules.fusion.chunks import Budget, Part
+from tedsl.schedules.fusion.costs import estimate, moving
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.templates.cpu.machine import LEAST_PARALLEL_WORK, fitted, register_lanes
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
@@ -21,7 +21,7 @@ def schedule_chunk_edge(node: Node, part: Part, request: Request) -> None:
     reduced = [axis for axis in own if axis.kind == "reduce"]
     if not spatial:
         return
-    along_rows = len(spatial) == 1 and spatial[0] is part.inner and reduced
+    along_rows = len(spatial) == 1 and spatial[0] in set(part.inner.values()) and reduced
     axis = reduced[-1] if along_rows else spatial[-1]
     outer, lane = stage.split(axis, fitted(4 * register_lanes([node], request.target), estimate(axis.extent)))
     (reduced if along_rows else spatial)[-1] = outer

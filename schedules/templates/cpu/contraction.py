@@ -11,12 +11,12 @@ import math
 from tedsl.ir.dtypes import HALVES, byte_size, working_dtype
 from tedsl.ir.expr import Axis, Read
 from tedsl.ir.walk import reads
+from tedsl.schedules.fusion.chunks import Part
+from tedsl.schedules.fusion.costs import estimate, is_constant, moving
+from tedsl.schedules.fusion.flow import Node, contraction_operands
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.chunks import Part
-from tedsl.schedules.templates.costs import estimate, is_constant, moving
 from tedsl.schedules.templates.cpu.machine import LEAST_PARALLEL_WORK, fitted, register_lanes
-from tedsl.schedules.templates.flow import Node, contraction_operands
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
@@ -26,7 +26,7 @@ _LEAST_BLOCK_TILES = 16
 _LEAST_PACKED_ROWS = 12
 
 
-def schedule_contraction(node: Node, request: Request, part: Part | None = None) -> None:
+def schedule_contraction(node: Node, request: Request, part: Part) -> None:
     """Schedule all of a contraction, or the ``part`` of it that one chunk covers."""
     stage = node.stage
     if node.is_output and stage.output().dtype in HALVES:
@@ -37,7 +37,7 @@ def schedule_contraction(node: Node, request: Request, part: Part | None = None)
 
 
 class _Contraction:
-    def __init__(self, stage: Stage, node: Node, request: Request, part: Part | None) -> None:
+    def __init__(self, stage: Stage, node: Node, request: Request, part: Part) -> None:
         self.stage, self.name, self.request, self.part = stage, f"stage{node.number}", request, part
         self.native = register_lanes([node], request.target)
         self.reads_only_inputs = all(each.is_input for each in node.reads)
@@ -52,13 +52,13 @@ class _Contraction:
 
     def _chunk(self, axis: Axis) -> int:
         """Return a chunk's size on ``axis``, or 0. Blocks must divide it, or they would pack the next."""
-        return self.part.size if self.part and axis is self.part.axis else 0
+        return self.part.sizes.get(axis, 0)
 
     def size(self, axis: Axis) -> int:
         return self._chunk(axis) or max(estimate(axis.extent), 1)
 
     def loop(self, axis: Axis) -> Axis:
-        return self.part.inner if self.part and axis is self.part.axis else axis
+        return self.part.loop(axis)
 
     def pick(self, knob: str, options: tuple[int, ...], default: int) -> int:
         return self.request.choices.pick(f"{self.name}.{knob}", options, default)
@@ -81,7 +81,7 @@ class _Contraction:
             piece, depth = stage.split(depth, length)
             sums.append(piece)
         blocks = (*map(self.loop, self.batch), row_block, column_block)
-        shared = self.part.shared if self.part else ()
+        shared = self.part.shared
         order_first(stage, (*shared, *blocks, *sums, column_tile, row_tile, depth, row, lane))
         task = fused(stage, blocks)
         if self._volume([*stage.op.axis, *stage.op.reduce_axis]) >= LEAST_PARALLEL_WORK:

@@ -7,9 +7,9 @@ row would, the rows run *in turn* instead, each through all its sweeps.
 from __future__ import annotations
 
 from tedsl.ir.dtypes import byte_size
-from tedsl.schedules.templates.costs import is_constant, moving, volume
-from tedsl.schedules.templates.flow import Node
-from tedsl.schedules.templates.groups import Group
+from tedsl.schedules.fusion.costs import is_constant, moving, volume
+from tedsl.schedules.fusion.flow import Node
+from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.templates.request import Request
 
 _FEW_ROWS = 16

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tedsl.ir.dtypes import FLOATS, byte_size, working_dtype
-from tedsl.schedules.templates.flow import Node
+from tedsl.schedules.fusion.flow import Node
 from tedsl.target import Target
 
 MOST_LANES = 64

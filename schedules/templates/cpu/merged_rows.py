@@ -12,11 +12,11 @@ from tedsl.ir.expr import Axis, Const, Read
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify, simplify_all
 from tedsl.ir.walk import substitute_all
+from tedsl.schedules.fusion.flow import Node, flow_graph
 from tedsl.schedules.legality import is_inlinable, is_movable
 from tedsl.schedules.relations import Fuse
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.flow import Node, flow_graph
 
 
 def flow_with_merged_rows(schedule: Schedule, is_free: Callable[[Stage], bool]) -> list[Node]:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Axis, Read
+from tedsl.schedules.fusion.chunks import Part
+from tedsl.schedules.fusion.costs import TRANSCENDENTAL, is_constant, tensor_bytes
+from tedsl.schedules.fusion.flow import Node
+from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.legality import is_movable
-from tedsl.schedules.templates.chunks import Part
-from tedsl.schedules.templates.costs import TRANSCENDENTAL, is_constant, tensor_bytes
 from tedsl.schedules.templates.cpu.long_rows import splits_rows
 from tedsl.schedules.templates.cpu.machine import MOST_LANES, register_lanes
 from tedsl.schedules.templates.cpu.storage import is_donated
-from tedsl.schedules.templates.flow import Node
-from tedsl.schedules.templates.groups import Group
 from tedsl.schedules.templates.request import Request
 from tedsl.target import LINE_BYTES
 
@@ -23,7 +23,7 @@ SHORT_ROW = 32
 class Plan:
     """A group being scheduled, or the ``part`` of it that one chunk covers."""
 
-    def __init__(self, group: Group, request: Request, part: Part | None) -> None:
+    def __init__(self, group: Group, request: Request, part: Part) -> None:
         self.group, self.request, self.schedule, self.part = group, request, request.schedule, part
         self.members = list(group.rows)
         self.exposed = [

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tedsl.lang.tensor import ScanOp, ScatterOp
-from tedsl.schedules.templates.costs import estimate, moving, volume
+from tedsl.schedules.fusion.costs import estimate, moving, volume
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.templates.cpu.machine import LEAST_PARALLEL_WORK, MOST_LANES, fitted, register_lanes
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 

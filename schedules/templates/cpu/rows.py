@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 from tedsl.ir import fold
 from tedsl.ir.expr import Axis, Expr
+from tedsl.schedules.fusion.chunks import Part
+from tedsl.schedules.fusion.costs import estimate, is_constant, volume
+from tedsl.schedules.fusion.flow import Node
+from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.stage import Place, Stage
-from tedsl.schedules.templates.chunks import Part
-from tedsl.schedules.templates.costs import estimate, is_constant, volume
 from tedsl.schedules.templates.cpu.across_rows import lies_across_memory, schedule_across_rows
 from tedsl.schedules.templates.cpu.along_rows import vectorize_along_rows
 from tedsl.schedules.templates.cpu.machine import LEAST_PARALLEL_WORK, TASK_WORK, fitted
 from tedsl.schedules.templates.cpu.plan import SHORT_ROW, Plan
-from tedsl.schedules.templates.flow import Node
-from tedsl.schedules.templates.groups import Group
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 from tedsl.target import LINE_BYTES
@@ -36,21 +36,21 @@ class _Shared(NamedTuple):
     loops: tuple[Axis, ...]
 
 
-def schedule_group(group: Group, request: Request, part: Part | None = None) -> None:
+def schedule_group(group: Group, request: Request, part: Part) -> None:
     """Schedule a group, or the ``part`` of it that one chunk covers."""
     if group.rows[group.anchor]:
         _Rows(group, request, part).apply()
 
 
 class _Rows(Plan):
-    def __init__(self, group: Group, request: Request, part: Part | None) -> None:
+    def __init__(self, group: Group, request: Request, part: Part) -> None:
         super().__init__(group, request, part)
         self.rows = group.rows[group.anchor]
         self.row_work = max(sum(volume(group.inner(node)) * node.cost for node in self.members), 1)
         self.flat = not part and all(self._is_flat(node) for node in self.members)
         self.lanes = self._lanes_across_rows()
-        if part and self.lanes and self.rows[-1] is part.axis:
-            self.lanes = math.gcd(self.lanes, part.size)
+        if self.lanes:
+            self.lanes = math.gcd(self.lanes, part.multiple(self.rows[-1:]))
         self.whole_lines = self._takes_whole_lines()
 
     def apply(self) -> None:
@@ -125,8 +125,8 @@ class _Rows(Plan):
         grain = 1 << (grain.bit_length() - 1)
         if self.part:
             # A task that ran past the chunk would have rows of the next one computed for it.
-            across = self.lanes and self.rows[-1] is self.part.axis
-            return math.gcd(grain, self.part.size // (self.lanes if across else 1))
+            across = self.lanes and self.rows[-1] in self.part.sizes
+            return math.gcd(grain, self.part.multiple(self.rows) // (self.lanes if across else 1))
         if not self.lanes and any(self.streams(node) and self.group.inner(node) for node in self.exposed):
             # Only within a task is one row written out during the arithmetic of the next.
             count = fold.product(axis.extent for axis in self.rows[self.group.kept :])

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from tedsl.ir.dtypes import HALVES
 from tedsl.lang.tensor import same_shape
+from tedsl.schedules.fusion.costs import TRANSCENDENTAL, tensor_bytes, volume
+from tedsl.schedules.fusion.flow import Node
+from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.legality import is_inlinable, is_movable
-from tedsl.schedules.templates.costs import TRANSCENDENTAL, tensor_bytes, volume
-from tedsl.schedules.templates.flow import Node
-from tedsl.schedules.templates.groups import Group
 from tedsl.schedules.templates.request import Request
 
 CHEAPER_THAN_MEMORY = 3 * TRANSCENDENTAL

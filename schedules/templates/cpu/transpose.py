@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tedsl.ir.expr import Axis, Read
-from tedsl.schedules.templates.costs import moving, volume
+from tedsl.schedules.fusion.costs import moving, volume
+from tedsl.schedules.fusion.flow import Node, private_readers
 from tedsl.schedules.templates.cpu.machine import LEAST_PARALLEL_WORK, register_lanes
-from tedsl.schedules.templates.flow import Node, private_readers
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 

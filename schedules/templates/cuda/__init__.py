@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from tedsl.ir.dtypes import byte_size, working_dtype
 from tedsl.ir.expr import Read
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
+from tedsl.schedules.fusion.chunks import Chunks, open_chunks
+from tedsl.schedules.fusion.costs import TRANSCENDENTAL, is_constant, moving, volume
+from tedsl.schedules.fusion.flow import Node, flow_graph, transposed_read
+from tedsl.schedules.fusion.groups import Group, Order
+from tedsl.schedules.fusion.inline import inline_cheap_stages
 from tedsl.schedules.intrinsics import CUBLAS, MMA
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.chunks import Chunks, open_chunks
-from tedsl.schedules.templates.costs import TRANSCENDENTAL, is_constant, moving, volume
 from tedsl.schedules.templates.cuda.chunk_edges import BUDGET, deal_depth, schedule_chunk_edge
 from tedsl.schedules.templates.cuda.columns import deal_columns
 from tedsl.schedules.templates.cuda.contraction import find_contraction, schedule_contraction
@@ -25,9 +28,6 @@ from tedsl.schedules.templates.cuda.rows import schedule_rows
 from tedsl.schedules.templates.cuda.tensor_cores import find_products, fused_epilogues, schedule_products
 from tedsl.schedules.templates.cuda.totals import Hosts, schedule_scalar
 from tedsl.schedules.templates.cuda.transpose import schedule_transpose, tileable
-from tedsl.schedules.templates.flow import Node, flow_graph, transposed_read
-from tedsl.schedules.templates.groups import Group, Order
-from tedsl.schedules.templates.inline import inline_cheap_stages
 from tedsl.schedules.templates.request import Request
 
 _CHEAPER_THAN_MEMORY = 6 * TRANSCENDENTAL
@@ -82,9 +82,9 @@ def schedule_for_cuda(request: Request) -> None:
         elif isinstance(stage.op, ScatterOp):
             schedule_scatter(node)
         elif stage in library:
-            schedule_library_product(node, library[stage], chunks.parts.get(stage))
+            schedule_library_product(node, library[stage], chunks.part(stage))
         elif contraction is not None:
-            schedule_contraction(node, contraction, request, chunks.parts.get(stage))
+            schedule_contraction(node, contraction, request, chunks.part(stage))
         elif chunks.shares_loop(stage):
             schedule_chunk_edge(node, chunks.parts[stage])
         elif (read := _tiled_read(node)) is not None:
@@ -101,9 +101,9 @@ def _schedule_groups(
         order.merge(members)
     for group in groups:
         order.merge(list(group.rows))
-        part = chunks.parts.get(group.anchor.stage)
+        part = chunks.part(group.anchor.stage)
         if group.rows[group.anchor] and group.inner(group.anchor):
-            hosts |= schedule_rows(group, request, part.size if part else 0)
+            hosts |= schedule_rows(group, request, part.multiple(group.rows[group.anchor]))
         elif part:
             # The last block of a map runs past the chunk, and would compute a fused producer there.
             for node, rows in group.rows.items():

@@ -11,13 +11,13 @@ from collections.abc import Mapping
 
 from tedsl.ir.expr import Read
 from tedsl.lang.tensor import Tensor
+from tedsl.schedules.fusion.chunks import Chunks
+from tedsl.schedules.fusion.costs import estimate, volume
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.chunks import Chunks
-from tedsl.schedules.templates.costs import estimate, volume
 from tedsl.schedules.templates.cuda.contraction import Contraction
 from tedsl.schedules.templates.cuda.machine import BLOCK, BLOCK_X, THREAD_X, bind
 from tedsl.schedules.templates.cuda.warp_tiles import VECTOR
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.request import Request
 
 _LEAST_REUSE = 512
@@ -60,8 +60,9 @@ def _has_odd_rows(read: Read, found: Contraction) -> bool:
 def _reuse(node: Node, read: Read, chunks: Chunks) -> float:
     """Return the products for each element copied. What a chunk reads whole is copied again for each."""
     reuse = volume(node.axes) / max(math.prod(map(estimate, read.tensor.shape)), 1)
-    part = chunks.parts.get(node.stage)
-    return reuse * part.size / estimate(part.axis.extent) if part and part.axis not in read.free else reuse
+    part = chunks.part(node.stage)
+    lacking = [axis for axis in part.sizes if axis not in read.free]
+    return reuse * part.volume(lacking) / max(volume(lacking), 1)
 
 
 def _copy_rows(copy: Stage) -> None:

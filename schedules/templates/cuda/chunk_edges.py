@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tedsl.schedules.templates.chunks import Budget, Chunks, Part
-from tedsl.schedules.templates.costs import estimate, is_constant, moving, volume
+from tedsl.schedules.fusion.chunks import Budget, Chunks, Part
+from tedsl.schedules.fusion.costs import estimate, is_constant, moving, volume
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.templates.cuda.contraction import find_contraction
 from tedsl.schedules.templates.cuda.machine import BLOCK, BLOCK_X, THREAD_X, WARP, bind, power_of_two
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
@@ -17,18 +17,18 @@ _LEAST_DEPTH = 256
 
 def deal_depth(node: Node, chunks: Chunks, request: Request) -> bool:
     """Cut a deep sum in pieces if a chunk's tiles are too few to fill the GPU, and say whether it was."""
-    part, found = chunks.parts.get(node.stage), find_contraction(node)
-    if part is None or part.shared or found is None or not is_constant([found.depth]):
+    part, found = chunks.part(node.stage), find_contraction(node)
+    if not part or part.shared or found is None or not is_constant([found.depth]):
         return False
-    tiles = max(part.size * volume(axis for axis in node.spatial if axis is not part.axis) // _TILE, 1)
+    tiles = max(part.volume(node.spatial) // _TILE, 1)
     depth = estimate(found.depth.extent)
     pieces = min(2 * request.target.sm_count // tiles, depth // _LEAST_DEPTH)
     if pieces < 2:
         return False
     piece = node.stage.split(found.depth, -(-depth // (pieces * WARP)) * WARP)[0]
     partial = request.schedule[request.schedule.rfactor(node.stage.output(), piece)]
-    axis = dict(zip(node.spatial, partial.op.axis[1:], strict=True))[part.axis]
-    chunks.add(partial, part._replace(axis=axis, inner=axis), beside=node.stage)
+    own = dict(zip(node.spatial, partial.op.axis[1:], strict=True))
+    chunks.add(partial, Part({own[axis]: size for axis, size in part.sizes.items()}), beside=node.stage)
     return True
 
 
@@ -39,7 +39,7 @@ def schedule_chunk_edge(node: Node, part: Part) -> None:
     spatial, reduced = ([axis for axis in own if axis.kind == kind] for kind in ("spatial", "reduce"))
     order_first(stage, (*part.shared, *spatial))
     block = fused(stage, spatial)
-    if any(axis is not part.inner for axis in moving(reduced)):
+    if not set(moving(reduced)) <= set(part.inner.values()):
         thread = stage.split(fused(stage, reduced), power_of_two(volume(reduced), WARP, BLOCK))[1]
     else:
         block, thread = stage.split(block, power_of_two(volume(spatial), WARP, BLOCK))

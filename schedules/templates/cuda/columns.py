@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tedsl.ir.expr import Has
 from tedsl.lang.tensor import ComputeOp
-from tedsl.schedules.templates.costs import moving, volume
+from tedsl.schedules.fusion.costs import moving, volume
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.templates.cuda.machine import power_of_two, runs_along, threads_to_fill
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.loops import fused
 from tedsl.schedules.templates.request import Request
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from tedsl.ir.expr import Axis, Has, Read
 from tedsl.ir.simplify import simplify
+from tedsl.schedules.fusion.chunks import Part
+from tedsl.schedules.fusion.costs import estimate, is_constant, moving, volume
+from tedsl.schedules.fusion.flow import Node, contraction_operands
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.chunks import Part
-from tedsl.schedules.templates.costs import estimate, is_constant, moving, volume
 from tedsl.schedules.templates.cuda.machine import (
     BLOCK_X,
     THREAD_X,
@@ -21,7 +22,6 @@ from tedsl.schedules.templates.cuda.machine import (
     is_only_read,
     power_of_two,
 )
-from tedsl.schedules.templates.flow import Node, contraction_operands
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
@@ -60,13 +60,11 @@ def _usefulness(axis: Axis) -> int:
     return min(estimate(axis.extent), 2 * _SIDE)
 
 
-def schedule_contraction(node: Node, found: Contraction, request: Request, part: Part | None = None) -> None:
+def schedule_contraction(node: Node, found: Contraction, request: Request, part: Part) -> None:
     """Schedule all of a contraction, or the ``part`` of it that one chunk covers."""
     schedule, stage, pick = request.schedule, node.stage, request.choices.pick
     name = f"stage{node.number}"
-    blocks = volume(node.spatial) / (8 * _SIDE) ** 2
-    if part and not part.shared:
-        blocks *= part.size / estimate(part.axis.extent)
+    blocks = part.volume(node.spatial) / (8 * _SIDE) ** 2
     most = 8 if blocks >= request.target.sm_count and is_constant(node.spatial) and _is_narrow(node) else 4
     height, width = (
         pick(f"{name}.{knob}", (1, 2, 4, 8), power_of_two(estimate(axis.extent) / _SIDE, 1, most))
@@ -77,12 +75,12 @@ def schedule_contraction(node: Node, found: Contraction, request: Request, part:
     cached = [read for read in found.factors if is_only_read(node, read) and is_one_box(read, tiled)]
     slabs = [(schedule[schedule.cache_read(read.tensor, "shared", [stage])], read) for read in cached]
     # A sum across chunks has no stage for its registers: each launch adds its tile to the result.
-    shared = part.shared if part else ()
+    shared = part.shared
     total = stage if shared else schedule[schedule.cache_write(stage.output(), "local")]
 
-    others = [axis for axis in node.spatial if axis is not found.row and axis is not found.column]
+    others = [part.loop(axis) for axis in node.spatial if axis is not found.row and axis is not found.column]
     row_block, column_block, rows, columns = stage.tile(
-        found.row, found.column, _SIDE * height, _SIDE * width
+        part.loop(found.row), part.loop(found.column), _SIDE * height, _SIDE * width
     )
     thread_row, thread_column, rows, columns = stage.tile(rows, columns, height, width)
     order_first(stage, (*shared, *others, row_block, column_block, thread_row, thread_column, rows, columns))
@@ -91,7 +89,7 @@ def schedule_contraction(node: Node, found: Contraction, request: Request, part:
     bind(stage, thread_column, THREAD_X)
     stage.unroll(rows)
 
-    sums = {axis: part.inner if part and axis is part.axis else axis for axis in node.reduced}
+    sums = {axis: part.loop(axis) for axis in node.reduced}
     step, term = total.split(sums.pop(found.depth), slab)
     if shared:
         stage.reorder(*sums.values(), step, term, rows, columns)

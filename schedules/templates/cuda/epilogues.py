@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from tedsl.ir.expr import Axis
 from tedsl.lang.tensor import ComputeOp
+from tedsl.schedules.fusion.chunks import Chunks
+from tedsl.schedules.fusion.costs import moving
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.legality import is_movable
-from tedsl.schedules.templates.chunks import Chunks
-from tedsl.schedules.templates.costs import moving
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.request import Request
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tedsl.lang.tensor import Operation
+from tedsl.schedules.fusion.flow import Node, flow_graph
+from tedsl.schedules.fusion.groups import find_groups
+from tedsl.schedules.fusion.inline import inline_cheap_stages
 from tedsl.schedules.schedule import create_schedule
 from tedsl.schedules.templates.choices import Choices
 from tedsl.schedules.templates.cuda.row_plan import RowShape, plan_rows
-from tedsl.schedules.templates.flow import Node, flow_graph
-from tedsl.schedules.templates.groups import find_groups
-from tedsl.schedules.templates.inline import inline_cheap_stages
 from tedsl.schedules.templates.request import Request
 
 _MOST_BYTES = 8

@@ -8,15 +8,15 @@ from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, HALVES
 from tedsl.ir.expr import ONE, TRUE, ZERO, Axis, Binary, Const, Read
 from tedsl.ir.simplify import simplify
+from tedsl.schedules.fusion.chunks import Chunks, Part
+from tedsl.schedules.fusion.costs import moving, volume
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.intrinsics import CUBLAS
 from tedsl.schedules.precision import stored_dtype
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.chunks import Chunks, Part
-from tedsl.schedules.templates.costs import moving, volume
 from tedsl.schedules.templates.cuda.contraction import find_contraction
 from tedsl.schedules.templates.cuda.epilogues import find_epilogue
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.loops import order_first
 from tedsl.schedules.templates.request import Request
 
@@ -75,8 +75,8 @@ def _as_matrices(node: Node, chunks: Chunks) -> Groups | None:
         return None
     if any(isinstance(variable, Axis) for axis in axes for variable in axis.extent.free):
         return None
-    part = chunks.parts.get(stage)
-    if part and any(part.axis is axis for group in groups for axis in group[1:]):
+    part = chunks.part(stage)
+    if any(axis in part.sizes for group in groups for axis in group[1:]):
         return None
     return groups if all(_is_strided(each, groups) for each in accesses) else None
 
@@ -102,10 +102,10 @@ def _is_strided(access: Read, groups: Groups) -> bool:
     return any(places.get(group[-1]) == len(dimensions) - 1 for group in sides)
 
 
-def schedule_library_product(node: Node, groups: Groups, part: Part | None) -> None:
+def schedule_library_product(node: Node, groups: Groups, part: Part) -> None:
     stage = node.stage
-    loops = [part.inner if part and axis is part.axis else axis for group in groups for axis in group]
-    shared = part.shared if part else ()
+    loops = [part.loop(axis) for group in groups for axis in group]
+    shared = part.shared
     units = [leaf for leaf in stage.leaf_iter_vars if leaf not in {*shared, *loops}]
     order = sorted((*units, *loops), key=lambda loop: loop.kind == "reduce")
     order_first(stage, (*shared, *order))

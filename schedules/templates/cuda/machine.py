@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from tedsl.ir import fold
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Axis, Read
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.threads import thread_axis
 from tedsl.target import Target
 

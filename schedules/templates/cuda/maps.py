@@ -9,9 +9,11 @@ from __future__ import annotations
 import math
 
 from tedsl.ir.expr import Axis
+from tedsl.schedules.fusion.costs import is_constant, volume
+from tedsl.schedules.fusion.flow import Node
+from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.legality import is_movable
 from tedsl.schedules.stage import Place, Stage
-from tedsl.schedules.templates.costs import is_constant, volume
 from tedsl.schedules.templates.cuda.machine import (
     BLOCK,
     BLOCK_X,
@@ -26,8 +28,6 @@ from tedsl.schedules.templates.cuda.machine import (
     widest_block,
 )
 from tedsl.schedules.templates.cuda.totals import ONE_BLOCK, Hosts, finish_sums, partial_stage
-from tedsl.schedules.templates.flow import Node
-from tedsl.schedules.templates.groups import Group
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tedsl.ir.dtypes import byte_size
+from tedsl.schedules.fusion.costs import estimate, is_constant
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.legality import is_movable
 from tedsl.schedules.precision import stored_dtype
-from tedsl.schedules.templates.costs import estimate, is_constant
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.request import Request
 
 _LINE_BYTES, _VECTOR_BYTES = 128, 16

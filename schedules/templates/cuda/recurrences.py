@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from tedsl.ir.expr import Axis
 from tedsl.lang.tensor import ScanOp, ScatterOp
+from tedsl.schedules.fusion.costs import moving, volume
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.costs import moving, volume
 from tedsl.schedules.templates.cuda.machine import (
     BLOCK,
     BLOCK_X,
@@ -18,7 +19,6 @@ from tedsl.schedules.templates.cuda.machine import (
     bind,
     power_of_two,
 )
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 

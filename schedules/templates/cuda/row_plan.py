@@ -12,9 +12,11 @@ from tedsl.ir.expr import Axis, Const, Expr, Has, Read
 from tedsl.ir.simplify import simplify, simplify_all
 from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import Tensor
+from tedsl.schedules.fusion.costs import estimate, is_constant, moving, volume
+from tedsl.schedules.fusion.flow import Node
+from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.legality import is_movable
 from tedsl.schedules.precision import stored_dtype
-from tedsl.schedules.templates.costs import estimate, is_constant, moving, volume
 from tedsl.schedules.templates.cuda.machine import (
     BLOCK,
     WARP,
@@ -25,8 +27,6 @@ from tedsl.schedules.templates.cuda.machine import (
     runs_along,
     threads_to_fill,
 )
-from tedsl.schedules.templates.flow import Node
-from tedsl.schedules.templates.groups import Group
 from tedsl.schedules.templates.request import Request
 from tedsl.target import Target
 

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Axis
 from tedsl.lang.tensor import Tensor
+from tedsl.schedules.fusion.costs import is_constant, moving, volume
+from tedsl.schedules.fusion.flow import Node
+from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.costs import is_constant, moving, volume
 from tedsl.schedules.templates.cuda.machine import BLOCK_X, CLUSTER, THREAD_X, THREAD_Y, bind, split_into
 from tedsl.schedules.templates.cuda.row_plan import RowShape, Source, plan_rows
 from tedsl.schedules.templates.cuda.totals import Hosts, finish_sums, partial_stage
-from tedsl.schedules.templates.flow import Node
-from tedsl.schedules.templates.groups import Group
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 

@@ -16,12 +16,13 @@ from tedsl.ir.expr import Axis, Binary, Const, Expr, Has, Read
 from tedsl.ir.facts import Facts, slack
 from tedsl.ir.polynomial import linear_in, to_expr
 from tedsl.ir.simplify import simplify
+from tedsl.schedules.fusion.chunks import Chunks, Part
+from tedsl.schedules.fusion.flow import Node, flow_graph
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.intrinsics import MMA
 from tedsl.schedules.precision import stored_dtype
 from tedsl.schedules.restructure import reads_of
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.chunks import Chunks, Part
 from tedsl.schedules.templates.cuda.aligned_copies import align_factors
 from tedsl.schedules.templates.cuda.contraction import Contraction, find_contraction, is_one_box
 from tedsl.schedules.templates.cuda.epilogues import Epilogue, find_epilogue
@@ -34,7 +35,6 @@ from tedsl.schedules.templates.cuda.machine import (
     split_into,
 )
 from tedsl.schedules.templates.cuda.warp_tiles import VECTOR, Tiling, choose_tiling
-from tedsl.schedules.templates.flow import Node, flow_graph
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
@@ -125,7 +125,7 @@ def _schedule(
     node: Node, found: Contraction, epilogue: Epilogue | None, chunks: Chunks, request: Request
 ) -> None:
     schedule, stage = request.schedule, node.stage
-    part = chunks.parts.get(stage)
+    part = chunks.part(stage)
     tiling = choose_tiling(node, found, request, part)
     copies = []
     for read in found.factors:
@@ -136,7 +136,7 @@ def _schedule(
     if epilogue:
         reader, axes = epilogue.node.stage, epilogue.axes
         row, column, warp = _share_out(
-            reader, axes[found.row], axes[found.column], tiling, chunks.parts.get(reader)
+            reader, axes[found.row], axes[found.column], tiling, chunks.part(reader)
         )
         _lay_out_fragments(reader, row, column)
         stage.set_scope("local")
@@ -147,7 +147,7 @@ def _schedule(
         row, column, _ = _share_out(stage, found.row, found.column, tiling, part)
     repeats = _lay_out_fragments(stage, row, column)
 
-    sums = {axis: part.inner if part and axis is part.axis else axis for axis in node.reduced}
+    sums = {axis: part.loop(axis) for axis in node.reduced}
     step, slice_, term = split_into(stage, sums.pop(found.depth), (tiling.depth // _DEPTH, _DEPTH))
     stage.reorder(*sums.values(), step, slice_, *repeats, term)
     step = fused(stage, (*sums.values(), step))
@@ -158,11 +158,9 @@ def _schedule(
         _fetch_together(copy, read, found, tiling)
 
 
-def _share_out(
-    stage: Stage, row: Axis, column: Axis, tiling: Tiling, part: Part | None
-) -> tuple[Axis, Axis, Axis]:
+def _share_out(stage: Stage, row: Axis, column: Axis, tiling: Tiling, part: Part) -> tuple[Axis, Axis, Axis]:
     """Bind the blocks and the warps. Return the loops over a warp's rows, its columns, and the warps."""
-    loops = {axis: part.inner if part and axis is part.axis else axis for axis in stage.op.axis}
+    loops = {axis: part.loop(axis) for axis in stage.op.axis}
     row, column, others = loops.pop(row), loops.pop(column), loops.values()
     row_block, row = stage.split(row, tiling.rows)
     column_block, column = stage.split(column, tiling.columns)
@@ -175,7 +173,7 @@ def _share_out(
         blocks = [outer, row_block, inner]
     row_warp, row = stage.split(row, tiling.warp_rows)
     column_warp, column = stage.split(column, tiling.warp_columns)
-    order_first(stage, (*(part.shared if part else ()), *others, *blocks, row_warp, column_warp, row, column))
+    order_first(stage, (*part.shared, *others, *blocks, row_warp, column_warp, row, column))
     bind(stage, fused(stage, (*others, *blocks)), BLOCK_X)
     warp = stage.fuse(row_warp, column_warp)
     bind(stage, warp, _WARPS)

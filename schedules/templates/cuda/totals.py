@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tedsl.ir.expr import Axis
+from tedsl.schedules.fusion.costs import is_constant, moving, volume
+from tedsl.schedules.fusion.flow import Node
+from tedsl.schedules.fusion.groups import Order
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Place, Stage
-from tedsl.schedules.templates.costs import is_constant, moving, volume
 from tedsl.schedules.templates.cuda.machine import BLOCK_X, THREAD_X, WARP, bind, power_of_two, widest_block
-from tedsl.schedules.templates.flow import Node
-from tedsl.schedules.templates.groups import Order
 from tedsl.schedules.templates.loops import fused, order_first
 
 ONE_BLOCK = 2**15

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from tedsl.ir.expr import Axis, Read
+from tedsl.schedules.fusion.costs import moving
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.costs import moving
 from tedsl.schedules.templates.cuda.machine import (
     BLOCK,
     BLOCK_X,
@@ -14,7 +15,6 @@ from tedsl.schedules.templates.cuda.machine import (
     bind,
     is_only_read,
 )
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 

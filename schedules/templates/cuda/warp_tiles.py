@@ -7,10 +7,10 @@ import math
 from typing import NamedTuple
 
 from tedsl.ir.expr import Axis
-from tedsl.schedules.templates.chunks import Part
-from tedsl.schedules.templates.costs import estimate, is_constant
+from tedsl.schedules.fusion.chunks import Part
+from tedsl.schedules.fusion.costs import is_constant
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.templates.cuda.contraction import Contraction
-from tedsl.schedules.templates.flow import Node
 from tedsl.schedules.templates.request import Request
 from tedsl.target import Target
 
@@ -46,15 +46,15 @@ class Tiling(NamedTuple):
         return self.rows // self.warp_rows * (self.columns // self.warp_columns)
 
 
-def choose_tiling(node: Node, found: Contraction, request: Request, part: Part | None) -> Tiling:
+def choose_tiling(node: Node, found: Contraction, request: Request, part: Part) -> Tiling:
     """Return a tiling that the target can launch, whatever values the knobs have."""
     name, pick, target = f"stage{node.number}", request.choices.pick, request.target
 
     def extent(axis: Axis) -> int:
-        return part.size if part and axis is part.axis else estimate(axis.extent)
+        return part.size(axis)
 
     def known_tiles(axis: Axis, side: int) -> int:
-        return -(-extent(axis) // side) if is_constant([axis]) or (part and axis is part.axis) else 0
+        return -(-extent(axis) // side) if is_constant([axis]) or axis in part.sizes else 0
 
     batch = math.prod(extent(axis) for axis in node.spatial if axis not in {found.row, found.column})
     terms = math.prod(map(extent, node.reduced))

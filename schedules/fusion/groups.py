@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from tedsl.ir import fold
 from tedsl.ir.expr import ZERO, Axis, Expr, Read
-from tedsl.schedules.templates.costs import moving, volume
-from tedsl.schedules.templates.flow import Node
+from tedsl.schedules.fusion.costs import moving, volume
+from tedsl.schedules.fusion.flow import Node
 
 Rows = tuple[Axis, ...]
 

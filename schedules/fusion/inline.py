@@ -9,9 +9,9 @@ from tedsl.ir.expr import Axis, Checked, Expr, Has
 from tedsl.ir.paths import ALWAYS, Path, paths_to
 from tedsl.ir.walk import post_order, substitute_all
 from tedsl.lang.tensor import ComputeOp, LoopOp
+from tedsl.schedules.fusion.costs import TRANSCENDENTAL, arithmetic_cost, volume
 from tedsl.schedules.legality import is_inlinable
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.costs import TRANSCENDENTAL, arithmetic_cost, volume
 
 _MOST_COPIES = 6
 _LONGEST_FORMULA = 256

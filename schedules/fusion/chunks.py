@@ -11,17 +11,18 @@ shared loop outermost, and calls ``Chunks.close``.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tedsl.ir.dtypes import HALVES, byte_size, working_dtype
 from tedsl.ir.expr import ZERO, Axis
+from tedsl.schedules.fusion.costs import estimate, is_constant, moving, volume
+from tedsl.schedules.fusion.flow import Node, contraction_operands, flow_graph
+from tedsl.schedules.fusion.groups import Group, Order, find_groups
 from tedsl.schedules.legality import is_movable
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.costs import estimate, is_constant, moving, volume
-from tedsl.schedules.templates.flow import Node, contraction_operands, flow_graph
-from tedsl.schedules.templates.groups import Group, Order, find_groups
 from tedsl.schedules.templates.loops import order_first
 from tedsl.schedules.templates.request import Request
 
@@ -45,13 +46,34 @@ class Budget(NamedTuple):
 
 
 class Part(NamedTuple):
-    """What one chunk covers of a stage: ``size`` iterations of ``axis``, which the loop ``inner`` runs."""
+    """What one chunk covers of a stage. ``WHOLE``, which is false, covers all of it."""
 
-    axis: Axis
-    size: int
-    inner: Axis
-    shared: tuple[Axis, ...]
-    """The loop over chunks, in a stage that shares it."""
+    sizes: Mapping[Axis, int] = {}
+    """The iterations of each axis that is cut. Blocks must divide these, or they would run into the next."""
+    inner: Mapping[Axis, Axis] = {}
+    """The loop that runs those iterations, in a stage that shares the loops over chunks."""
+    shared: tuple[Axis, ...] = ()
+    """The loops over chunks, in a stage that shares them. They stay outermost."""
+
+    def __bool__(self) -> bool:
+        return bool(self.sizes)
+
+    def size(self, axis: Axis) -> int:
+        return self.sizes.get(axis) or estimate(axis.extent)
+
+    def volume(self, axes: Iterable[Axis]) -> int:
+        return math.prod(map(self.size, axes))
+
+    def multiple(self, axes: Iterable[Axis]) -> int:
+        """Return what a block of the fused ``axes`` must divide, or 0 if none of them is cut."""
+        cut = [self.sizes[axis] for axis in axes if axis in self.sizes]
+        return math.prod(cut) if cut else 0
+
+    def loop(self, axis: Axis) -> Axis:
+        return self.inner.get(axis, axis)
+
+
+WHOLE = Part()
 
 
 @dataclass
@@ -62,8 +84,11 @@ class Chunks:
     loops: list[list[Stage]] = field(default_factory=list)
     original: frozenset[Stage] = frozenset()
 
+    def part(self, stage: Stage) -> Part:
+        return self.parts.get(stage, WHOLE)
+
     def shares_loop(self, stage: Stage) -> bool:
-        return stage in self.parts and bool(self.parts[stage].shared)
+        return bool(self.part(stage).shared)
 
     def add(self, stage: Stage, part: Part, beside: Stage) -> None:
         """Take in a stage that was split off a member before grouping."""
@@ -109,7 +134,7 @@ def open_chunks(request: Request, budget: Budget) -> Chunks:
         stages: list[Stage] = []
         for node, axis in rows.items():
             exposed = _is_exposed(node, rows)
-            parts = _expose(node, axis, size) if exposed else {node.stage: Part(axis, size, axis, ())}
+            parts = _expose(node, axis, size) if exposed else {node.stage: Part({axis: size})}
             chunks.parts |= parts
             stages += parts
         chunks.loops.append(stages)
@@ -125,7 +150,7 @@ def _expose(node: Node, axis: Axis, size: int) -> dict[Stage, Part]:
         # A reduction along each row is computed inside, like its siblings, and copied out.
         cache = schedule[schedule.cache_write(list(stage.origin_op.outputs), "global")[0]]
         own = dict(zip(node.spatial, cache.op.axis, strict=True))[axis]
-        inside[cache] = Part(own, size, own, ())
+        inside[cache] = Part({own: size})
     elif axis.kind == "reduce" and node.is_output and moving(node.spatial) and rounds:
         # The partial sums need float32 memory of their own, which is rounded after the last chunk.
         stage = schedule[schedule.cache_write(list(stage.origin_op.outputs), "global")[0]]
@@ -136,7 +161,7 @@ def _expose(node: Node, axis: Axis, size: int) -> dict[Stage, Part]:
         stage = schedule[partial[0] if isinstance(partial, tuple) else partial]
         axis = inner = stage.op.axis[-1]
     order_first(stage, (outer,))
-    return inside | {stage: Part(axis, size, inner, (outer,))}
+    return inside | {stage: Part({axis: size}, {axis: inner}, (outer,))}
 
 
 def _find(request: Request, budget: Budget) -> list[tuple[dict[Node, Axis], int]]:

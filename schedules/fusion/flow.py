@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from tedsl.ir.expr import Axis, Binary, Cast, Expr, Read
 from tedsl.ir.walk import reads
 from tedsl.lang.tensor import ComputeOp, LoopOp, Tensor
+from tedsl.schedules.fusion.costs import arithmetic_cost, estimate, moving, volume
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.costs import arithmetic_cost, estimate, moving, volume
 
 _MOST_FACTORS = 6
 

@@ -1,0 +1,1 @@
+"""The fusion planner: what is stored, what is computed again, and which stages share loops."""
