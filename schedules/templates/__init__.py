@@ -67,4 +67,5 @@ def _allowed_rewrites(rewrites: Any) -> frozenset[str]:
         raise ScheduleError(
             located(f"rewrites= takes True, False or some of {list(REWRITES)}, not {rewrites!r}")
         )
-    return frozenset(rewrites)
+    stabilising = ("stabilise", "tiny_logarithms") if "log_sum_exp" in rewrites else ()
+    return frozenset((*rewrites, *stabilising))

@@ -33,14 +33,23 @@ class Recompute:
     """The ``gradient_rule`` of a copy from which a checkpoint starts again. Rewrites must not merge it."""
 
 
+class LogOfTotal:
+    """The ``gradient_rule`` of a stage that takes the logarithm of a shifted sum of exponentials.
+
+    Such a sum is 0 only if every exponent is ``-inf``. Their gradient is then 0, and not 0 / 0.
+    """
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class CustomOp(Operation):
     """One call of a function with a custom gradient. Only the autodiff ever reaches it.
 
     ``captured`` holds the tensors that the function used without taking them as arguments, and
     ``formulas`` the expressions of its stages, which may have captured a run-time scalar.
+    ``call`` is the same in every copy of the operation.
     """
 
+    call: int
     arguments: tuple[Any, ...]
     captured: tuple[Tensor, ...]
     formulas: tuple[Expr, ...]
@@ -136,6 +145,7 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
             shape=(),
             dtypes=tuple(each.dtype for each in results),
             location=user_location(),
+            call=start,
             arguments=args,
             captured=tuple(each for each in used if each.op.serial < start and each not in given),
             formulas=tuple(each for op in inner if op.serial > start for each in op.expressions),

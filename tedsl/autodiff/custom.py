@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tedsl.autodiff.controls import CustomOp, is_stopped
+from tedsl.autodiff.copying import Copier
 from tedsl.autodiff.terms import Term
 from tedsl.autodiff.trees import leaves, map_leaves
 from tedsl.errors import DTypeError, ShapeError, located
@@ -16,10 +19,27 @@ from tedsl.ir.walk import post_order, substitute
 from tedsl.lang import reducers
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.graph import topological_order
-from tedsl.lang.tensor import ComputeOp, Tensor, format_shape, same_shape
+from tedsl.lang.tensor import ComputeOp, Operation, Tensor, format_shape, same_shape
 
 if TYPE_CHECKING:
     from tedsl.autodiff.reverse import Flow, Sweep
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    """What a backward function made of ``adjoints``: a gradient, or None, for each leaf of the arguments.
+
+    A gradient that is derived again copies this graph, so the user's code runs only while it is traced.
+    """
+
+    adjoints: tuple[Tensor, ...]
+    gradients: tuple[Tensor | None, ...]
+
+    def replayed(self, adjoints: Sequence[Tensor], copies: Mapping[Operation, Operation]) -> Backward:
+        replaced = {old.op: new.op for old, new in zip(self.adjoints, adjoints, strict=True)}
+        copier = Copier(collections.ChainMap(replaced, copies))  # type: ignore[arg-type]
+        copier.visit(leaves(self.gradients))
+        return Backward(tuple(adjoints), tuple(map(copier.current, self.gradients)))
 
 
 def custom_adjoints(sweep: Sweep, op: CustomOp, heads: Mapping[Tensor, Term]) -> Flow:
@@ -38,25 +58,13 @@ def custom_adjoints(sweep: Sweep, op: CustomOp, heads: Mapping[Tensor, Term]) ->
         adjoints.append(frame.tensor(head.dense() if head else fold.const(0, output.dtype)))
         if head and head.presence() is not TRUE:
             presence[adjoints[-1]] = frame.tensor(head.presence())
-    remaining = iter(adjoints)
-    returned = op.backward(map_leaves(lambda _: next(remaining), op.result))
-    if len(op.arguments) == 1 and not (isinstance(returned, tuple | list) and len(returned) == 1):
-        returned = (returned,)
-    for argument, gradient in _pairs(op, op.arguments, returned):
-        if isinstance(argument, Tensor | Expr) and argument.dtype in FLOATS:
-            shape = argument.shape if isinstance(argument, Tensor) else ()
-            if not isinstance(gradient, Tensor) or not same_shape(gradient.shape, shape):
-                what = (
-                    f"shape {format_shape(gradient.shape)}"
-                    if isinstance(gradient, Tensor)
-                    else repr(gradient)
-                )
-                message = (
-                    f"the gradient of {op.name} is {what} for {getattr(argument, 'name', argument)!r}, "
-                    f"which needs a tensor of shape {format_shape(shape)}"
-                )
-                raise ShapeError(located(message, op.location))
-            axes = spatial_axes(shape)
+    if traced := sweep.backwards.get(op.call):
+        backward = traced.replayed(adjoints, sweep.copies)
+    else:
+        backward = sweep.backwards[op.call] = _trace_backward(op, adjoints)
+    for argument, gradient in zip(leaves(op.arguments), backward.gradients, strict=True):
+        if gradient is not None:
+            axes = spatial_axes(gradient.shape)
             term = Term(fold.cast(Read(gradient, axes), argument.dtype))
             if (taken := _presence(gradient, presence)) is not None:
                 term = term.under(Read(taken, axes))
@@ -64,13 +72,24 @@ def custom_adjoints(sweep: Sweep, op: CustomOp, heads: Mapping[Tensor, Term]) ->
             yield from sweep.through([(element, term)], axes)
 
 
-def _pairs(op: CustomOp, argument: Any, gradient: Any) -> Iterator[tuple[Any, Any]]:
+def _trace_backward(op: CustomOp, adjoints: Sequence[Tensor]) -> Backward:
+    remaining = iter(adjoints)
+    returned = op.backward(map_leaves(lambda _: next(remaining), op.result))
+    if len(op.arguments) == 1 and not (isinstance(returned, tuple | list) and len(returned) == 1):
+        returned = (returned,)
+    return Backward(tuple(adjoints), tuple(_gradients(op, op.arguments, returned)))
+
+
+def _gradients(op: CustomOp, argument: Any, gradient: Any) -> Iterator[Tensor | None]:
+    """Yield the gradient of each leaf of ``argument``."""
     if gradient is None or not leaves(argument):
+        yield from (None for _ in leaves(argument))
         return
     if isinstance(argument, dict) and isinstance(gradient, dict) and argument.keys() == gradient.keys():
         argument, gradient = list(argument.values()), [gradient[key] for key in argument]
     if not isinstance(argument, tuple | list | dict):
-        yield argument, gradient
+        is_float = isinstance(argument, Tensor | Expr) and argument.dtype in FLOATS
+        yield _checked(op, argument, gradient) if is_float else None
     elif (
         isinstance(argument, dict) or not isinstance(gradient, tuple | list) or len(gradient) != len(argument)
     ):
@@ -81,7 +100,19 @@ def _pairs(op: CustomOp, argument: Any, gradient: Any) -> Iterator[tuple[Any, An
         raise ShapeError(located(message, op.location))
     else:
         for pair in zip(argument, gradient, strict=True):
-            yield from _pairs(op, *pair)
+            yield from _gradients(op, *pair)
+
+
+def _checked(op: CustomOp, argument: Tensor | Expr, gradient: Any) -> Tensor:
+    shape = argument.shape if isinstance(argument, Tensor) else ()
+    if not isinstance(gradient, Tensor) or not same_shape(gradient.shape, shape):
+        what = f"shape {format_shape(gradient.shape)}" if isinstance(gradient, Tensor) else repr(gradient)
+        message = (
+            f"the gradient of {op.name} is {what} for {getattr(argument, 'name', argument)!r}, "
+            f"which needs a tensor of shape {format_shape(shape)}"
+        )
+        raise ShapeError(located(message, op.location))
+    return gradient
 
 
 def _presence(gradient: Tensor, known: dict[Tensor, Tensor]) -> Tensor | None:

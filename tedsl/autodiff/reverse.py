@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from tedsl.autodiff.controls import CustomOp, Redirect, gradient_sources
-from tedsl.autodiff.custom import custom_adjoints
+from tedsl.autodiff.controls import CustomOp, LogOfTotal, Redirect, gradient_sources
+from tedsl.autodiff.custom import Backward, custom_adjoints
 from tedsl.autodiff.recurrences import as_recurrence, scan_adjoints
 from tedsl.autodiff.scalar import leaf_adjoints
 from tedsl.autodiff.shifts import cancelling_shifts
@@ -16,8 +16,8 @@ from tedsl.autodiff.transpose import Transposer
 from tedsl.errors import Location, ShapeError, located
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, INDEX
-from tedsl.ir.expr import ONE, Axis, Expr, Read, Reduce, Var
-from tedsl.ir.walk import post_order
+from tedsl.ir.expr import ONE, Axis, Call, Expr, Read, Reduce, Var
+from tedsl.ir.walk import post_order, rewrite_all
 from tedsl.lang import reducers
 from tedsl.lang.compute import spatial_axes
 from tedsl.lang.graph import topological_order
@@ -40,6 +40,10 @@ class Sweep:
         """The scan for whose backward step the stages are made. A step holds no scatter and no scan."""
         self.conditions: list[SizeCondition] = []
         """The conditions on sizes of the operations passed, which the gradient has to keep."""
+        self.backwards: dict[int, Backward] = {}
+        """The backward function of each call of a custom gradient, once it has been traced."""
+        self.copies: Mapping[Operation, Operation] = {}
+        """What has replaced the operations that those may read."""
         self._boundary: Collection[Tensor] = ()
         self._frames: dict[Variable, Frame] = {}
 
@@ -59,6 +63,7 @@ class Sweep:
         """Return a sweep through a part of the graph. It stops at ``boundary``, which holds its inputs."""
         sweep = Sweep(inputs, self.location)
         sweep.within, sweep._boundary, sweep._frames = self.within, set(boundary), self._frames
+        sweep.backwards, sweep.copies = self.backwards, self.copies
         return sweep
 
     def run_within(
@@ -148,10 +153,11 @@ class Sweep:
 
     def _through_map(self, op: ComputeOp, heads: dict[Tensor, list[Term]]) -> Flow:
         stored = {value: Read(tensor, op.axis) for value, tensor in zip(op.body, op.outputs, strict=True)}
+        body = rewrite_all(op.body, _one_for_zero) if op.gradient_rule is LogOfTotal else op.body
         transposer = Transposer(op.axis, may_scatter=self.within is None)
 
         def adjoints(terms: Mapping[Tensor, Term]) -> dict[Expr, Term]:
-            seeds = [(op.body[tensor.value_index], term) for tensor, term in terms.items()]
+            seeds = [(body[tensor.value_index], term) for tensor, term in terms.items()]
             return leaf_adjoints(seeds, self._is_leaf, stored)
 
         apart: set[Expr] = set()
@@ -204,6 +210,14 @@ class Sweep:
 
     def dense(self, variable: Variable, terms: Sequence[Term]) -> Expr:
         return add_terms(terms).dense() if terms else fold.const(0, variable.dtype)
+
+
+def _one_for_zero(node: Expr) -> Expr | None:
+    """An addition, unlike a choice, puts no guard on every element of the gradient."""
+    match node:
+        case Call("log", (total,)):
+            return fold.call("log", total + fold.cast(total == 0, total.dtype))
+    return None
 
 
 def _is_cheaper_apart(op: ComputeOp, leaf: Expr, slope: Term, terms: Sequence[Term]) -> bool:

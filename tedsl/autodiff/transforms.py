@@ -7,17 +7,15 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tedsl.autodiff.batching import batched
 from tedsl.autodiff.controls import Transformed, copy, function_name
-from tedsl.autodiff.reverse import Sweep, Variable
-from tedsl.autodiff.terms import Term
+from tedsl.autodiff.derivation import Derivation
+from tedsl.autodiff.reverse import Variable
 from tedsl.autodiff.trees import leaves, map_leaves
 from tedsl.errors import DTypeError, ShapeError, located, user_location
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, promote
-from tedsl.ir.expr import Binary, Expr, Has, Read, Var
+from tedsl.ir.expr import Binary, Expr, Has, Var
 from tedsl.lang.compute import define, spatial_axes
-from tedsl.lang.declare import placeholder
 from tedsl.lang.tensor import Tensor, format_shape, same_shape
 
 
@@ -46,31 +44,13 @@ def gradient(output: Tensor, inputs: Any, head: Tensor | None = None) -> list[Te
                 f"shape {format_shape(output.shape)} of {output.name!r}"
             )
         )
-    if head is None or head.ndim == output.ndim:
-        return _pull_back(output, variables, head)
-    single = placeholder(output.shape, head.dtype, head.name)
-    return batched(_pull_back(output, variables, single), single, head)
+    return Derivation(output, tuple(variables), head, user_location()).gradients()
 
 
 def _identity(output: Tensor) -> Tensor:
     axes = spatial_axes((*output.shape, *output.shape))
     same = fold.conjunction(a == b for a, b in zip(axes, axes[output.ndim :], strict=False))
     return define(axes, (fold.cast(same, output.dtype),), "identity").output(0)
-
-
-def _pull_back(output: Tensor, variables: Sequence[Variable], head: Tensor | None) -> list[Tensor]:
-    sweep = Sweep(variables, user_location())
-    seed: Expr = fold.const(1, output.dtype)
-    if head is not None:
-        seed = fold.cast(Read(head, sweep.frame(output).axes), output.dtype)
-    found = sweep.run({output: [Term(seed)]})
-    conditions = tuple({each.condition: each._replace(read=None) for each in sweep.conditions}.values())
-    gradients = []
-    for variable in variables:
-        op = sweep.frame(variable).tensor(sweep.dense(variable, found.get(variable, ()))).op
-        op = op.revised(conditions=op.conditions + conditions, summary=("gradient", (output, variable, head)))
-        gradients.append(op.output(0))
-    return gradients
 
 
 def _require_float(variable: Tensor | Var) -> None:
@@ -119,7 +99,7 @@ def value_and_grad(
             raise DTypeError(located(f"with has_aux=True, {name} must return a pair (loss, aux)"))
         loss = _as_loss(value[0] if has_aux else value, name)
         wanted = tuple(arguments[position] for position in positions)
-        flat = iter(_pull_back(loss, leaves(wanted), None))
+        flat = iter(Derivation(loss, tuple(leaves(wanted)), None, user_location()).gradients())
         gradients = map_leaves(lambda _: next(flat), wanted)
         return (loss, value[1]) if has_aux else loss, gradients[0] if isinstance(argnums, int) else gradients
 

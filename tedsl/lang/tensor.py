@@ -103,12 +103,17 @@ class PlaceholderOp(Operation):
 class ComputeOp(Operation):
     """``outputs[k][axis] = body[k]``. Either no body holds a ``Reduce``, or all are one ``Reduce``.
 
-    ``gradient_rule`` belongs to the autodiff, and has no effect on the value.
+    ``gradient_rule`` belongs to the autodiff, and has no effect on the value. Nor has ``derivation``,
+    which says of a gradient what it is the gradient of.
     """
 
     axis: tuple[Axis, ...]
     body: tuple[Expr, ...]
     gradient_rule: Any = None
+    derivation: Any = None
+
+    def revised(self, **changes: Any) -> Self:
+        return super().revised(**{"derivation": None, **changes})
 
     @property
     def expressions(self) -> tuple[Expr, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tedsl.autodiff.controls import Redirect, copy, stop_gradient
+from tedsl.autodiff.controls import LogOfTotal, Redirect, copy, stop_gradient
 from tedsl.ir import fold
 from tedsl.ir.expr import Expr
 from tedsl.lang import reducers
@@ -79,10 +79,14 @@ def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
 
 
 def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Return ``log(sum(exp(x)))`` over ``axis``, without overflow. That of no elements is ``-inf``."""
+    """Return ``log(sum(exp(x)))`` over ``axis``, without overflow.
+
+    That of no elements, or of only ``-inf``, is ``-inf``, and has the gradient 0.
+    """
     x = as_floating(x, "the input of logsumexp")
     axes = several_axes(axis, x)
     shift = elementwise(lambda peak: fold.select(isinf(peak), 0, peak), _peak(x, axes), name="shift")
     total = sum(_exponentials(x, shift), axes, keepdims=True)
     result = elementwise(lambda shift, total: shift + log(total), shift, total, name="logsumexp")
+    result = result.op.revised(gradient_rule=LogOfTotal).output(0)
     return result if keepdims else squeeze(result, axes)

@@ -18,11 +18,15 @@ from tedsl.rewrite.online import online
 from tedsl.rewrite.plain_products import plain_products
 from tedsl.rewrite.round_factors import round_factors
 from tedsl.rewrite.share import share
+from tedsl.rewrite.stabilise import stabilise
+from tedsl.rewrite.tiny import tiny_logarithms
 
 __all__ = ["DEFAULT_REWRITES", "REWRITES"]
 
 REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
+    "stabilise": stabilise,
     "share": share,
+    "tiny_logarithms": tiny_logarithms,
     "log_sum_exp": log_sum_exp,
     "drop_copies": drop_copies,
     "online": online,
@@ -32,7 +36,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "plain_products": plain_products,
     "round_factors": round_factors,
 }
-"""In the order in which they run."""
+"""In the order in which they run. No template applies "log_sum_exp", but stored traces name it."""
 
-DEFAULT_REWRITES = ("share", "log_sum_exp", "drop_copies")
+DEFAULT_REWRITES = ("stabilise", "share", "tiny_logarithms", "drop_copies")
 """Those that every template applies. The others pay only for long rows, or on some machines."""

@@ -1,5 +1,7 @@
 """The rewrite "log_sum_exp": make naive sums of exponentials, and their gradients, stable.
 
+Stored traces name it, so it must keep giving the stages that it gives. Templates apply "stabilise".
+
 Beside each value goes its form as a sum of products (see ``products``). A value is computed from
 its form only where that removes a hazard: at a logarithm, or where an unshifted sum or a division
 by an exponential cancels. Every other value is computed as it was written.
@@ -21,7 +23,7 @@ from tedsl.rewrite.edit import Edit
 from tedsl.rewrite.maxima import reduction_by
 from tedsl.rewrite.products import Powers, Product, Sum, divide, multiply, only_product, plain, tidy
 from tedsl.rewrite.share import share
-from tedsl.rewrite.tiny import keep_tiny_logarithms
+from tedsl.rewrite.tiny import tiny_logarithms
 from tedsl.rewrite.totals import Totals
 
 _LOGARITHMS = {"log": 1.0, "log2": 1 / math.log(2), "log10": 1 / math.log(10)}
@@ -38,7 +40,7 @@ def log_sum_exp(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         body, values = forms.follow(op)
         forms.remember(edit.rewrite(old, body), values)
     stable = edit.finish()
-    precise = keep_tiny_logarithms(stable)
+    precise = tiny_logarithms(stable)
     return precise if stable is outputs else share(precise)
 
 

@@ -1,4 +1,4 @@
-"""Keep a tiny logarithm of a shifted sum of exponentials.
+"""The rewrite "tiny_logarithms": keep a tiny logarithm of a shifted sum of exponentials.
 
 When one element dominates, the sum is 1 plus terms that rounding loses. So they are also summed
 without it, and the logarithm becomes ``log1p`` of that. In ``(peak + log) - x``, the tiny part is
@@ -18,8 +18,11 @@ from tedsl.rewrite.edit import Edit
 from tedsl.rewrite.maxima import peak_of, reduction_by, shifted, unfolded
 
 
-def keep_tiny_logarithms(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def tiny_logarithms(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Turn ``log(sum(exp(x - max(x))))`` into ``log1p`` of the terms below the maximum."""
     edit, logarithms = Edit(outputs), _Logarithms()
+    if not edit.calls("log"):
+        return outputs
     for old, op in edit.stages():
         logarithms.remember(edit.rewrite(old, rewrite_all(op.body, logarithms.rewrite)))
     return edit.finish()

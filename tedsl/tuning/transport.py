@@ -8,6 +8,9 @@ import pickle
 from collections.abc import Iterable
 from typing import Any
 
+from tedsl.autodiff.controls import CustomOp
+from tedsl.autodiff.derivation import sources
+from tedsl.autodiff.trees import leaves
 from tedsl.ir import fold
 from tedsl.ir.expr import Axis, Expr
 from tedsl.ir.walk import post_order
@@ -18,7 +21,7 @@ from tedsl.lang.tensor import LoopOp, Operation, Tensor
 def pack(value: Any, roots: Iterable[Operation]) -> bytes:
     """Pickle ``value``, whose graph ends in ``roots``. It needs none of the user's code to be read."""
     expressions: list[Expr] = []
-    for op in topological_order(roots):
+    for op in topological_order(roots, sources):
         axes = (*op.axis, *op.reduce_axis) if isinstance(op, LoopOp) else ()
         expressions += [*map(fold.index, op.shape), *axes, *op.expressions]
     # Oldest first: a node then finds its operands written, so that pickle never recurses far, and the
@@ -43,6 +46,13 @@ class _Pickler(pickle.Pickler):
             return type(value), tuple(_fields(value).values())
         if isinstance(value, Tensor):
             return Operation.output, (value.op, value.value_index)
+        if isinstance(value, CustomOp):
+            # The user's objects stay behind. A derivation holds the graph of the backward function.
+            arguments = tuple(
+                each if isinstance(each, Tensor | Expr) else 0 for each in leaves(value.arguments)
+            )
+            portable = {"arguments": arguments, "result": tuple(value.results), "backward": None}
+            return _operation, (CustomOp, _fields(value) | portable)
         if isinstance(value, Operation):
             return _operation, (type(value), _fields(value))
         return NotImplemented
@@ -50,7 +60,7 @@ class _Pickler(pickle.Pickler):
 
 def _fields(value: Any) -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(value))
-    return {name: getattr(value, name) for name in names if name not in ("serial", "gradient_rule")}
+    return {name: getattr(value, name) for name in names if name != "serial"}
 
 
 def _operation(kind: type[Operation], fields: dict[str, Any]) -> Operation:

@@ -1,0 +1,141 @@
+"""The rewrite "stabilise": take logarithms and quotients of exponentials without forming those.
+
+Only forward formulas need rules. A gradient of anything that changes is derived again from the stable
+graph, so it is as stable as the value, whatever gathers, masks or scans lie between.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tedsl.autodiff.copying import Copier, dependencies
+from tedsl.autodiff.derivation import Derivation, origin, sources
+from tedsl.ir import fold
+from tedsl.ir.expr import Binary, Call, Expr, Has, Read
+from tedsl.ir.walk import post_order, rewrite_all
+from tedsl.lang.graph import topological_order
+from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, SizeCondition, Tensor
+from tedsl.rewrite import scaled
+from tedsl.rewrite.scaled import Scaled
+from tedsl.rewrite.scaled_forms import EXPONENTIALS, Forms, total
+
+_LOGARITHMS = {"log": 1.0, "log2": 1 / math.log(2), "log10": 1 / math.log(10)}
+
+
+def stabilise(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Stabilise ``log(sum(exp(x)))``, ``exp(x) / sum(exp(x))``, ``log(sigmoid(x))`` and their kin."""
+    order = topological_order((tensor.op for tensor in outputs), sources)
+    calls = post_order((each for op in order for each in op.expressions), lambda node: node.has & Has.CALL)
+    if not any(isinstance(node, Call) and node.function in EXPONENTIALS for node in calls):
+        return outputs
+    stabiliser = _Stabiliser(order)
+    stabiliser.visit(outputs)
+    if not stabiliser.has_changed(outputs):
+        return outputs
+    return _with_conditions(list(map(stabiliser.current, outputs)), outputs)
+
+
+class _Stabiliser(Copier):
+    def __init__(self, order: Sequence[Operation]) -> None:
+        super().__init__({})
+        derivations = (found.derivation for op in order if (found := origin(op)))
+        self._variables = {each for derivation in derivations for each in derivation.variables}
+        self._opaque: set[Tensor] = set()
+        self._forms = Forms(self._opaque)
+        self._gradients: dict[Derivation, list[Tensor]] = {}
+        self._reciprocals: set[Expr | Tensor] = set()
+        """Multiples of the reciprocal of an exponential, by which multiplying is dividing."""
+        self._body: Sequence[Expr] = ()
+
+    def needs(self, op: Operation) -> Sequence[Tensor]:
+        if (found := origin(op)) is None:
+            return dependencies(op)
+        forward = found.derivation.tensors
+        if any(each.op not in self.copies for each in forward) or self._is_stale(found.derivation):
+            return forward
+        return dependencies(op)
+
+    def _is_stale(self, derivation: Derivation) -> bool:
+        return self.has_changed([derivation.output])
+
+    def copy(self, op: Operation) -> Operation:
+        if (found := origin(op)) and self._is_stale(found.derivation):
+            if found.derivation not in self._gradients:
+                self._gradients[found.derivation] = found.derivation.again(self)
+            copy = self._gradients[found.derivation][found.position].op
+        else:
+            copy = super().copy(op)
+            if isinstance(op, ComputeOp) and isinstance(copy, ComputeOp):
+                self._forms.bodies[copy] = op, self._body
+                pairs = zip(copy.outputs, self._body, strict=True)
+                self._reciprocals.update(tensor for tensor, value in pairs if value in self._reciprocals)
+        self._opaque.update(copy.output(each.value_index) for each in op.outputs if each in self._variables)
+        return copy
+
+    def formulas(self, op: ComputeOp, body: Sequence[Expr]) -> Sequence[Expr]:
+        self._body = rewrite_all(body, self._stable, lambda node: node.has & (Has.READ | Has.CALL))
+        return self._body
+
+    def _stable(self, node: Expr) -> Expr | None:
+        match node:
+            case Call(function, (x,)) if function in _LOGARITHMS:
+                if (form := self._forms.of(x)) and form.exponents:
+                    return form.logarithm() * _LOGARITHMS[function]
+            case Call("log1p", (x,)) if (form := self._forms.of(x)) and form.exponents:
+                return _logarithm_of_one_plus(form)
+            case Binary("/", a, b):
+                return self._quotient(node, a, b)
+            case Read(tensor) if tensor in self._reciprocals:
+                self._reciprocals.add(node)
+            case Binary("*", a, b) if a in self._reciprocals or b in self._reciprocals:
+                first, second = self._forms.of(a), self._forms.of(b)
+                if first and second and first.exponents and second.exponents:
+                    return self._standing_for(node, scaled.multiply(first, second))
+                self._reciprocals.add(node)
+        return None
+
+    def _quotient(self, node: Expr, a: Expr, b: Expr) -> Expr | None:
+        divisor = self._forms.of(b)
+        if divisor is None or not divisor.exponents:
+            return None
+        numerator = self._forms.of(a, divisor.shifts) or Scaled(a)
+        if divisor.is_bounded and not numerator.exponents:
+            return None  # If this overflows, so does the true quotient.
+        result = self._standing_for(node, self._forms.quotient(numerator, divisor))
+        if not numerator.exponents:
+            self._reciprocals.add(result)
+        return result
+
+    def _standing_for(self, node: Expr, form: Scaled) -> Expr:
+        value = form.value()
+        if value is not node:
+            self._forms.written[value] = node
+        return value
+
+
+def _logarithm_of_one_plus(form: Scaled) -> Expr | None:
+    whole = total(Scaled(form.constant(1)), form)
+    if whole is None:
+        return None
+    if not whole.is_weighted:
+        return whole.logarithm()
+    # A sum with weights loses a tiny term, so it serves only near overflow.
+    is_small = form.magnitude() < scaled.largest_exponent(form.coefficient.dtype) / 2
+    return fold.select(is_small, fold.call("log1p", form.value()), whole.logarithm())
+
+
+def _with_conditions(results: list[Tensor], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Give the results the conditions on sizes of the stages that are no longer read."""
+
+    def conditions(tensors: Sequence[Tensor]) -> dict[Expr, SizeCondition]:
+        order = topological_order(tensor.op for tensor in tensors)
+        steps = {stage for op in order if isinstance(op, ScanOp) for stage in op.cell}
+        return {each.condition: each for op in order if op not in steps for each in op.conditions}
+
+    kept = conditions(results)
+    lost = [each._replace(read=None) for key, each in conditions(outputs).items() if key not in kept]
+    read = {each.op for op in topological_order(tensor.op for tensor in results) for each in op.input_tensors}
+    last = next(tensor.op for tensor in results if tensor.op not in read)
+    holder = last.revised(conditions=(*last.conditions, *lost)) if lost else last
+    return [holder.output(tensor.value_index) if tensor.op is last else tensor for tensor in results]
