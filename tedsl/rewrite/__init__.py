@@ -16,6 +16,7 @@ from tedsl.rewrite.log_sum_exp import log_sum_exp
 from tedsl.rewrite.negative_exponents import negative_exponents
 from tedsl.rewrite.online import online
 from tedsl.rewrite.plain_products import plain_products
+from tedsl.rewrite.reuse_exponentials import reuse_exponentials
 from tedsl.rewrite.round_factors import round_factors
 from tedsl.rewrite.share import share
 from tedsl.rewrite.stabilise import stabilise
@@ -28,6 +29,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "share": share,
     "tiny_logarithms": tiny_logarithms,
     "log_sum_exp": log_sum_exp,
+    "reuse_exponentials": reuse_exponentials,
     "drop_copies": drop_copies,
     "online": online,
     "leave_one_out": leave_one_out,
@@ -38,5 +40,5 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
 }
 """In the order in which they run. No template applies "log_sum_exp", but stored traces name it."""
 
-DEFAULT_REWRITES = ("stabilise", "share", "tiny_logarithms", "drop_copies")
+DEFAULT_REWRITES = ("stabilise", "share", "tiny_logarithms", "reuse_exponentials", "drop_copies")
 """Those that every template applies. The others pay only for long rows, or on some machines."""

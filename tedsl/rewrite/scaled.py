@@ -105,7 +105,13 @@ class Scaled:
             return self.coefficient * fold.call("sigmoid", self.logit)
         result = self.coefficient
         if self.exponents:
-            result = weighted_exponential(result, _signed_sum(self._large_parts(), self.constant(0)))
+            exponent = _signed_sum(self._large_parts(), self.constant(0))
+            if isinstance(result, Const):
+                result = weighted_exponential(result, exponent)
+            else:
+                # In two halves, a tiny coefficient makes up for an exponential that would overflow.
+                half = _limited_exponential(result, exponent * 0.5)
+                result = result * half * half
         for total in self.totals:
             for _ in range(abs(total.power)):
                 result = result * total.value if total.power > 0 else result / total.value
@@ -130,8 +136,12 @@ def largest_exponent(dtype: str) -> float:
 
 def weighted_exponential(weight: Expr, exponent: Expr) -> Expr:
     """Return ``weight * exp(exponent)``, which is 0 for a weight of 0, however large the exponent."""
+    return weight * _limited_exponential(weight, exponent)
+
+
+def _limited_exponential(weight: Expr, exponent: Expr) -> Expr:
     limited = fold.minimum(exponent, largest_exponent(exponent.dtype))
-    return weight * fold.call("exp", fold.select(weight == 0, limited, exponent))
+    return fold.call("exp", fold.select(weight == 0, limited, exponent))
 
 
 def finite_or_zero(value: Expr) -> Expr:

@@ -240,7 +240,8 @@ def _is_at_most_zero(value: Expr, depth: int = 6) -> bool:
         case Binary("-", Select(c, low, high), Select(d, larger, smaller)) if c is d:
             return low is smaller and high is larger
         case Binary("-", left, right):
-            is_reduced = _is_logarithm(right) and _is_at_most_zero(left, depth - 1)
+            is_logarithm = getattr(unfolded(right), "function", "") in ("log", "log1p")
+            is_reduced = is_logarithm and _is_at_most_zero(left, depth - 1)
             return is_reduced or peak_of(right) is not None
     return False
 
@@ -252,7 +253,3 @@ def _is_at_least_zero(value: Expr) -> bool:
         case Call("abs"):
             return True
     return False
-
-
-def _is_logarithm(value: Expr) -> bool:
-    return getattr(unfolded(value), "function", "") in ("log", "log1p")

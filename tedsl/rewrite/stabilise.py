@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tedsl.autodiff.copying import Copier, dependencies
 from tedsl.autodiff.derivation import Derivation, origin, sources
 from tedsl.ir import fold
-from tedsl.ir.expr import Binary, Call, Expr, Has, Read
+from tedsl.ir.expr import Binary, Call, Const, Expr, Has, Read
 from tedsl.ir.walk import post_order, rewrite_all
 from tedsl.lang.graph import topological_order
 from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, SizeCondition, Tensor
@@ -21,6 +22,7 @@ from tedsl.rewrite.scaled import Scaled
 from tedsl.rewrite.scaled_forms import EXPONENTIALS, Forms, total
 
 _LOGARITHMS = {"log": 1.0, "log2": 1 / math.log(2), "log10": 1 / math.log(10)}
+_SATURATING = ("tanh", "sigmoid", "erf", "atan", "exp", "expm1")
 
 
 def stabilise(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -84,6 +86,8 @@ class _Stabiliser(Copier):
                     return form.logarithm() * _LOGARITHMS[function]
             case Call("log1p", (x,)) if (form := self._forms.of(x)) and form.exponents:
                 return _logarithm_of_one_plus(form)
+            case Call(function, (x,)) if function in _SATURATING and (form := self._forms.of(x)):
+                return _saturated(function, form)
             case Binary("/", a, b):
                 return self._quotient(node, a, b)
             case Read(tensor) if tensor in self._reciprocals:
@@ -112,6 +116,16 @@ class _Stabiliser(Copier):
         if value is not node:
             self._forms.written[value] = node
         return value
+
+
+def _saturated(function: str, form: Scaled) -> Expr | None:
+    """Keep the argument of ``tanh(exp(x))`` finite, so that its gradient is 0 and not 0 times infinity."""
+    scale = form.coefficient
+    if form.is_bounded or not isinstance(scale, Const) or (function.startswith("exp") and scale.value >= 0):
+        return None
+    size = replace(form, coefficient=abs(scale)).logarithm()
+    argument = fold.call("exp", fold.minimum(size, scaled.largest_exponent(size.dtype) / 2))
+    return fold.call(function, argument if scale.value >= 0 else -argument)
 
 
 def _logarithm_of_one_plus(form: Scaled) -> Expr | None:

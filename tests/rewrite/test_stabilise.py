@@ -96,6 +96,8 @@ FORMULAS = {
     "tanh": lambda x, t, w: (ops.exp(x) - ops.exp(-x)) / (ops.exp(x) + ops.exp(-x)),
     "logaddexp": lambda x, t, w: ops.log(ops.exp(x) + ops.exp(x.T)),
     "a mixture": lambda x, t, w: ops.log(w * ops.exp(x) + (1 - w) * ops.exp(x.T)),
+    "a saturating function": lambda x, t, w: ops.tanh(ops.exp(x)),
+    "Gumbel's distribution": lambda x, t, w: ops.exp(-ops.exp(-x)),
     "log cosh": lambda x, t, w: ops.log(ops.cosh(x)),
     "log sinh": lambda x, t, w: ops.log(ops.sinh(abs(x) + 1)),
     "inverse softplus": lambda x, t, w: ops.log(ops.expm1(abs(x) + 1)),
