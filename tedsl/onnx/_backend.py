@@ -33,7 +33,7 @@ class _Prepared(base.BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Return the outputs, by position and by name, for a list or a dict of arrays."""
-        arrays = self._named(inputs) | self._graph.arrays
+        arrays = self._graph.arrays | self._named(inputs)
         while True:
             fixed = {name: np.array(arrays[name]) for name in self._fixed}
             key = tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in fixed.items())
@@ -48,14 +48,16 @@ class _Prepared(base.BackendRep):
                 self._fixed += error.names
 
     def _named(self, inputs: Any) -> dict[str, Any]:
-        names = list(self._graph.inputs)
+        names, optional = list(self._graph.inputs), list(self._graph.defaults)
+        wanted = f"the model takes the inputs {names}" + (f", and perhaps {optional}" if optional else "")
         if not isinstance(inputs, Mapping):
             inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
-            if len(inputs) != len(names):
-                raise DTypeError(f"the model takes the inputs {names}, but was given {len(inputs)}")
-            inputs = dict(zip(names, inputs, strict=True))
-        if set(inputs) != set(names):
-            raise DTypeError(f"the model takes the inputs {names}, but was given {list(inputs)}")
+            order = names if len(inputs) == len(names) else self._graph.order[: len(inputs)]
+            if len(inputs) != len(order) or not set(names) <= set(order):
+                raise DTypeError(f"{wanted}, but was given {len(inputs)}")
+            inputs = dict(zip(order, inputs, strict=True))
+        if not set(names) <= set(inputs) <= {*names, *optional}:
+            raise DTypeError(f"{wanted}, but was given {list(inputs)}")
         is_array = {name: hasattr(x, "shape") and not isinstance(x, np.generic) for name, x in inputs.items()}
         return {name: x if is_array[name] else np.asarray(x) for name, x in inputs.items()}
 

@@ -37,16 +37,15 @@ class Graph:
         self.nodes = list(model.graph.node)
         self._check_operators()
         constants = {each.name: _array(each) for each in model.graph.initializer}
+        self.defaults = {
+            each.name: _tensor_type(each) for each in model.graph.input if each.name in constants
+        }
+        """The inputs that have an initializer, and so may be left out."""
+        self.order = [each.name for each in model.graph.input]
         for node in self.nodes:
             if node.op_type == "Constant" and (value := _constant(node)).size > 1:
                 constants[node.output[0]] = value
-        self._inlined = {
-            name: value
-            for name, value in constants.items()
-            if not value.ndim
-            or (value.dtype.name not in FLOATS and value.size <= _MOST_INLINED)
-            or not value.size
-        }
+        self._inlined = {name: value for name, value in constants.items() if _is_fixed(value)}
         self.arrays = {name: value for name, value in constants.items() if name not in self._inlined}
         self.nodes = [
             node for node in self.nodes if node.op_type != "Constant" or node.output[0] not in constants
@@ -69,12 +68,20 @@ class Graph:
             raise UnsupportedError(f"{message}; use onnx.version_converter")
 
     def translate(self, given: Mapping[str, Tensor]) -> list[Tensor]:
-        """Return the outputs, given a tensor for each of ``inputs`` and ``arrays``."""
-        for name, (dtype, extents) in self.inputs.items():
-            _check_input(name, given[name], dtype, extents)
+        """Return the outputs, given a tensor for each of ``inputs`` and ``arrays``, and any of ``defaults``."""
+        for name, (dtype, extents) in (self.inputs | self.defaults).items():
+            if name in given:
+                _check_input(name, given[name], dtype, extents)
         values = {name: ops.array(value) for name, value in self._inlined.items()} | dict(given)
         _run(self.nodes, values, self.opset)
         return [values[name] for name in self.outputs]
+
+
+def _is_fixed(value: Any) -> bool:
+    """Whether a constant is one that nobody learns, and small enough to be part of the kernel."""
+    if value.dtype.name not in FLOATS:
+        return value.size <= _MOST_INLINED
+    return not value.size or (not value.ndim and not np.isfinite(value))
 
 
 def _load(model: Any) -> Any:

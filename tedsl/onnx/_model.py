@@ -12,6 +12,7 @@ from tedsl.errors import DTypeError, ShapeError, located
 from tedsl.ir.dtypes import numpy_dtype
 from tedsl.lang.declare import placeholder, var
 from tedsl.lang.tensor import Extent, Tensor
+from tedsl.onnx._folding import DependsOnInputs
 from tedsl.onnx._graph import Graph
 from tedsl.ops._arguments import as_tensor
 from tedsl.ops._creation import MOST_CONSTANTS
@@ -33,25 +34,37 @@ class Model:
     def __init__(
         self, graph: Graph, shapes: Mapping[str, Sequence[Extent]], values: Mapping[str, Any]
     ) -> None:
+        declared = graph.inputs | graph.defaults
         for name in (*shapes, *values):
-            if name not in graph.inputs:
-                raise ShapeError(
-                    located(f"the model has no input {name!r}; its inputs are {list(graph.inputs)}")
-                )
-        self._graph, self.arrays, self.sizes = graph, dict(graph.arrays), {}
-        self._fixed = {
-            name: ops.array(np.asarray(value, numpy_dtype(graph.inputs[name][0])))
-            for name, value in values.items()
+            if name not in declared and (name in shapes or name not in graph.arrays):
+                raise ShapeError(located(f"the model has no input {name!r}; its inputs are {list(declared)}"))
+        dtypes = {name: x.dtype for name, x in graph.arrays.items()}
+        dtypes |= {name: numpy_dtype(dtype) for name, (dtype, _) in declared.items()}
+        self._graph, self.sizes = graph, {}
+        self._fixed = {name: ops.array(np.asarray(value, dtypes[name])) for name, value in values.items()}
+        self.arrays = {
+            name: x for name, x in graph.arrays.items() if name not in shapes and name not in values
         }
         self.inputs = {
             name: placeholder(shapes[name] if name in shapes else self._shape(name, extents), dtype, name)
-            for name, (dtype, extents) in graph.inputs.items()
-            if name not in values
+            for name, (dtype, extents) in declared.items()
+            if name not in values and (name in graph.inputs or name in shapes)
         }
         self.parameters = {name: placeholder(x.shape, x.dtype, name) for name, x in self.arrays.items()}
-        self.outputs = dict(
-            zip(graph.outputs, graph.translate(self.inputs | self.parameters | self._fixed), strict=True)
-        )
+        self.outputs = dict(zip(graph.outputs, self._translate(), strict=True))
+
+    def _translate(self) -> list[Tensor]:
+        """Return the outputs. A number that turns out to give a shape or a mode is no parameter."""
+        while True:
+            try:
+                return self._graph.translate(self.inputs | self.parameters | self._fixed)
+            except DependsOnInputs as error:
+                numbers = [name for name in error.names if name in self.arrays and not self.arrays[name].ndim]
+                if not numbers:
+                    raise
+                for name in numbers:
+                    self._fixed[name] = ops.array(self.arrays.pop(name))
+                    del self.parameters[name]
 
     def _shape(self, name: str, extents: Sequence[int | str] | None) -> list[Extent]:
         if extents is None:
@@ -76,7 +89,7 @@ class Model:
                 located(f"the model takes the inputs {list(self.inputs)}, but was given {len(inputs)}")
             )
         given = dict(parameters or {})
-        for name in given.keys() - self.arrays.keys():
+        for name in given.keys() - self.arrays.keys() - (self._graph.defaults.keys() - self._fixed.keys()):
             raise ShapeError(located(f"the model has no parameter {name!r}; it has {list(self.arrays)}"))
         for name, array in self.arrays.items():
             if name not in given and array.size > MOST_CONSTANTS:
@@ -96,7 +109,7 @@ def from_onnx(
 ) -> Model:
     """Import an ``onnx.ModelProto``, or the file at a path.
 
-    ``shapes`` replaces the declared shapes of inputs. ``values`` turns inputs into constants, as axes and
-    shapes must be.
+    ``shapes`` replaces the declared shapes of inputs, and makes an input of one that has an initializer.
+    ``values`` turns inputs and parameters into constants, as axes and shapes must be.
     """
     return Model(Graph(model), shapes or {}, values or {})
