@@ -68,7 +68,7 @@ class Graph:
             raise UnsupportedError(f"{message}; use onnx.version_converter")
 
     def translate(self, given: Mapping[str, Tensor]) -> list[Tensor]:
-        """Return the outputs, given a tensor for each of ``inputs`` and ``arrays``, and any of ``defaults``."""
+        """Return the outputs, given ``inputs``, ``arrays`` and any of ``defaults`` as tensors."""
         for name, (dtype, extents) in (self.inputs | self.defaults).items():
             if name in given:
                 _check_input(name, given[name], dtype, extents)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from tedsl.autodiff.stages import Frame, is_total
@@ -33,10 +34,8 @@ def reuse_exponentials(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
             case (Call("exp", (exponent,)),) if _is_shifted(gap := unfolded(exponent)):
                 stages.setdefault(keys.of((gap,), op.axis), op)
             case _ if stages and op.reduction is None:
-                body = rewrite_all(
-                    op.body, lambda node, op=op: reused(op, node), lambda node: node.has & Has.CALL
-                )  # type: ignore[misc]
-                edit.rewrite(old, body)
+                rule = functools.partial(reused, op)
+                edit.rewrite(old, rewrite_all(op.body, rule, lambda node: node.has & Has.CALL))
     return edit.finish()
 
 
