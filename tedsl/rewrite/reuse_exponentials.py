@@ -10,8 +10,8 @@ from tedsl.ir import fold
 from tedsl.ir.expr import Binary, Call, Const, Expr, Has, Read, Select
 from tedsl.ir.walk import rewrite_all
 from tedsl.lang.tensor import ComputeOp, Tensor
-from tedsl.rewrite.canonical import Keys, corresponding
 from tedsl.rewrite.edit import Edit
+from tedsl.rewrite.keys import Keys, corresponding
 from tedsl.rewrite.maxima import peak_of, reduction_by, shifted, unfolded
 
 

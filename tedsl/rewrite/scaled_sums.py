@@ -16,7 +16,7 @@ from tedsl.lang import reducers
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.tensor import ComputeOp, Tensor
 from tedsl.rewrite import scaled
-from tedsl.rewrite.canonical import Keys
+from tedsl.rewrite.keys import Keys
 from tedsl.rewrite.scaled import Exponent, Scaled, Total
 
 _CONSTANT = Redirect(None)
