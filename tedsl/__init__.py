@@ -71,6 +71,7 @@ from tedsl.lang.functions import (
     truncmod,
 )  # fmt: skip
 from tedsl.lang.graph import dataflow_graph
+from tedsl.lang.recurrence import recurrence
 from tedsl.lang.reducers import comm_reducer, max, min, prod, sum
 from tedsl.lang.scan import scan
 from tedsl.lang.tensor import Tensor
@@ -110,7 +111,7 @@ __all__ = [
     "BoundsError", "DTypeError", "ScheduleError", "ShapeError", "TargetError", "TedslError",
     "VerificationError",
     "Expr", "Tensor", "compute", "const", "dataflow_graph", "max_value", "min_value", "placeholder",
-    "reduce_axis", "scan", "size_var", "tag", "var",
+    "recurrence", "reduce_axis", "scan", "size_var", "tag", "var",
     "checkpoint", "custom_gradient", "grad", "gradient", "stop_gradient", "value_and_grad",
     "comm_reducer", "max", "min", "prod", "sum",
     "abs", "acos", "acosh", "all", "any", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign",

@@ -15,7 +15,7 @@ from tedsl.ir.stmt import Buffer, Origin, Precondition
 from tedsl.ir.walk import reads
 from tedsl.lang.accesses import size_conditions
 from tedsl.lang.graph import input_placeholders, topological_order
-from tedsl.lang.scan import step_axes
+from tedsl.lang.steps import step_axes
 from tedsl.lang.tensor import Extent, PlaceholderOp, ScanOp, SizeCondition, Tensor, same_shape
 from tedsl.schedules.frozen import FrozenSchedule
 

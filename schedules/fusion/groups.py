@@ -230,6 +230,9 @@ def _candidates(group: Group, free: dict[Node, None], narrow: bool) -> dict[Node
 
 def _reader_rows(positions: tuple[int, ...], reads: Sequence[Read], model: Rows) -> Rows | None:
     """Return the reader's axes that stand, alone and whole, at ``positions`` in every one of ``reads``."""
+    # The results of a scan may differ in rank.
+    if any(k >= len(read.indices) for read in reads for k in positions):
+        return None
     options = {tuple(id(read.indices[k]) for k in positions) for read in reads}
     if len(options) != 1:
         return None

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from tedsl.autodiff.controls import Redirect
-from tedsl.autodiff.terms import Term, add_terms, all_in_turn
+from tedsl.autodiff.replay import Replay, Step, blank, replaced
+from tedsl.autodiff.stages import Frame
+from tedsl.autodiff.terms import Term, add_terms
 from tedsl.errors import ShapeError, located
 from tedsl.ir import fold
 from tedsl.ir.dtypes import BOOL, FLOATS
-from tedsl.ir.expr import FALSE, TRUE, Axis, Checked, Expr, Has, Read, Reduce
+from tedsl.ir.expr import FALSE, ONE, TRUE, ZERO, Axis, Expr, Has, Read
+from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
-from tedsl.ir.walk import combine, rewrite_all, substitute, substitute_all
+from tedsl.ir.walk import combine, substitute, substitute_all
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.declare import as_shape, placeholder
-from tedsl.lang.scan import scan, step_axes
+from tedsl.lang.scan import scan_states
 from tedsl.lang.tensor import ComputeOp, ScanOp, Tensor
 
 if TYPE_CHECKING:
@@ -48,112 +50,102 @@ def as_recurrence(op: ComputeOp) -> tuple[Tensor, ...]:
     ]
     update = define((step, *rest), after, f"{op.name}_step", location=op.location)
     init = define(spatial_axes((1, *op.shape)), reducer.identities, f"{op.name}_start", location=op.location)
-    results = _scan(init.outputs, update.outputs, states, op.name, 0)
+    results = scan_states(init.outputs, update.outputs, states, op.name, 0)
     axes = spatial_axes(op.shape)
     last = [Read(result, (count, *axes)) for result in results]
     return define(axes, last, op.name, location=op.location).outputs
 
 
 def scan_adjoints(sweep: Sweep, op: ScanOp, heads: Mapping[Tensor, Term]) -> Flow:
-    """Find the whole adjoint of each step's state, and then pass it through all the steps at once."""
-    results = dict(zip(op.state, op.outputs, strict=True))
-    begin, end = op.scan_axis.dom.min, fold.index(op.shape[op.dimension])
-    has_steps = simplify(begin < end) is not FALSE
-    totals = _state_adjoints(sweep, op, heads, results) if has_steps else dict(heads)
-    updates = _replay(
-        op, lambda step: step, lambda step: step >= begin, lambda read, *_: _read(results, read)
-    )
-    seeds: dict[Tensor, list[Term]] = {}
+    """Find the whole adjoint of each step's updates, and then pass it through all the steps at once."""
+    begin, dimension = op.scan_axis.dom.min, op.dimension
+    backward = None if op.scan_axis.extent is ZERO else _Backward(sweep, op, heads)
+    totals = dict(heads) | (backward.totals if backward else {})
     for output, total in totals.items():
-        axes, init, update = (
-            sweep.frame(output).axes,
-            op.init[output.value_index],
-            updates[output.value_index],
-        )
-        step = axes[op.dimension]
-        yield from sweep.through([(Read(init, axes), _first(step < begin, total))], axes)
-        if has_steps:
-            seeds[update] = [sweep.moved(_first(step >= begin, total), output, update)]
-    yield from sweep.run_within(seeds, _sources(op), op.outputs)
-
-
-def _sources(op: ScanOp) -> list[Tensor]:
-    """Return what the cell reads from outside the scan."""
-    inside = {*op.cell, *(state.op for state in op.state)}
-    return [tensor for stage in op.cell for tensor in stage.input_tensors if tensor.op not in inside]
+        axes = sweep.frame(output).axes
+        start = Read(op.init[output.value_index], axes)
+        yield from sweep.through([(start, _first(axes[dimension] < begin, total))], axes)
+    if backward is None:
+        return
+    step, saved = backward.step, backward.saved
+    replay = Replay(step, saved, op.scan_axis.extent, lambda s: s + begin, lambda _: TRUE, cuts=backward.cuts)
+    seeds = {}
+    for tensor, (frame, term) in backward.adjoints(totals).items():
+        axes = sweep.frame(replay.twins[tensor]).axes
+        point = replaced(axes, dimension, simplify(axes[dimension] + begin))
+        seeds[replay.twins[tensor]] = [_at(term, frame.axes, point)]
+    yield from sweep.run_within(seeds, step.sources, list(saved.values()))
 
 
 def _first(guard: Expr, term: Term) -> Term:
     return Term(term.value, (), term.support).under(guard, *term.guards)
 
 
-def _read(tensors: Mapping[Tensor, Tensor], read: Read) -> Expr:
-    return Read(tensors[read.tensor], read.indices)
+def _at(term: Term, axes: Sequence[Axis], point: Sequence[Expr]) -> Term:
+    return term.substituted(dict(zip(axes, point, strict=True)))
 
 
-def _with(indices: Sequence[Any], dimension: int, index: Expr) -> tuple[Any, ...]:
-    return (*indices[:dimension], index, *indices[dimension + 1 :])
+class _Adjoint(NamedTuple):
+    """States of the backward scan. ``taken`` says where ``value`` is present, unless it is everywhere.
+
+    It has length 1 on the axes along which that does not change.
+    """
+
+    value: Tensor
+    taken: Tensor | None
+
+    def term(self, indices: Sequence[Expr]) -> Term:
+        if self.taken is None:
+            return Term(Read(self.value, tuple(indices)))
+        pairs = zip(indices, self.taken.shape, strict=True)
+        at = tuple(ZERO if fold.index(extent) is ONE else index for index, extent in pairs)
+        return Term(Read(self.value, tuple(indices)), (), Read(self.taken, at))
 
 
-def _state_adjoints(
-    sweep: Sweep, op: ScanOp, heads: Mapping[Tensor, Term], results: Mapping[Tensor, Tensor]
-) -> dict[Tensor, Term]:
-    """Add to the adjoint of each step what later steps send back, in a scan whose step 0 is the last."""
-    dimension, last = op.dimension, fold.index(op.shape[op.dimension]) - 1
-    outputs = {op.state[each.value_index]: each for each in op.outputs if each.dtype in FLOATS}
+class _Backward:
+    """The scan that runs backwards. Its position ``s`` belongs to the forward step ``last - s``.
 
-    def mirrored(indices: Sequence[Expr]) -> tuple[Expr, ...]:
-        return _with(indices, dimension, simplify(last - indices[dimension]))
+    It carries, for each state that the steps read, the adjoint that ``heads`` and later steps give it.
+    It also keeps the whole adjoint of each of ``cuts``, the saved tensors that their own step reads, so that
+    no reduction between two of them is repeated afterwards. That of step ``t`` is at ``last + 1 - t``.
+    """
 
-    backwards, own = {}, {}
-    for state, output in outputs.items():
-        axes = spatial_axes(state.shape)
-        backwards[state] = define(axes, (Read(results[state], mirrored(axes)),), state.name).output(0)
-        frame = sweep.frame(backwards[state])
-        head = heads.get(output, Term(fold.const(0, state.dtype), (FALSE,)))
-        own[state] = head.substituted(dict(zip(sweep.frame(output).axes, mirrored(frame.axes), strict=True)))
-    totals = {state: placeholder(state.shape, state.dtype, f"d_{state.name}") for state in outputs}
-    # Where an adjoint can be absent, a second state says where it is present.
-    taken = {
-        state: placeholder(state.shape, BOOL, f"d_{state.name}_taken")
-        for state in outputs
-        if own[state].presence() is not TRUE
-    }
-    sent = {state: [] if own[state].is_absent else [own[state]] for state in outputs}
-    for lag in _lags(op):
-        for state, terms in _sent_back(sweep, op, lag, results, backwards, totals, taken).items():
-            sent[state] += terms
-    inits, updates = [], []
-    for states, view in (totals, Term.dense), (taken, Term.presence):
-        for state in states:
-            frame = sweep.frame(backwards[state])
-            updates.append(frame.tensor(view(add_terms(sent[state] or [own[state]]))))
-            axes = spatial_axes(_with(state.shape, dimension, simplify(fold.minimum(last + 1, 1))))
-            start = substitute(view(own[state]), dict(zip(frame.axes, axes, strict=True)))
-            inits.append(define(axes, (start,), f"{frame.name}_last", location=op.location).output(0))
-    carried = [*totals.values(), *taken.values()]
-    scanned = dict(zip(carried, _scan(inits, updates, carried, f"d_{op.name}", dimension), strict=True))
-    adjoints = {}
-    for state, output in outputs.items():
-        at = mirrored(sweep.frame(output).axes)
-        support = Read(scanned[taken[state]], at) if state in taken else TRUE
-        adjoints[output] = Term(Read(scanned[totals[state]], at), (), support)
-    return adjoints
+    def __init__(self, sweep: Sweep, op: ScanOp, heads: Mapping[Tensor, Term]) -> None:
+        self.sweep, self.op, self.heads = sweep, op, heads
+        self.step = step = Step(op)
+        self.begin, self.end = op.scan_axis.dom.min, fold.index(op.shape[op.dimension])
+        self.lags = self._lags() if self.end is not ONE else {}
+        self.saved = step.saved() if self.lags else dict(zip(op.state, op.outputs, strict=True))
+        has_init = Facts().proves(self.begin >= fold.minimum(self.end, 1))
+        inner = [each for each in self.saved if each.dtype in FLOATS and each.op in step.dimensions]
+        self.cuts = [each for each in inner if each in step.used] if has_init else []
+        if self.cuts:
+            self.lags.setdefault(ONE)
+        self.mirrors = {
+            state: self._mirror(state) for state in op.state if state.dtype in FLOATS and state in step.used
+        }
+        self.totals: dict[Tensor, Term] = {}
+        """For each output that the steps read, its adjoint from outside its own step."""
+        self._cut_adjoints: dict[Tensor, _Adjoint] = {}
+        if self.lags:
+            self._solve()
 
+    def adjoints(self, totals: Mapping[Tensor, Term]) -> dict[Tensor, tuple[Frame, Term]]:
+        """Return the whole adjoint of each update and each cut that has one, by forward steps."""
+        found = {self.op.update[each.value_index]: (self.sweep.frame(each), totals[each]) for each in totals}
+        for tensor, adjoint in self._cut_adjoints.items():
+            frame, dimension = self.sweep.frame(tensor), self.op.dimension
+            at = replaced(frame.axes, dimension, self.end - frame.axes[dimension])
+            found[tensor] = frame, adjoint.term(at)
+        return found
 
-def _lag(read: Read, dimension: int, step: Axis) -> Expr:
-    index = read.indices[dimension]
-    return simplify(step - (index.index if isinstance(index, Checked) else index))
-
-
-def _lags(op: ScanOp) -> list[Expr]:
-    """Return how many steps back the cell reads its floating states."""
-    steps, states = step_axes(op), {state for state in op.state if state.dtype in FLOATS}
-    lags: dict[Expr, None] = {}
-    for stage in op.cell:
-        for read in stage.reads:
-            if read.tensor in states:
-                lag = _lag(read, op.dimension, steps[stage])
+    def _lags(self) -> dict[Expr, None]:
+        """Return how many steps back the cell reads its floating states."""
+        op, states = self.op, {state for state in self.op.state if state.dtype in FLOATS}
+        lags: dict[Expr, None] = {}
+        for stage in self.step.operations:
+            for read in (each for each in stage.reads if each.tensor in states):
+                lag = self.step.lag(stage, read)
                 if lag.has & (Has.AXIS | Has.READ):
                     message = (
                         f"{op.name!r} has no gradient, because {stage.name!r} reads {read}, which is not a "
@@ -161,94 +153,146 @@ def _lags(op: ScanOp) -> list[Expr]:
                     )
                     raise ShapeError(located(message, stage.location))
                 lags[lag] = None
-    return list(lags)
+        return lags
 
+    def _mirrored(self, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+        dimension = self.op.dimension
+        return replaced(indices, dimension, simplify(self.end - 1 - indices[dimension]))
 
-def _sent_back(
-    sweep: Sweep,
-    op: ScanOp,
-    lag: Expr,
-    results: Mapping[Tensor, Tensor],
-    backwards: Mapping[Tensor, Tensor],
-    totals: Mapping[Tensor, Tensor],
-    taken: Mapping[Tensor, Tensor],
-) -> dict[Tensor, list[Term]]:
-    """Return what each step receives from the one ``lag`` after it, all in reversed time."""
-    dimension, begin, last = op.dimension, op.scan_axis.dom.min, fold.index(op.shape[op.dimension]) - 1
+    def _mirror(self, state: Tensor) -> Tensor:
+        axes = spatial_axes(state.shape)
+        return define(axes, (Read(self.saved[state], self._mirrored(axes)),), state.name).output(0)
 
-    def exists(step: Expr) -> Expr:
-        return simplify((step >= lag) & (step <= last + lag - begin))
+    def _solve(self) -> None:
+        """Start from the adjoints that the heads give, and widen them until the steps add to no other."""
+        op, frame = self.op, self.sweep.frame
+        outputs = dict(zip(op.state, op.outputs, strict=True))
+        own = {
+            state: _at(self.heads[output], frame(output).axes, self._mirrored(frame(mirror).axes))
+            for state, mirror in self.mirrors.items()
+            if (output := outputs[state]) in self.heads
+        }
+        firsts = {state: self._at_first(own.get(state), mirror) for state, mirror in self.mirrors.items()}
+        varying = {state: self._varying(firsts[state], frame(self.mirrors[state])) for state in own}
+        replays = {lag: self._replay(lag) for lag in self.lags}
+        while True:
+            carried = {state: self._declare(state, varying[state]) for state in varying}
+            terms = {state: [own[state]] if state in own else [] for state in self.mirrors}
+            cut: dict[Tensor, tuple[Frame, Term]] = {}
+            for lag, replay in replays.items():
+                found = self._pull_back(lag, replay, carried)
+                for state, mirror in self.mirrors.items():
+                    terms[state] += found.get(mirror, ())
+                twins = {each: replay.twins[each] for each in (self.cuts if lag is ONE else ())}
+                cut |= {
+                    each: (frame(twin), add_terms(found[twin]))
+                    for each, twin in twins.items()
+                    if twin in found
+                }
+            sums = {state: add_terms(each) for state, each in terms.items() if each}
+            wider = {
+                state: varying.get(state, frozenset())
+                | self._varying(firsts[state], frame(self.mirrors[state]))
+                | self._varying(total, frame(self.mirrors[state]))
+                for state, total in sums.items()
+            }
+            if wider == varying:
+                break
+            varying = wider
+        states: list[tuple[_Adjoint, Frame, Term | None, Term]] = [
+            (carried[state], frame(self.mirrors[state]), firsts[state], sums[state]) for state in sums
+        ]
+        declared = {each: self._declare(each, self._varying(term, at)) for each, (at, term) in cut.items()}
+        states += [(declared[each], at, None, term) for each, (at, term) in cut.items()]
+        scanned = self._scan(states)
+        for state in sums:
+            self.totals[outputs[state]] = scanned[carried[state].value].term(
+                self._mirrored(frame(outputs[state]).axes)
+            )
+        self._cut_adjoints = {each: scanned[adjoint.value] for each, adjoint in declared.items()}
 
-    def read_state(read: Read, its_lag: Expr, step: Axis) -> Expr:
-        if its_lag is lag and read.tensor in backwards:
-            return Read(backwards[read.tensor], _with(read.indices, dimension, step))
-        return _read(results, read)
+    def _at_first(self, term: Term | None, mirror: Tensor) -> Term:
+        if term is None:
+            return Term(fold.const(0, mirror.dtype), (FALSE,))
+        return term.substituted({self.sweep.frame(mirror).axes[self.op.dimension]: ZERO})
 
-    updates = _replay(op, lambda step: simplify(last + lag - step), exists, read_state)
-    seeds = {}
-    for state, update in zip(op.state, updates, strict=True):
-        if state in totals:
-            axes = sweep.frame(update).axes
-            later = _with(axes, dimension, axes[dimension] - lag)
-            support = Read(taken[state], later) if state in taken else TRUE
-            seeds[update] = [Term(Read(totals[state], later), (exists(axes[dimension]),), support)]
-    inner = sweep.inner(backwards.values(), [*backwards.values(), *op.outputs, *_sources(op)])
-    inner.within = op
-    found = inner.run(seeds)
-    return {state: found[tensor] for state, tensor in backwards.items() if tensor in found}
+    def _varying(self, term: Term, frame: Frame) -> frozenset[int]:
+        """Return the dimensions needed to record where ``term`` is present: none, if it is everywhere."""
+        op = self.op
+        facts = Facts().over(frame.axes).assuming(frame.axes[op.dimension] >= 1)
+        presence = simplify(term.presence(), facts)
+        if presence is TRUE:
+            return frozenset()
+        used = (k for k, axis in enumerate(frame.axes) if axis in presence.free)
+        return frozenset((op.dimension, *op.batch, *used))
 
+    def _declare(self, like: Tensor, varying: frozenset[int]) -> _Adjoint:
+        shape = [extent if k in varying else 1 for k, extent in enumerate(like.shape)]
+        taken = placeholder(shape, BOOL, f"d_{like.name}_taken") if varying else None
+        return _Adjoint(placeholder(like.shape, like.dtype, f"d_{like.name}"), taken)
 
-def _replay(
-    op: ScanOp,
-    time: Callable[[Expr], Expr],
-    exists: Callable[[Expr], Expr],
-    read_state: Callable[[Read, Expr, Axis], Expr],
-) -> list[Tensor]:
-    """Copy the cell, so that its position ``s`` is the step ``time(s)`` where ``exists(s)``, and else 0."""
-    steps, states = step_axes(op), set(op.state)
-    copies: dict[Tensor, Tensor] = {}
-    for stage in op.cell:
-        axes = spatial_axes(stage.shape, [axis.name for axis in stage.axis])
-        point: dict[Expr, Expr] = dict(zip(stage.axis, axes, strict=True))
-        step = axes[next(k for k, axis in enumerate(stage.axis) if axis is steps[stage])]
-        point[steps[stage]] = time(step)
-        for read in stage.reads:
-            indices = substitute_all(read.indices, point)
-            if read.tensor in states:
-                lag = _lag(read, op.dimension, steps[stage])
-                point[read] = read_state(Read(read.tensor, indices), lag, step)
-            elif read.tensor in copies:
-                own = (
-                    step if old is steps[stage] else new
-                    for old, new in zip(read.indices, indices, strict=True)
-                )
-                point[read] = Read(copies[read.tensor], tuple(own))
-        body = [_only(exists(step), value) for value in rewrite_all(stage.body, done=point)]
-        rule = stage.gradient_rule
-        if isinstance(rule, Redirect) and (target := rule.target) is not None:
-            if target in copies:
-                rule = Redirect(copies[target])
-            elif target in set(_sources(op)):
-                element = _only(exists(step), Read(target, substitute_all(stage.axis, point)))
-                rule = Redirect(define(axes, [element], target.name).output(0))
-            else:
-                message = f"{stage.name!r} is a checkpoint or a custom gradient inside a step of {op.name!r}"
-                raise ShapeError(located(f"{message}; put it around the whole scan", stage.location))
-        twin = define(axes, body, stage.name, location=stage.location, gradient_rule=rule)
-        copies.update(zip(stage.outputs, twin.outputs, strict=True))
-    return [copies[update] for update in op.update]
-
-
-def _only(condition: Expr, value: Expr) -> Expr:
-    if isinstance(value, Reduce):
-        return Reduce(
-            value.reducer, value.values, value.axes, all_in_turn((condition, value.where)), value.index
+    def _replay(self, lag: Expr) -> Replay:
+        """Return the steps that come ``lag`` after those of the backward scan's positions."""
+        last = self.end - 1
+        return Replay(
+            self.step,
+            self.saved,
+            self.end,
+            lambda s: simplify(last + lag - s),
+            lambda s: simplify((s >= lag) & (s <= last + lag - self.begin)),
+            earlier=(lag, self.mirrors),
         )
-    return fold.select(condition, value, fold.const(0, value.dtype))
+
+    def _pull_back(
+        self, lag: Expr, replay: Replay, carried: Mapping[Tensor, _Adjoint]
+    ) -> Mapping[Tensor | Expr, list[Term]]:
+        """Return what the mirrored states, and the twins of the cuts, receive from the step ``lag`` later."""
+        op, sweep = self.op, self.sweep
+        seeds = {}
+        for state, update, output in zip(op.state, op.update, op.outputs, strict=True):
+            axes = sweep.frame(replay.twins[update]).axes
+            position = axes[op.dimension]
+            if state in carried:
+                term = carried[state].term(replaced(axes, op.dimension, position - lag))
+            elif output in self.heads:
+                point = replaced(axes, op.dimension, replay.time(position))
+                term = _at(self.heads[output], sweep.frame(output).axes, point)
+            else:
+                continue
+            seeds[replay.twins[update]] = [_first(replay.exists(position), term)]
+        inputs = [*self.mirrors.values(), *(replay.twins[each] for each in self.cuts if lag is ONE)]
+        inner = sweep.inner(inputs, [*self.mirrors.values(), *self.saved.values(), *self.step.sources])
+        inner.within = op
+        return inner.run(seeds)
+
+    def _scan(self, adjoints: Sequence[tuple[_Adjoint, Frame, Term | None, Term]]) -> dict[Tensor, _Adjoint]:
+        """Given each adjoint's states, frame, first term and later terms, return the results by state."""
+        dimension, begin = self.op.dimension, simplify(fold.minimum(self.end, 1))
+        inits, updates, states = [], [], []
+        for adjoint, frame, first, later in adjoints:
+            for state, view in (adjoint.value, Term.dense), (adjoint.taken, Term.presence):
+                if state is None:
+                    continue
+                states.append(state)
+                updates.append(_tensor(view(later), frame, state.shape, frame.name))
+                shape = replaced(state.shape, dimension, begin)
+                if first is None:
+                    inits.append(blank(shape, state))
+                else:
+                    inits.append(_tensor(view(first), frame, shape, f"{frame.name}_last"))
+        if not states:
+            return {}
+        results = dict(
+            zip(states, scan_states(inits, updates, states, f"d_{self.op.name}", dimension), strict=True)
+        )
+        return {
+            each.value: _Adjoint(results[each.value], None if each.taken is None else results[each.taken])
+            for each, *_ in adjoints
+        }
 
 
-def _scan(
-    inits: Sequence[Tensor], updates: Sequence[Tensor], states: Sequence[Tensor], name: str, dimension: int
-) -> tuple[Tensor, ...]:
-    result = scan(list(inits), list(updates), list(states), name=name, axis=dimension)
-    return result if isinstance(result, tuple) else (result,)
+def _tensor(value: Expr, frame: Frame, shape: Sequence[int | Expr], name: str) -> Tensor:
+    """Return ``value``, which is written in the axes of ``frame``, over the first corner of that frame."""
+    axes = spatial_axes(shape, [axis.name for axis in frame.axes])
+    value = substitute(value, dict(zip(frame.axes, axes, strict=True)))
+    return define(axes, (value,), name, location=frame.location).output(0)

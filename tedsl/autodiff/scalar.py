@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tedsl.autodiff.controls import is_stopped
 from tedsl.autodiff.rules import RULES, TAKEN
+from tedsl.autodiff.stages import is_total
 from tedsl.autodiff.terms import Term, add_terms
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS
-from tedsl.ir.expr import Binary, Call, Cast, Const, Expr, Select
+from tedsl.ir.expr import TRUE, Binary, Call, Cast, Const, Expr, Select
 from tedsl.ir.walk import post_order
 
 
@@ -35,10 +36,14 @@ def leaf_adjoints(
     for node in reversed(order):
         if node not in active or node not in pending:
             continue
-        adjoint = add_terms(pending.pop(node))
+        terms = pending.pop(node)
+        adjoint = add_terms(terms)
         if is_leaf(node):
             leaves[node] = adjoint
             continue
+        if len(terms) > 1 and adjoint.support is not TRUE and not is_total(node):
+            # The sum has lost the guards under which the node's reads are safe.
+            adjoint = adjoint.hardened()
         for operand, term in _operand_adjoints(node, adjoint, stored.get(node, node)):
             if operand in active and not term.is_absent:
                 pending.setdefault(operand, []).append(term)

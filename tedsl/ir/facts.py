@@ -90,6 +90,8 @@ class Facts:
             match part:
                 case Call("not", (Binary("|", a, b),)):
                     pending += conjuncts(~a) + conjuncts(~b)
+                case Select(first, second, Const(False)):
+                    pending += conjuncts(first) + conjuncts(second)
                 case Binary("!=", a, b) if a.dtype == INDEX:
                     pending += [x < y for x, y in ((a, b), (b, a)) if self.proves(x <= y)]
                 case Binary("==", a, b) if a.dtype == INDEX:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tedsl.errors import Location
 from tedsl.ir import fold
-from tedsl.ir.expr import ZERO, Axis, Binary, Call, Checked, Const, Expr, Has, Range, Read, Site
+from tedsl.ir.expr import FALSE, ZERO, Axis, Binary, Call, Checked, Const, Expr, Has, Range, Read, Site
 from tedsl.ir.facts import Facts
 from tedsl.ir.interval import interval
 from tedsl.ir.paths import ALWAYS, Path, paths_to
@@ -51,7 +51,8 @@ def size_conditions(op: ComputeOp, axis: Axis, begin: Expr) -> tuple[SizeConditi
     later = Axis(axis.name, Range(begin, simplify(axis.extent - begin)))
     axes = [later if each is axis else each for each in (*op.axis, *op.reduce_axis)]
     at_stake = [substitute(each.read, {axis: later}) for each in op.conditions if each.read is not None]
-    return guard_accesses(at_stake, axes, op.name, op.location)[1]
+    inherited = tuple(each for each in op.conditions if each.read is None)
+    return inherited + guard_accesses(at_stake, axes, op.name, op.location)[1]
 
 
 def plainly_inside(read: Read, dimension: int, domain: frozenset[Expr]) -> bool:
@@ -67,13 +68,15 @@ def plainly_inside(read: Read, dimension: int, domain: frozenset[Expr]) -> bool:
 
 def _proved_inside(index: Expr, extent: Expr, facts: Facts, alternatives: Sequence[Path]) -> bool:
     index = simplify(index, facts)
-    inside = (index >= 0) & (index < extent)
-    if facts.proves(inside):
+    return holds_on((index >= 0) & (index < extent), facts, alternatives)
+
+
+def holds_on(condition: Expr, facts: Facts, alternatives: Sequence[Path]) -> bool:
+    """Whether ``condition`` can be proved on each of the paths to a node."""
+    if facts.proves(condition):
         return True
-    return all(
-        path and facts.assuming(simplify(fold.conjunction(path), facts)).proves(inside)
-        for path in alternatives
-    )
+    reached = (simplify(fold.conjunction(path), facts) for path in alternatives)
+    return all(each is FALSE or facts.assuming(each).proves(condition) for each in reached)
 
 
 def _size_condition(

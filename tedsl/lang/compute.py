@@ -29,7 +29,7 @@ def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute", tag
     If ``fcompute`` returns a tuple, so does this: one tensor for each value.
     """
     shape = as_shape(shape, check_name(name))
-    names = _axis_names(fcompute, shape, name)
+    names = axis_names(fcompute, shape, name)
     axes = spatial_axes(shape, names)
     outside = IN_FORMULA.set(True)
     try:
@@ -91,13 +91,14 @@ def define(
     return op
 
 
-def _axis_names(function: Callable[..., Any], shape: Shape, name: str) -> Sequence[str]:
+def axis_names(function: Callable[..., Any], shape: Shape, name: str, skipped: int = 0) -> Sequence[str]:
+    """Return the names of the parameters after the first ``skipped``, followed by spare ones."""
     if not callable(function):
         raise DTypeError(located(f"{name!r} needs a function from indices to a value, not {function!r}"))
     code = getattr(function, "__code__", None)
     if code is None or hasattr(function, "__self__") or hasattr(function, "__wrapped__"):
         return _AXIS_NAMES
-    named = code.co_varnames[: code.co_argcount]
+    named = code.co_varnames[skipped : code.co_argcount]
     required = len(named) - len(function.__defaults__ or ())
     if len(shape) < required or (len(shape) > len(named) and not code.co_flags & _VARIADIC):
         raise ShapeError(
@@ -173,14 +174,14 @@ def _rectangular(body: Sequence[Expr], axes: Sequence[Axis], name: str) -> tuple
         inside = inside & condition
     if inside is TRUE:
         return tuple(body)
-    where, *values = _rename(first.operands, renamed)
+    where, *values = rename(first.operands, renamed)
     where = inside if where is TRUE else fold.select(inside, where, False)
     return tuple(
         Reduce(first.reducer, tuple(values), tuple(renamed.values()), where, k) for k in range(len(body))
     )
 
 
-def _rename(roots: Sequence[Expr], values: dict[Axis, Any]) -> tuple[Expr, ...]:
+def rename(roots: Sequence[Expr], values: dict[Axis, Any]) -> tuple[Expr, ...]:
     """Substitute axes, also in the ranges of the reductions that ``roots`` hold."""
     results: dict[Expr, Expr] = dict(values)  # type: ignore[arg-type]
     for node in post_order(roots, lambda node: node not in values and not node.free.isdisjoint(values)):
@@ -189,7 +190,7 @@ def _rename(roots: Sequence[Expr], values: dict[Axis, Any]) -> tuple[Expr, ...]:
             for axis in node.axes:
                 if any(not bound.free.isdisjoint(inner) for bound in axis.dom):
                     inner[axis] = Axis(axis.name, Range(*substitute_all(axis.dom, inner)), "reduce")
-            where, *operands = _rename(node.operands, inner)
+            where, *operands = rename(node.operands, inner)
             axes = tuple(inner.get(axis, axis) for axis in node.axes)
             results[node] = Reduce(node.reducer, tuple(operands), axes, where, node.index)
         else:
@@ -252,7 +253,7 @@ def _reduction_stage(
             for k in range(len(reduction.values))
         ]
         moved = {old: new + old.dom.min for old, new in zip(used, fresh, strict=True)}
-        op = define(fresh, _rename(parts, moved), name, tags.COMM_REDUCE, location)
+        op = define(fresh, rename(parts, moved), name, tags.COMM_REDUCE, location)
         return op, tuple(simplify(axis - axis.dom.min) for axis in used)
 
     # A reduction that is safe everywhere needs no condition, which could only add axes to it.

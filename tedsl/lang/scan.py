@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tedsl.errors import DTypeError, ShapeError, located, user_location
 from tedsl.ir import fold
-from tedsl.ir.expr import ZERO, Axis, Checked, Expr, Range
+from tedsl.ir.expr import ZERO, Axis, Checked, Const, Expr, Range, Read
 from tedsl.ir.facts import Facts
+from tedsl.ir.paths import paths_to
 from tedsl.ir.simplify import simplify
+from tedsl.ir.walk import substitute
+from tedsl.lang.accesses import holds_on
 from tedsl.lang.broadcast import elementwise
 from tedsl.lang.declare import check_name
 from tedsl.lang.graph import topological_order
+from tedsl.lang.steps import axis_at, carried_dimensions, members, parts, step_axes  # noqa: F401
 from tedsl.lang.tensor import (
     ComputeOp,
+    LoopOp,
     Operation,
     PlaceholderOp,
     ScanOp,
@@ -40,11 +45,23 @@ def scan(
     ``update`` has the shape of ``state_placeholder``, which stands for the result and may be read at
     earlier steps. Lists of each give several results. ``inputs`` is accepted and not needed.
     """
-    several = isinstance(init, list | tuple)
     inits, updates, states = (_tensors(each, check_name(name)) for each in (init, update, state_placeholder))
+    results = scan_states(inits, updates, states, name, axis, tag)
+    return results if len(results) > 1 else results[0]
+
+
+def scan_states(
+    inits: Sequence[Tensor],
+    updates: Sequence[Tensor],
+    states: Sequence[Tensor],
+    name: str,
+    axis: int,
+    tag: str = "",
+) -> tuple[Tensor, ...]:
+    """Return the result for each of ``states``."""
     dimension = _check_shapes(inits, updates, states, axis, name)
     inits = tuple(map(_as_stage, inits))
-    cell = _cell(inits, updates, states, name)
+    cell = _cell(inits, updates, states, dimension, name)
     begin, end = (fold.index(tensors[0].shape[dimension]) for tensors in (inits, states))
     _check_steps(cell, updates, states, dimension, begin, name)
     batch = tuple(
@@ -65,14 +82,14 @@ def scan(
         location=user_location(),
         conditions=(fits,),
         init=inits,
-        update=updates,
-        state=states,
+        update=tuple(updates),
+        state=tuple(states),
         cell=cell,
         dimension=dimension,
         batch=batch,
         axis=(time, *others),
     )
-    return op.outputs if several and len(inits) > 1 else op.output(0)
+    return op.outputs
 
 
 def _tensors(given: Any, name: str) -> tuple[Tensor, ...]:
@@ -118,83 +135,98 @@ def _check_shapes(
 
 
 def _cell(
-    inits: Sequence[Tensor], updates: Sequence[Tensor], states: Sequence[Tensor], name: str
-) -> tuple[ComputeOp, ...]:
+    inits: Sequence[Tensor], updates: Sequence[Tensor], states: Sequence[Tensor], dimension: int, name: str
+) -> tuple[LoopOp, ...]:
+    """Return what a step computes. A scan among these has a cell of its own, which is left out."""
+    order = topological_order(tensor.op for tensor in (*inits, *updates))
     dependent: set[Operation] = {state.op for state in states}
-    updating = {update.op for update in updates}
-    cell = []
-    for op in topological_order(tensor.op for tensor in (*inits, *updates)):
-        if op in updating or any(tensor.op in dependent for tensor in op.input_tensors):
-            if not isinstance(op, ComputeOp):
-                raise ShapeError(
-                    located(f"{op.name!r} is part of a step of {name!r}, so it must be a te.compute")
-                )
-            dependent.add(op)
-            cell.append(op)
+    dependent |= {update.op for update in updates} | _looking_back(order, updates, dimension)
+    size = 0
+    while size < len(dependent):
+        size = len(dependent)
+        for op in order:
+            if op in dependent or any(tensor.op in dependent for tensor in op.input_tensors):
+                dependent.update((op, *parts(op)))
     for init in inits:
         if init.op in dependent:
             raise ShapeError(
                 located(f"the init {init.name!r} of {name!r} cannot depend on the state or an update")
             )
-    return tuple(cell)
+    for update in updates:
+        if not isinstance(update.op, ComputeOp):
+            raise ShapeError(located(f"the update {update.name!r} of {name!r} must be a te.compute"))
+    nested = {state.op for state in states}
+    for op in order:
+        if op in dependent and isinstance(op, ScanOp):
+            nested.update(members(op.cell), (state.op for state in op.state))
+    cell = tuple(op for op in order if op in dependent and op not in nested)
+    for op in cell:
+        if not isinstance(op, ComputeOp):
+            message = f"{op.name!r} cannot be part of a step of {name!r}; unroll the loop in Python"
+            raise ShapeError(located(message, op.location))
+    return cell  # type: ignore[return-value]
 
 
-def _carriers(
-    cell: Sequence[ComputeOp], updates: Sequence[Tensor], dimension: int
-) -> dict[Operation, Axis] | None:
-    """Follow a dimension of the updates back through the cell, which must pass it along unchanged."""
-    axes: dict[Operation, Axis] = {op: op.axis[dimension] for op in cell if any(u.op is op for u in updates)}
-    members = set(cell)
-    for op in reversed(cell):
+def _looking_back(order: Sequence[Operation], updates: Sequence[Tensor], dimension: int) -> set[Operation]:
+    """Return the stages that the updates read step by step, and that read such as ``x[t - 1]``.
+
+    They have no value at step 0, so they must be computed within the steps.
+    """
+    times = {each.op: each.op.axis[dimension] for each in updates if isinstance(each.op, ComputeOp)}
+    found: set[Operation] = set()
+    for op in reversed(order):
+        if op not in times:
+            continue
         for read in op.reads:
             producer = read.tensor.op
-            if producer in members:
-                places = [k for k, index in enumerate(read.indices) if index is axes[op]]
-                if (
-                    len(places) != 1
-                    or axes.setdefault(producer, producer.axis[places[0]]) is not producer.axis[places[0]]
-                ):
-                    return None
-    return axes
+            for position, index in enumerate(read.indices):
+                if index is times[op] and isinstance(producer, ComputeOp):
+                    times.setdefault(producer, producer.axis[position])
+        at_stake = (index for each in op.conditions if each.read is not None for index in each.read.indices)
+        firsts = (substitute(index, {times[op]: ZERO}) for index in at_stake if times[op] in index.free)
+        if any(isinstance(first, Const) and first.value < 0 for first in firsts):
+            found.add(op)
+    return found
 
 
 def _check_steps(
-    cell: Sequence[ComputeOp],
+    cell: Sequence[LoopOp],
     updates: Sequence[Tensor],
     states: Sequence[Tensor],
     dimension: int,
     begin: Expr,
     name: str,
 ) -> None:
-    times = _carriers(cell, updates, dimension)
+    times = carried_dimensions(members(cell), updates, dimension)
     if times is None:
         raise ShapeError(located(f"each stage of a step of {name!r} must read the others at its own step"))
-    own = set(states)
-    for op in cell:
-        time = times[op]
+    for op, read, time in _state_reads(times, states):
         facts = Facts().over((*op.axis, *op.reduce_axis)).assuming(time >= begin)
-        for read in op.reads:
-            if read.tensor in own:
-                step = read.indices[dimension]
-                if not facts.proves((step.index if isinstance(step, Checked) else step) < time):
-                    message = f"{op.name!r} reads {read}, but may read the state only before step {time.name}"
-                    raise ShapeError(located(message, op.location))
+        step = read.indices[dimension]
+        earlier = (step.index if isinstance(step, Checked) else step) < time
+        if not facts.proves(earlier) and not holds_on(earlier, facts, paths_to(op.expressions)[read]):
+            message = (
+                f"{op.name!r} reads {read}, but may read the state only before step {time.name}; "
+                "for a table that depends on itself along several axes, use te.recurrence"
+            )
+            raise ShapeError(located(message, op.location))
+
+
+def _state_reads(
+    dimensions: Mapping[Operation, int], states: Sequence[Tensor]
+) -> Iterator[tuple[Any, Read, Any]]:
+    """Yield each read of a state, between its operation and that one's axis at ``dimensions``."""
+    own = set(states)
+    for op, dimension in dimensions.items():
+        yield from ((op, read, axis_at(op, dimension)) for read in op.reads if read.tensor in own)
 
 
 def _is_batch(
-    cell: Sequence[ComputeOp], updates: Sequence[Tensor], states: Sequence[Tensor], dimension: int
+    cell: Sequence[LoopOp], updates: Sequence[Tensor], states: Sequence[Tensor], dimension: int
 ) -> bool:
-    axes = _carriers(cell, updates, dimension)
-    own = set(states)
-    return (
-        axes is not None
-        and all(same_extent(state.shape[dimension], states[0].shape[dimension]) for state in states)
-        and all(read.indices[dimension] is axes[op] for op in cell for read in op.reads if read.tensor in own)
+    if not all(same_extent(state.shape[dimension], states[0].shape[dimension]) for state in states):
+        return False
+    found = carried_dimensions(members(cell), updates, dimension)
+    return found is not None and all(
+        read.indices[dimension] is axis for _, read, axis in _state_reads(found, states)
     )
-
-
-def step_axes(op: ScanOp) -> dict[Operation, Axis]:
-    """Return, for each operation of the cell, its axis that counts the steps."""
-    axes = _carriers(op.cell, op.update, op.dimension)
-    assert axes is not None
-    return axes

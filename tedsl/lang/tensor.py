@@ -159,13 +159,14 @@ class ScanOp(Operation):
 
     ``cell`` lists the operations that depend on ``state``, producers first; they read it only at
     earlier steps. ``axis`` holds ``scan_axis`` and then one axis for each of ``batch``, the
-    dimensions along which the recurrences are independent. Outputs may differ in shape.
+    dimensions along which the recurrences are independent. Outputs may differ in shape. A scan or a
+    scatter in the cell is there with its init or its base, and has the steps as a batch dimension.
     """
 
     init: tuple[Tensor, ...]
     update: tuple[Tensor, ...]
     state: tuple[Tensor, ...]
-    cell: tuple[ComputeOp, ...]
+    cell: tuple[LoopOp, ...]
     dimension: int
     batch: tuple[int, ...]
     axis: tuple[Axis, ...]

@@ -35,6 +35,7 @@ from tedsl.nn._regression import (
     poisson_nll_loss,
     smooth_l1_loss,
 )
+from tedsl.nn._sequences import crf_loss, ctc_loss, rnnt_loss, soft_dtw
 from tedsl.ops import log_softmax, softmax
 
 __all__ = [
@@ -46,5 +47,6 @@ __all__ = [
     "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "gaussian_nll_loss",
     "margin_ranking_loss", "hinge_embedding_loss", "cosine_embedding_loss", "triplet_margin_loss",
     "triplet_margin_with_distance_loss", "multi_margin_loss", "multilabel_margin_loss",
+    "ctc_loss", "rnnt_loss", "crf_loss", "soft_dtw",
     "layer_norm", "rms_norm", "normalize", "cosine_similarity", "pairwise_distance", "softmax", "log_softmax",
 ]  # fmt: skip

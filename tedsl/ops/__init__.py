@@ -18,6 +18,7 @@ from tedsl.ops._elementwise import (
 )  # fmt: skip
 from tedsl.ops._gathers import gather_nd, one_hot, sequence_mask, take, take_along_axis, tril, triu
 from tedsl.ops._joining import concatenate, flip, pad, repeat, roll, split, stack, tile
+from tedsl.ops._loops import fori_loop, scan
 from tedsl.ops._methods import METHODS as _METHODS
 from tedsl.ops._reductions import all, any, argmax, argmin, max, mean, min, norm, prod, std, sum, var
 from tedsl.ops._shapes import (
@@ -51,4 +52,5 @@ __all__ = [
     "array", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like", "arange", "eye",
     "take", "take_along_axis", "gather_nd", "one_hot", "sequence_mask", "tril", "triu",
     "matmul", "dot", "outer", "einsum",
+    "scan", "fori_loop",
 ]  # fmt: skip

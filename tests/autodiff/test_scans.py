@@ -102,9 +102,16 @@ def test_a_product_over_the_state_is_refused_in_the_users_terms():
         te.gradient(ops.sum(recur(x, lambda s, t, i: te.prod(s[t - 1, k], axis=k) + x[t, i])), [x])
 
 
-@pytest.mark.parametrize("control", [te.checkpoint(ops.sin), te.custom_gradient(lambda x: (x, lambda g: -g))])
-def test_a_checkpoint_or_a_custom_gradient_in_a_step_is_refused_with_a_fix(control):
-    x, state = te.placeholder((5, 3)), te.placeholder((5, 3))
-    steps = te.scan(x[:1], control(te.compute(x.shape, lambda t, i: state[t - 1, i] * x[t, i])), state)
+def controlled(control, x):
+    state = te.placeholder(x.shape, x.dtype)
+    return te.scan(x[:1], control(te.compute(x.shape, lambda t, i: state[t - 1, i] * x[t, i])), state)
+
+
+def test_a_step_may_hold_a_checkpoint():
+    assert_matches_differences(lambda x: controlled(te.checkpoint(ops.sin), x), normal(5, 3))
+
+
+def test_a_custom_gradient_in_a_step_is_refused_with_a_fix():
+    x = te.placeholder((5, 3))
     with pytest.raises(te.ShapeError, match="around the whole scan"):
-        te.gradient(ops.sum(steps), [x])
+        te.gradient(ops.sum(controlled(te.custom_gradient(lambda x: (x, lambda g: -g)), x)), [x])
