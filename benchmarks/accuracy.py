@@ -12,6 +12,7 @@ import mpmath as mp
 import numpy as np
 
 import tedsl as te
+from tedsl import ops
 from tedsl.target import parse_target
 from tedsl.target.host import why_not_runnable
 
@@ -25,6 +26,8 @@ class Function(NamedTuple):
     high: float = np.inf
     arguments: int = 1
     bound: float = 4
+    ours: Callable | None = None
+    """If it is not the function of that name in ``ops``."""
 
 
 def exact_fmod(x: mp.mpf, y: mp.mpf) -> mp.mpf:
@@ -60,6 +63,24 @@ FUNCTIONS = {
     "atanh": Function(mp.atanh, -1, 1),
     "fmod": Function(exact_fmod, arguments=2, bound=0),
 }
+SPECIAL_FUNCTIONS = {
+    "logit": Function(lambda x: mp.log(x / (1 - x)), 0, 1),
+    "erfc": Function(mp.erfc, -7, 28, bound=8),
+    "erfcx": Function(lambda x: mp.erfc(x) * mp.exp(x * x), -27, 1e9, bound=8),
+    "erfinv": Function(mp.erfinv, -1, 1, bound=8),
+    "ndtr": Function(mp.ncdf, -40, 10, bound=8),
+    "log_ndtr": Function(
+        lambda x: mp.log1p(-mp.ncdf(-x)) if x > 0 else mp.log(mp.ncdf(x)), -1e9, 40, bound=8
+    ),
+    "lgamma": Function(mp.loggamma, 0, bound=8),
+    "digamma": Function(mp.digamma, 0, bound=8),
+    "polygamma": Function(lambda x: mp.psi(1, x), 0, bound=8, ours=lambda x: ops.polygamma(1, x)),
+    "i0e": Function(lambda x: mp.besseli(0, abs(x)) * mp.exp(-abs(x)), bound=8),
+    "i1e": Function(lambda x: mp.sign(x) * mp.besseli(1, abs(x)) * mp.exp(-abs(x)), bound=8),
+    "gelu": Function(lambda x: x * mp.ncdf(x), -12, 1e9, bound=8),
+    "silu": Function(lambda x: x / (1 + mp.exp(-x)), -80, 1e9),
+}
+ALL_FUNCTIONS = FUNCTIONS | SPECIAL_FUNCTIONS
 
 
 def runnable_targets() -> dict[str, str]:
@@ -71,7 +92,7 @@ def runnable_targets() -> dict[str, str]:
 
 def sample(name: str, dtype: str, count: int, random: np.random.Generator) -> Sequence[np.ndarray]:
     """Return ``count`` values for each argument: of every magnitude, and dense where errors peak."""
-    function, limits = FUNCTIONS[name], np.finfo(dtype)
+    function, limits = ALL_FUNCTIONS[name], np.finfo(dtype)
 
     def draw() -> np.ndarray:
         signs = random.choice([-1, 1], count)
@@ -83,7 +104,7 @@ def sample(name: str, dtype: str, count: int, random: np.random.Generator) -> Se
         ]
         values = np.concatenate(kinds).astype(dtype)
         inside = values[(function.low < values) & (values < function.high) & (values != 0)]
-        return random.permutation(inside)[:count]
+        return np.resize(random.permutation(inside), count)
 
     arguments = [draw() for _ in range(function.arguments)]
     if name == "power":
@@ -97,7 +118,7 @@ def sample(name: str, dtype: str, count: int, random: np.random.Generator) -> Se
 def exact_values(name: str, arguments: Sequence[np.ndarray]) -> Sequence[mp.mpf]:
     with mp.workprec(120):
         points = zip(*(argument.tolist() for argument in arguments), strict=True)
-        return [FUNCTIONS[name].exact(*map(mp.mpf, point)) for point in points]
+        return [ALL_FUNCTIONS[name].exact(*map(mp.mpf, point)) for point in points]
 
 
 def worst_error(results: np.ndarray, exact: Sequence[mp.mpf]) -> float:
@@ -116,7 +137,8 @@ def compile_function(
     name: str, arity: int, dtype: str, target: str, count: int, lanes: int = 16
 ) -> te.Kernel:
     inputs = [te.placeholder((count,), dtype, f"x{k}") for k in range(arity)]
-    result = te.compute((count,), lambda i: getattr(te, name)(*(each[i] for each in inputs)))
+    function = (name in ALL_FUNCTIONS and ALL_FUNCTIONS[name].ours) or getattr(ops, name)
+    result = te.compute((count,), lambda i: function(*(each[i] for each in inputs)))
     schedule = te.create_schedule(result.op)
     if lanes > 1:
         schedule[result].vectorize(schedule[result].split(result.op.axis[0], factor=lanes)[1])
@@ -134,7 +156,7 @@ def measure(name: str, dtype: str, targets: Iterable[str], count: int) -> list[f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=20_000, help="for each function and dtype")
-    parser.add_argument("--only", nargs="+", choices=FUNCTIONS, default=FUNCTIONS, metavar="FUNCTION")
+    parser.add_argument("--only", nargs="+", choices=ALL_FUNCTIONS, default=ALL_FUNCTIONS, metavar="FUNCTION")
     options = parser.parse_args()
     targets = runnable_targets()
     columns = [f"{dtype} {name}" for dtype in DTYPES for name in targets]
@@ -145,7 +167,7 @@ def main() -> None:
             error for dtype in DTYPES for error in measure(name, dtype, targets.values(), options.samples)
         ]
         print(f"| `{name}` | " + " | ".join(f"{error:.2f}" for error in errors) + " |", flush=True)
-        within_bounds &= all(error <= FUNCTIONS[name].bound for error in errors)
+        within_bounds &= all(error <= ALL_FUNCTIONS[name].bound for error in errors)
     return 0 if within_bounds else 1
 
 

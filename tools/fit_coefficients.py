@@ -64,11 +64,68 @@ def log_erfc_fit(bound: float, terms: int) -> Fit:
     )
 
 
+def mapped_fit(
+    formula: str, function: Callable, centre: float, low: float, high: float, terms: dict[str, int]
+) -> Fit:
+    """Fit ``function(x)`` in ``u = (x - centre) / (x + centre)``, which moves a singularity at 0 far away."""
+
+    def of_u(u: mp.mpf) -> mp.mpf:
+        return function(centre * (1 + u) / (1 - u))
+
+    ends = (1 - 2 * centre / (end + centre) for end in (low, high))
+    return Fit(
+        f"{formula}, u = (x - {centre}) / (x + {centre})", of_u, lambda u: 1 / abs(of_u(u)), *ends, terms
+    )
+
+
+def stirling_fit(formula: str, rest: Callable, power: int, terms: dict[str, int]) -> Fit:
+    """Fit ``rest(x) = P(1 / x**2) / x**power`` from 4 on, where the whole function is above 1."""
+    return Fit(
+        formula,
+        lambda z: rest(1 / mp.sqrt(z)) / mp.sqrt(z) ** power,
+        lambda z: mp.sqrt(z) ** power,
+        0,
+        1 / 16,
+        terms,
+    )
+
+
+def scaled_bessel_fits(order: int) -> list[tuple[str, Fit]]:
+    def near(z: mp.mpf) -> mp.mpf:
+        return mp.besseli(order, mp.sqrt(z)) / mp.sqrt(z) ** order
+
+    def far(u: mp.mpf) -> mp.mpf:
+        x = 16 / (u + 1)
+        return mp.besseli(order, x) * mp.exp(-x) * mp.sqrt(x)
+
+    name = f"i{order}"
+    return [
+        (name, Fit(f"{name}(x) = x**{order} P(x**2)", near, lambda z: 1 / near(z), 0, 64, both(10, 15))),
+        (
+            f"{name}_far",
+            Fit(f"{name}e(x) = P(16 / x - 1) / sqrt(x)", far, lambda u: 1 / far(u), -1, 1, both(6, 23)),
+        ),
+    ]
+
+
+def erfinv_slope(w: mp.mpf) -> mp.mpf:
+    """Return ``erfinv(y) / y``, where ``w = -log(1 - y**2)``."""
+    with mp.workprec(200):
+        y = mp.sqrt(-mp.expm1(-w))
+        return mp.erfinv(y) / y
+
+
+def erfinv_tail_fit(bound: float, terms: dict[str, int]) -> Fit:
+    formula = "erfinv(y) = y x P(u), x = sqrt(w)"
+    return mapped_fit(formula, lambda x: erfinv_slope(x * x) / x, 3.5, 2.449, bound, terms)
+
+
 def both(single: Fit, double: Fit) -> dict[str, Fit]:
     return {"float32": single, "float64": double}
 
 
 QUARTER_PI = 0.787
+DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.46)
 FITS = [
     ("exp", exp_fit(0.3467, both(5, 10))),
     ("exp_sixteenth", exp_fit(0.02175, both(2, 5))),
@@ -121,9 +178,76 @@ FITS = [
             both(4, 7),
         ),
     ),
+    ("sin_pi", odd_fit("sin(pi x) / pi = x + x**3 P(x**2)", lambda x: mp.sinpi(x) / mp.pi, 0.5, both(4, 8))),
     ("tan", odd_fit("tan(x) = x + x**3 P(x**2)", mp.tan, QUARTER_PI, both(7, 14))),
     ("asin", odd_fit("asin(x) = x + x**3 P(x**2)", mp.asin, 0.5, both(5, 12))),
     ("atan", odd_fit("atan(x) = x + x**3 P(x**2)", mp.atan, 1, both(8, 20))),
+    (
+        "erfcx",
+        mapped_fit(
+            "erfcx(x) = P(u) / (x + 0.5)",
+            lambda x: mp.erfc(x) * mp.exp(x * x) * (x + 0.5),
+            3,
+            0,
+            mp.inf,
+            both(12, 25),
+        ),
+    ),
+    (
+        "erfinv",
+        Fit(
+            "erfinv(y) = y P(w - 3), w = -log(1 - y**2)",
+            lambda v: erfinv_slope(v + 3),
+            lambda v: 1 / erfinv_slope(v + 3),
+            -3,
+            3,
+            both(11, 24),
+        ),
+    ),
+    ("erfinv_tail", erfinv_tail_fit(4, {"float32": 8})),
+    ("erfinv_tail", erfinv_tail_fit(6.01, {"float64": 25})),
+    (
+        "lgamma",
+        mapped_fit(
+            "lgamma(x) = (x - 1) (x - 2) P(u)",
+            lambda x: mp.loggamma(x) / ((x - 1) * (x - 2)),
+            1.5,
+            0.5,
+            4,
+            both(12, 27),
+        ),
+    ),
+    (
+        "stirling",
+        stirling_fit(
+            "lgamma(x) = (x - 0.5) log(x) - x + log(2 pi) / 2 + P(1 / x**2) / x",
+            lambda x: mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2,
+            1,
+            both(3, 8),
+        ),
+    ),
+    (
+        "digamma",
+        mapped_fit(
+            "digamma(y) = (y - root) P(u) / y, x = y + 1",
+            lambda x: mp.digamma(x - 1) * (x - 1) / (x - 1 - DIGAMMA_ROOT),
+            2.25,
+            1,
+            5,
+            both(11, 24),
+        ),
+    ),
+    (
+        "digamma_far",
+        stirling_fit(
+            "digamma(x) = log(x) - 0.5 / x + P(1 / x**2) / x**2",
+            lambda x: mp.digamma(x) - mp.log(x) + 0.5 / x,
+            2,
+            both(3, 8),
+        ),
+    ),
+    *scaled_bessel_fits(0),
+    *scaled_bessel_fits(1),
 ]
 
 
@@ -208,9 +332,16 @@ def constants() -> Iterator[tuple[str, Any, str]]:
         {"float32": parts(mp.log(2), 14, 24), "float64": parts(mp.log(2), 32, 53)},
         "The first part is a little too large, and short enough for its products with exponents to be exact.",
     )
-    for name, value in ("LOG10_E", 1 / mp.log(10)), ("HALF_PI", mp.pi / 2), ("TWO_THIRDS", mp.mpf(2) / 3):
+    named = {
+        "LOG10_E": 1 / mp.log(10),
+        "HALF_PI": mp.pi / 2,
+        "TWO_THIRDS": mp.mpf(2) / 3,
+        "DIGAMMA_ROOT": DIGAMMA_ROOT,
+    }
+    for name, value in named.items():
         split = {dtype: parts(value, bits, bits) for dtype, bits in PRECISION.items()}
         yield f"{name}_PARTS", split, "The nearest float, and the rest."
+    yield "EVEN_BERNOULLI", tuple(float(mp.bernoulli(2 * j)) for j in range(1, 11)), "``B(2), B(4), ...``"
     with mp.workprec(1400):
         digits = tuple(float(mp.floor(mp.frac(2 / mp.pi * 2 ** (52 * k)) * 2**52) / 2**52) for k in range(23))
         windows = tuple(
@@ -234,7 +365,7 @@ def main() -> None:
         lines += [f"{name} = {value!r}", f'"""{description}"""', ""]
     lines.append("POLYNOMIALS: dict[tuple[str, str], tuple[float, ...]] = {")
     for name, fit in FITS:
-        lines.append(f"    # {fit.formula}, for P on [{fit.low:.4g}, {fit.high:.4g}]")
+        lines.append(f"    # {fit.formula}, for P on [{float(fit.low):.4g}, {float(fit.high):.4g}]")
         for dtype in fit.terms:
             coefficients, error = fit_polynomial(fit, dtype)
             print(f"{name} {dtype}: at most {error:.3f} ULP")

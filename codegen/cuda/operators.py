@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 
 from tedsl.codegen.cuda.passes.combine import SHUFFLE
-from tedsl.codegen.cuda.prelude import FUNCTIONS, VALUE_TYPES
+from tedsl.codegen.cuda.prelude import FUNCTIONS, INLINE, VALUE_TYPES
 from tedsl.codegen.cuda.terms import (
     ATOM,
     CHOICE,
@@ -18,11 +19,15 @@ from tedsl.codegen.cuda.terms import (
     literal,
     unknown,
 )
+from tedsl.codegen.math import definition
+from tedsl.codegen.math.machine import Machine
 from tedsl.ir import fold
-from tedsl.ir.dtypes import BITS, BOOL, FLOATS, HALVES, INDEX, integer_range
+from tedsl.ir.dtypes import BITS, BOOL, FLOATS, HALVES, INDEX, integer_range, working_dtype
 from tedsl.ir.expr import COMPARISONS, ZERO, Binary, Bitcast, Call, Cast, Const, Expr, Select
 from tedsl.ir.polynomial import atoms, to_polynomial
+from tedsl.ir.walk import post_order
 
+_LONGEST_TERM = 64
 _LOGICAL = {"&": "&&", "|": "||", "^": "!="}
 _EXACT = {
     "+": "wrapping_add",
@@ -32,18 +37,17 @@ _EXACT = {
     "//": "floor_divide",
     "%": "floor_modulo",
 }
-_RENAMED = {"abs": "fabs", "round": "rint"}
 
 
 class Operators:
-    """``used`` collects the prelude's functions that the text calls."""
+    """``used`` collects the definitions of the functions that the text calls, by name."""
 
     def __init__(self) -> None:
-        self.used: set[str] = set()
+        self.used: dict[str, str] = {}
 
     def call(self, function: str, *arguments: Term | str) -> str:
         if (name := function.partition("<")[0]) in FUNCTIONS:
-            self.used.add(name)
+            self.used[name] = FUNCTIONS[name]
         return f"{function}({', '.join(each if isinstance(each, str) else each.text for each in arguments)})"
 
     def apply(self, node: Expr, operands: Sequence[Term]) -> Term:
@@ -62,6 +66,8 @@ class Operators:
                 return unknown(self.call(f"bits_as<{VALUE_TYPES[dtype]}>", exact), dtype)
             case Call(function) if function == SHUFFLE:
                 return self._shuffle(node.dtype, *operands)
+            case Call(function) if function in fold.FUNCTIONS and fold.FUNCTIONS[function].cuda is None:
+                return self._defined_here(node, operands)
             case Call(function):
                 return self._function(function, node.dtype, operands)
         raise TypeError(f"{type(node).__name__} has no meaning in a CUDA kernel")
@@ -149,6 +155,10 @@ class Operators:
         if dtype not in FLOATS:
             if function == "abs":
                 return unknown(self.call("magnitude", first.to(VALUE_TYPES[dtype])), dtype)
+            if function == "popcount":
+                bits = first.to(VALUE_TYPES["u" + dtype.removeprefix("u")])
+                count = self.call("__popcll" if BITS[dtype] == 64 else "__popc", bits)
+                return Term(count, INT, ATOM, 0, 64).to(INT if dtype == INDEX else VALUE_TYPES[dtype])
             start = literal(fold.const(0 if function == "negate" else -1, dtype))
             return self._integer("-" if function == "negate" else "^", dtype, start, first)
         if function == "negate":
@@ -161,7 +171,34 @@ class Operators:
                 else first
             )
         suffix = "" if dtype == "float64" or function in FUNCTIONS else "f"
-        return Term(self.call(_RENAMED.get(function, function) + suffix, *arguments), first.ctype)
+        renamed = function in fold.FUNCTIONS and fold.FUNCTIONS[function].cuda
+        return Term(self.call((renamed or function) + suffix, *arguments), first.ctype)
+
+    def _defined_here(self, node: Call, operands: Sequence[Term]) -> Term:
+        """Call a function that CUDA lacks, which is written out once from its expansion."""
+        function, dtype = fold.FUNCTIONS[node.function], working_dtype(node.dtype)
+        constants = tuple(map(int, node.arguments[: function.constants]))
+        arguments, ctype = operands[function.constants :], VALUE_TYPES[dtype]
+        name = "_".join(("tedsl", node.function, *map(str, constants), ctype))
+        if name not in self.used:
+            assert function.expansion
+            machine = Machine(dtype, has_fma=True, has_rounding=True, has_avx512=False)
+            parameters, result = definition(function.expansion, machine, constants, len(arguments))
+            terms: dict[Expr, Term] = {each: Term(each.name, ctype) for each in parameters}
+            lines = [
+                f"{INLINE} {ctype} {name}({', '.join(f'{ctype} {each.name}' for each in parameters)}) {{"
+            ]
+            steps = post_order([result], lambda step: step not in terms)
+            uses = collections.Counter(operand for step in steps for operand in step.operands)
+            for step in steps:
+                known = [terms[operand] for operand in step.operands]
+                term = literal(step) if isinstance(step, Const) else self.apply(step, known)
+                if known and (uses[step] > 1 or len(term.text) > _LONGEST_TERM):
+                    lines.append(f"  const {term.ctype} t{len(lines)} = {term.text};")
+                    term = term._replace(text=f"t{len(lines) - 1}", level=ATOM)
+                terms[step] = term
+            self.used[name] = "\n".join((*lines, f"  return {terms[result].text};", "}"))
+        return Term(self.call(name, *arguments), ctype)
 
 
 def _is_hash(node: Binary, a: Term, b: Term) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from tedsl.codegen.cuda.program import DYNAMIC_SHARED
 from tedsl.codegen.intrinsics.ptx import INSTRUCTIONS
@@ -27,24 +27,24 @@ VALUE_TYPES = {
 }
 MEMORY_TYPES = VALUE_TYPES | {"float16": "unsigned short", "bfloat16": "unsigned short"}
 
-_INLINE = "__device__ __forceinline__"
-_TEMPLATE = f"template <class T> {_INLINE}"
+INLINE = "__device__ __forceinline__"
+_TEMPLATE = f"template <class T> {INLINE}"
 _WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "shift": "<<"}
 
 FUNCTIONS = {
     "from_float16": f"""extern "C" __device__ float __nv_half2float(unsigned short);
-{_INLINE} float from_float16(unsigned short bits) {{ return __nv_half2float(bits); }}""",
+{INLINE} float from_float16(unsigned short bits) {{ return __nv_half2float(bits); }}""",
     "to_float16": f"""extern "C" __device__ unsigned short __nv_float2half_rn(float);
-{_INLINE} unsigned short to_float16(float value) {{ return __nv_float2half_rn(value); }}""",
-    "from_bfloat16": f"""{_INLINE} float from_bfloat16(unsigned short bits) {{
+{INLINE} unsigned short to_float16(float value) {{ return __nv_float2half_rn(value); }}""",
+    "from_bfloat16": f"""{INLINE} float from_bfloat16(unsigned short bits) {{
   return __uint_as_float((unsigned)bits << 16);
 }}""",
     "bfloat16_at": f"""// Taken from its register as a whole, each of a pair costs one instruction.
-{_INLINE} float bfloat16_at(const unsigned short* array, int index) {{
+{INLINE} float bfloat16_at(const unsigned short* array, int index) {{
   const unsigned pair = ((const unsigned*)array)[index / 2];
   return __uint_as_float(index % 2 ? pair & 0xffff0000 : pair << 16);
 }}""",
-    "to_bfloat16": f"""{_INLINE} unsigned short to_bfloat16(float value) {{
+    "to_bfloat16": f"""{INLINE} unsigned short to_bfloat16(float value) {{
 #if __CUDA_ARCH__ >= 800
   unsigned short rounded;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
@@ -57,7 +57,7 @@ FUNCTIONS = {
     "maximum": f"""// Unlike fmax, this keeps a NaN.
 {_TEMPLATE} T maximum(T a, T b) {{ return a > b || a != a ? a : b; }}
 #if __CUDA_ARCH__ >= 800
-{_INLINE} float maximum(float a, float b) {{
+{INLINE} float maximum(float a, float b) {{
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }}
@@ -65,7 +65,7 @@ FUNCTIONS = {
     "minimum": f"""// Unlike fmin, this keeps a NaN.
 {_TEMPLATE} T minimum(T a, T b) {{ return a < b || a != a ? a : b; }}
 #if __CUDA_ARCH__ >= 800
-{_INLINE} float minimum(float a, float b) {{
+{INLINE} float minimum(float a, float b) {{
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }}
@@ -94,23 +94,23 @@ FUNCTIONS = {
   const T rest = a % b;
   return rest != 0 && (rest < 1) != (b < 1) ? rest + b : rest;
 }}""",
-    "saturate_to": f"""template <class T, class F> {_INLINE} T saturate_to(F value, T low, T high) {{
+    "saturate_to": f"""template <class T, class F> {INLINE} T saturate_to(F value, T low, T high) {{
   return value != value ? T(0) : value <= F(low) ? low : value >= F(high) ? high : T(value);
 }}""",
-    "bits_as": f"""template <class T, class F> {_INLINE} T bits_as(F value) {{
+    "bits_as": f"""template <class T, class F> {INLINE} T bits_as(F value) {{
   union {{ F from; T to; }} both = {{value}};
   return both.to;
 }}""",
-    "sigmoid": f"""{_INLINE} float sigmoid(float x) {{
+    "sigmoid": f"""{INLINE} float sigmoid(float x) {{
   const float small = expf(-fabsf(x));
   return (x < 0 ? small : 1.0f) / (1.0f + small);
 }}
-{_INLINE} double sigmoid(double x) {{
+{INLINE} double sigmoid(double x) {{
   const double small = exp(-fabs(x));
   return (x < 0 ? small : 1.0) / (1.0 + small);
 }}""",
     "fast_exp": f"""// The unit flushes subnormal results. Taking the root first, and squaring it, keeps them.
-{_INLINE} float fast_exp(float x) {{
+{INLINE} float fast_exp(float x) {{
   float root = x * 0.72134752f;
 #ifdef __CUDA_ARCH__
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(root));
@@ -123,12 +123,12 @@ FUNCTIONS = {
 {_TEMPLATE} const T* in_block(const T* own, unsigned rank) {{
   return (const T*)__cluster_map_shared_rank(own, rank);
 }}""",
-    "cluster_sync": f"""{_INLINE} void cluster_sync() {{
+    "cluster_sync": f"""{INLINE} void cluster_sync() {{
   __cluster_barrier_arrive();
   __cluster_barrier_wait();
 }}""",
     "cluster_share": f"""// Orders only shared memory. The plain barrier would fence the whole GPU.
-{_INLINE} void cluster_share() {{
+{INLINE} void cluster_share() {{
 #ifdef __CUDA_ARCH__
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -137,13 +137,13 @@ FUNCTIONS = {
 #endif
   __cluster_barrier_wait();
 }}""",
-    "prefetch": f"""{_INLINE} void prefetch(const void* address) {{
+    "prefetch": f"""{INLINE} void prefetch(const void* address) {{
 #ifdef __CUDA_ARCH__
   asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
 #endif
 }}""",
     "claim_error": f"""// The first thread to find a bad index fills in the error slot.
-{_INLINE} bool claim_error(long long* slot, unsigned long long site) {{
+{INLINE} bool claim_error(long long* slot, unsigned long long site) {{
   return atomicCAS((unsigned long long*)slot, 0ULL, site + 1) == 0;
 }}""",
     **INSTRUCTIONS,
@@ -174,6 +174,6 @@ class CudaNames(Names):
         return super().fresh(f"t_{plain}" if _LIKE_A_MACRO.fullmatch(plain) else plain)
 
 
-def prelude(used: Collection[str]) -> list[str]:
-    """Return the definitions of the functions that are ``used``."""
-    return [text for name, text in FUNCTIONS.items() if name in used]
+def prelude(used: Mapping[str, str]) -> list[str]:
+    """Return the definitions that are ``used``: first those of this file, and then the generated ones."""
+    return [text for name, text in (FUNCTIONS | dict(used)).items() if name in used]

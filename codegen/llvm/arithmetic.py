@@ -150,6 +150,8 @@ def _call(builder: Builder, node: Call, operands: list[str]) -> str:
     if dtype not in FLOATS:
         if function == "negate":
             return builder.value(f"sub {kind} zeroinitializer, {first}")
+        if function == "popcount":
+            return _intrinsic(builder, "ctpop", kind, first)
         if function == "abs" and dtype in SIGNED:
             return builder.call(kind, f"llvm.abs.{overload(kind)}", (kind, first), ("i1", "false"))
         return first

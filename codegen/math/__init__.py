@@ -3,51 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import importlib
 
-from tedsl.codegen.math import exponential, logarithm, power, rounding, trigonometric
 from tedsl.codegen.math.machine import Machine
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, working_dtype
-from tedsl.ir.expr import Binary, Call, Const, Expr, Select, Var
-from tedsl.ir.walk import post_order
+from tedsl.ir.expr import Binary, Call, Const, Expr, Has, Select, Var
+from tedsl.ir.functions import FUNCTIONS
+from tedsl.ir.walk import post_order, rewrite
 from tedsl.target import Target
 
-__all__ = ["expand_call"]
-
-_DEFINITIONS: dict[str, Callable[..., Expr]] = {
-    "exp": exponential.exp,
-    "exp_of_negative": exponential.exp_of_negative,
-    "exp2": exponential.exp2,
-    "expm1": exponential.expm1,
-    "sinh": exponential.sinh,
-    "cosh": exponential.cosh,
-    "tanh": exponential.tanh,
-    "sigmoid": exponential.sigmoid,
-    "erf": exponential.erf,
-    "log": logarithm.log,
-    "log1p": logarithm.log1p,
-    "log2": logarithm.log2,
-    "asinh": logarithm.asinh,
-    "acosh": logarithm.acosh,
-    "atanh": logarithm.atanh,
-    "log10": power.log10,
-    "sin": trigonometric.sin,
-    "cos": trigonometric.cos,
-    "tan": trigonometric.tan,
-    "asin": trigonometric.asin,
-    "acos": trigonometric.acos,
-    "atan": trigonometric.atan,
-    "atan2": trigonometric.atan2,
-    "floor": rounding.floor,
-    "ceil": rounding.ceil,
-    "trunc": rounding.trunc,
-    "fma": rounding.fma,
-    "fmod": rounding.fmod,
-    "round": rounding.nearest,
-    "pow": power.power,
-    "rsqrt": lambda machine, x: 1 / fold.call("sqrt", x),
-}
+__all__ = ["definition", "expand_call"]
 
 
 def expand_call(node: Call, target: Target) -> Expr | None:
@@ -55,44 +21,65 @@ def expand_call(node: Call, target: Target) -> Expr | None:
 
     The result depends on the exact order of its operations, integer ones included: do not simplify it.
     """
-    if node.dtype not in FLOATS or node.function not in _DEFINITIONS:
-        return None
     features = target.features
     machine = Machine(
-        working_dtype(node.dtype),
+        node.dtype,
         has_fma=not features.isdisjoint(("fma", "neon")),
         has_rounding=not features.isdisjoint(("sse4.1", "neon")),
         has_avx512="avx512f" in features,
     )
-    if (node.function == "fma" and machine.has_fma) or (
-        node.function in fold.ROUNDING_FUNCTIONS and machine.has_rounding
+    return _expanded(node, machine)
+
+
+def definition(
+    expansion: str, machine: Machine, constants: tuple[int, ...], count: int
+) -> tuple[list[Var], Expr]:
+    """Return ``count`` parameters, and a function's value for them. It may call other functions."""
+    module, name = expansion.split(".")
+    parameters = [Var(letter, machine.dtype) for letter in "xyz"[:count]]
+    formula = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return parameters, formula(machine, *constants, *parameters)
+
+
+def _expanded(node: Expr, machine: Machine) -> Expr | None:
+    if not isinstance(node, Call) or node.dtype not in FLOATS or node.function not in FUNCTIONS:
+        return None
+    function, machine = FUNCTIONS[node.function], machine._replace(dtype=working_dtype(node.dtype))
+    if (
+        function.expansion is None
+        or (node.function == "fma" and machine.has_fma)
+        or (node.function in fold.ROUNDING_FUNCTIONS and machine.has_rounding)
     ):
         return None
-    parameters, steps = _template(_variant(node), machine, len(node.arguments))
+    constants, arguments = node.arguments[: function.constants], node.arguments[function.constants :]
+    expansion = _variant(node) or function.expansion
+    parameters, steps = _template(expansion, machine, tuple(map(int, constants)), len(arguments))
     values: dict[Expr, Expr] = {
         parameter: fold.cast(argument, machine.dtype)
-        for parameter, argument in zip(parameters, node.arguments, strict=True)
+        for parameter, argument in zip(parameters, arguments, strict=True)
     }
     for step in steps:
         values[step] = _rebuilt(step, [values.get(operand, operand) for operand in step.operands])
     return fold.cast(values[steps[-1]], node.dtype)
 
 
-def _variant(node: Call) -> str:
-    """Return the name of the cheapest definition that the form of the argument allows."""
+def _variant(node: Call) -> str | None:
+    """Return a cheaper expansion, if the form of the argument allows one."""
     match node:
         case Call("exp", (Call("negate", (Call("abs"),)),)):
-            return "exp_of_negative"
+            return "exponential.exp_of_negative"
         case Call("exp", (Select(Binary("<", Const(0), a), Call("negate", (b,)), c),)) if a is b is c:
-            return "exp_of_negative"
-    return node.function
+            return "exponential.exp_of_negative"
+    return None
 
 
 @functools.cache
-def _template(function: str, machine: Machine, count: int) -> tuple[list[Var], list[Expr]]:
+def _template(
+    expansion: str, machine: Machine, constants: tuple[int, ...], count: int
+) -> tuple[list[Var], list[Expr]]:
     """Return the parameters of a function, and the nodes that depend on them, operands first."""
-    parameters = [Var("x", machine.dtype) for _ in range(count)]
-    result = _DEFINITIONS[function](machine, *parameters)
+    parameters, result = definition(expansion, machine, constants, count)
+    result = rewrite(result, lambda node: _expanded(node, machine), lambda node: node.has & Has.CALL)
     return parameters, post_order([result], lambda node: node.free and node.operands)
 
 

@@ -72,3 +72,11 @@ def _careful_log1p(machine: Machine, x: Expr, doublings: Value) -> Expr:
     lost = fold.select(total < math.inf, (x - (total - 1)) / total, 0.0)
     near = _log1p_near_zero(machine, fold.select(power == 0, x, mantissa - 1))
     return machine.multiply_add(power - doublings, -math.log(2), near + fold.select(power == 0, 0.0, lost))
+
+
+def logit(machine: Machine, x: Expr) -> Expr:
+    """Take the logarithm of the odds below 1, and near 1 make up for their rounding."""
+    less = fold.minimum(x, 1 - x)
+    odds, excess = less / (1 - less), (less + less - 1) / (1 - less)
+    lost = fold.select(odds < 0.5, 0.0, (excess - (odds - 1)) / odds)
+    return machine.with_sign(fold.call("log", odds) + lost, x - 0.5)

@@ -60,3 +60,7 @@ def _log_in_two_parts(machine: Machine, x: Expr) -> tuple[Expr, Expr]:
     total, total_low = ordered_sum(scaling * -log_2, near)
     high, low = ordered_sum(total, machine.multiply_add(scaling, -log_2_low, low + near_low + total_low))
     return fold.select(abs(scaling) < math.inf, high, total), low
+
+
+def rsqrt(machine: Machine, x: Expr) -> Expr:
+    return 1 / fold.call("sqrt", x)

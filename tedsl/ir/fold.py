@@ -27,18 +27,13 @@ from tedsl.ir.dtypes import (
     working_dtype,
 )
 from tedsl.ir.expr import COMPARISONS, FALSE, TRUE, Binary, Call, Cast, Const, Expr, Has, Select
+from tedsl.ir.functions import FUNCTIONS
 from tedsl.ir.signature import SIZE_OPERATORS
 
 SCALAR_TYPES = (Expr, int, float, np.generic)
 
-FLOAT_FUNCTIONS = frozenset(
-    {"exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "sqrt", "rsqrt", "erf", "sigmoid"}
-    | {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
-    | {"pow", "atan2", "copysign", "fmod", "fma", "round_to_storage"}
-)
+FLOAT_FUNCTIONS = frozenset(name for name, function in FUNCTIONS.items() if function.takes == "floats")
 ROUNDING_FUNCTIONS = frozenset({"floor", "ceil", "trunc", "round"})
-FUNCTIONS = FLOAT_FUNCTIONS | ROUNDING_FUNCTIONS | {"negate", "abs", "not"}
-"""``round`` takes ties to even. ``round_to_storage`` rounds to the precision of its half type."""
 
 _ON_BOOL = {"+": "|", "max": "|", "*": "&", "min": "&"}
 _ON_CONSTANTS: dict[str, Callable[[Any, Any], Any]] = {
@@ -280,12 +275,17 @@ def call(function: str, *arguments: Any) -> Expr:
     floating = first.dtype in FLOATS
     if function in ROUNDING_FUNCTIONS and not floating:
         return first
-    if function == "not" and floating:
-        raise DTypeError(located(f"`~` needs an integer or a boolean, but `{first}` is {first.dtype}"))
+    if FUNCTIONS[function].takes == "integers" and floating:
+        spelling = "~" if function == "not" else function
+        raise DTypeError(
+            located(f"`{spelling}` needs an integer or a boolean, but `{first}` is {first.dtype}")
+        )
     if function == "negate" and first.dtype == BOOL:
         raise DTypeError(located(f"`{first}` is a boolean and has no negative; use `~` to invert it"))
     match function, first:
         case "abs", _ if first.dtype == BOOL or first.dtype in UNSIGNED:
+            return first
+        case "popcount", _ if first.dtype == BOOL:
             return first
         case "abs", Const(value):
             return const(abs(value), first.dtype)

@@ -30,6 +30,7 @@ from tedsl.ir.expr import (
     Select,
     Var,
 )
+from tedsl.ir.functions import FUNCTIONS
 from tedsl.ir.walk import post_order
 from tedsl.lang.graph import as_operations, topological_order
 from tedsl.lang.scan import step_axes
@@ -54,15 +55,6 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "^": np.bitwise_xor, "<<": np.left_shift, ">>": np.right_shift, "<": np.less, "<=": np.less_equal,
     "==": np.equal, "!=": np.not_equal,
 }  # fmt: skip
-_NOT_NUMPY_NAMES: dict[str, Callable[..., Any]] = {
-    "negate": np.negative,
-    "not": np.invert,
-    "round": np.rint,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "erf": np.vectorize(math.erf, otypes=[np.float64]),
-    "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
-    "fma": lambda a, b, c: a * b + c,
-}
 
 Points = Mapping[Any, Any]
 """The values of variables. Those of axes are arrays that broadcast to a grid."""
@@ -308,10 +300,9 @@ class _Evaluator:
             case Call("round_to_storage"):
                 return self.stored(operands[0], node.dtype).astype(held)
             case Call(name):
-                function = _NOT_NUMPY_NAMES.get(name) or getattr(np, name)
                 if node.dtype in FLOATS:
                     operands = [np.asarray(operand, np.float64) for operand in operands]
-                return np.asarray(function(*operands)).astype(held)
+                return np.asarray(FUNCTIONS[name].reference(*operands)).astype(held)
         raise DTypeError(located(f"a tensor expression cannot hold a {type(node).__name__}"))
 
 

@@ -5,6 +5,7 @@ from tedsl.lang.functions import (
     abs, acos, acosh, asin, asinh, atan, atan2, atanh, ceil, copysign, cos, cosh, erf, exp, exp2, expm1,
     floor, fmod, isfinite, isinf, isnan, log, log1p, log2, log10, maximum, minimum, power, round, rsqrt,
     sigmoid, sin, sinh, sqrt, tan, tanh, trunc,
+    digamma, erfc, erfcx, erfinv, i0e, i1e, lgamma, log_ndtr, ndtr, popcount,
 )  # fmt: skip
 from tedsl.lang.tensor import ARRAY_METHODS as _ARRAY_METHODS
 from tedsl.ops._contractions import dot, einsum, matmul, outer
@@ -14,7 +15,7 @@ from tedsl.ops._elementwise import (
     add, astype, bitwise_and, bitwise_or, bitwise_xor, clip, divide, equal, floor_divide, greater,
     greater_equal, invert, left_shift, less, less_equal, log_sigmoid, logaddexp, logical_and, logical_not,
     logical_or, logical_xor, multiply, negative, not_equal, reciprocal, relu, remainder, right_shift, sign,
-    softplus, square, subtract, where, xlogy,
+    softplus, square, subtract, where, xlogy, gelu, logit, nan_to_num, polygamma, silu,
 )  # fmt: skip
 from tedsl.ops._gathers import gather_nd, one_hot, sequence_mask, take, take_along_axis, tril, triu
 from tedsl.ops._joining import concatenate, flip, pad, repeat, roll, split, stack, tile
@@ -41,7 +42,8 @@ __all__ = [
     "logical_and", "logical_or", "logical_xor", "logical_not",
     "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift",
     "exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "logaddexp", "xlogy", "sqrt", "rsqrt", "erf",
-    "sigmoid", "log_sigmoid", "softplus", "relu",
+    "sigmoid", "log_sigmoid", "softplus", "relu", "gelu", "silu", "logit", "nan_to_num", "popcount",
+    "erfc", "erfcx", "erfinv", "ndtr", "log_ndtr", "lgamma", "digamma", "polygamma", "i0e", "i1e",
     "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
     "arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh",
     "sum", "prod", "mean", "var", "std", "norm", "max", "min", "argmax", "argmin", "any", "all",

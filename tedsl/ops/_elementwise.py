@@ -7,14 +7,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tedsl.errors import DTypeError, located
+import ml_dtypes
+
+from tedsl.errors import DTypeError, ShapeError, located
 from tedsl.ir import fold
-from tedsl.ir.dtypes import BOOL, FLOATS
+from tedsl.ir.dtypes import BOOL, FLOATS, numpy_dtype
 from tedsl.ir.expr import Expr
 from tedsl.lang import functions
 from tedsl.lang.broadcast import elementwise
+from tedsl.lang.declare import const
 from tedsl.lang.functions import exp, log1p
-from tedsl.ops._arguments import as_floating, as_tensor
+from tedsl.ops._arguments import as_floating, as_tensor, is_integer
+
+_HIGHEST_POLYGAMMA = 12
 
 
 def _operator(name: str, formula: Callable[..., Any], meaning: str) -> Callable[[Any, Any], Any]:
@@ -177,3 +182,60 @@ def xlogy(x: Any, y: Any) -> Any:
         return fold.select((x == 0) & ((y <= 0) | (y == math.inf)), 0, x * functions.log(y))
 
     return elementwise(formula, x, y, name="xlogy")
+
+
+def silu(x: Any) -> Any:
+    """Return ``x * sigmoid(x)``."""
+    return _gated(x, functions.sigmoid, "silu")
+
+
+def gelu(x: Any, approximate: str = "none") -> Any:
+    """Return ``x * ndtr(x)``, or with ``approximate="tanh"`` the usual approximation of it."""
+    if approximate not in ("none", "tanh"):
+        raise ShapeError(located(f'approximate of gelu must be "none" or "tanh", not {approximate!r}'))
+
+    def by_tanh(x: Expr) -> Expr:
+        # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel in the lower tail.
+        return functions.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * (x * x)))
+
+    return _gated(x, by_tanh if approximate == "tanh" else functions.ndtr, "gelu")
+
+
+def _gated(x: Any, gate: Callable[[Expr], Expr], name: str) -> Any:
+    def formula(x: Any) -> Expr:
+        (x,) = fold.unify(x, floating=True)
+        return x * gate(x)
+
+    return elementwise(formula, x, name=name)
+
+
+def logit(x: Any, eps: Any = None) -> Any:
+    """Return ``log(x / (1 - x))``. With ``eps``, ``x`` is first limited to ``[eps, 1 - eps]``."""
+    return functions.logit(x if eps is None else clip(x, eps, 1 - eps))
+
+
+def polygamma(n: int, x: Any) -> Any:
+    """Return the ``n``-th derivative of ``digamma``."""
+    if not is_integer(n) or not 0 <= n <= _HIGHEST_POLYGAMMA:
+        message = f"the order of polygamma must be a Python integer from 0 to {_HIGHEST_POLYGAMMA}, not {n!r}"
+        raise ShapeError(located(message))
+    return elementwise(lambda x: fold.call("polygamma", int(n), x), x, name="polygamma")
+
+
+def nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    """Replace NaN and the infinities, which by default become the type's greatest and least numbers."""
+    dtype = (x if isinstance(x, Expr) else as_tensor(x, "the input of nan_to_num")).dtype
+    if dtype not in FLOATS:
+        return x
+    largest = float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
+
+    def formula(x: Any, *numbers: Any) -> Expr:
+        for_nan, high, low = (const(number, dtype) for number in numbers)
+        return fold.select(
+            x != x, for_nan, fold.select(x == math.inf, high, fold.select(x == -math.inf, low, x))
+        )
+
+    given = zip((nan, posinf, neginf), (0.0, largest, -largest), strict=True)
+    return elementwise(
+        formula, x, *(usual if own is None else own for own, usual in given), name="nan_to_num"
+    )

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -12,17 +14,45 @@ from tedsl.ir.walk import post_order
 from tests.autodiff.reference import assert_matches_torch, normal, operations, run
 
 BINARY = ["atan2", "copysign", "fmod", "maximum", "minimum"]
-UNARY = sorted(fold.FUNCTIONS - {*BINARY, "pow", "fma", "not", "negate", "round_to_storage"})
+UNARY = sorted(
+    {name for name, function in fold.FUNCTIONS.items() if function.arity == 1 and function.derivative}
+    - {"negate", "round_to_storage"}
+)
+
+
+class Polygamma(torch.autograd.Function):
+    """PyTorch's own trigamma has only nine digits. The order -1 is lgamma."""
+
+    @staticmethod
+    def forward(x, n):
+        return (
+            (-1) ** (n + 1) * math.factorial(n) * torch.special.zeta(n + 1, x)
+            if n > 0
+            else [torch.digamma, torch.lgamma][n](x)
+        )
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        context.x, context.n = inputs
+
+    @staticmethod
+    def backward(context, g):
+        return g * Polygamma.apply(context.x, context.n + 1), None
+
+
+FROM_ZETA = {"lgamma": lambda x: Polygamma.apply(x, -1), "digamma": lambda x: Polygamma.apply(x, 0)}
 
 
 def test_every_function_on_floats_has_a_rule():
-    assert fold.FUNCTIONS - {"not"} <= RULES.keys()
+    assert fold.FUNCTIONS.keys() - {"not", "popcount"} <= RULES.keys()
 
 
 @pytest.mark.parametrize("name", UNARY)
 def test_a_function_and_its_derivative_have_pytorchs_derivatives(name):
     x = np.array([0.1, 0.4, 0.9]) + (name == "acosh")
-    ours, theirs = getattr(te, name), getattr(torch, name)
+    ours, theirs = getattr(ops, name), getattr(torch, name, None) or getattr(torch.special, name)
+    if name in ("lgamma", "digamma"):
+        theirs = FROM_ZETA[name]
     assert_matches_torch(ours, theirs, x)
     assert_matches_torch(
         te.grad(lambda x: ops.sum(ours(x) * x)), torch.func.grad(lambda x: (theirs(x) * x).sum()), x
@@ -62,7 +92,7 @@ def test_a_fused_multiply_add_has_the_gradient_of_its_parts():
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_constant_in_a_gradient_has_the_type_of_its_tensor(dtype):
     x = te.placeholder((te.var("n"), 3), dtype)
-    loss = ops.mean(ops.max(sum(getattr(te, name)(x) for name in UNARY) + x**0.3 + te.maximum(x, 0.1), 1))
+    loss = ops.mean(ops.max(sum(getattr(ops, name)(x) for name in UNARY) + x**0.3 + te.maximum(x, 0.1), 1))
     (gradient,) = te.gradient(loss, [x])
     nodes = post_order(each for op in operations([gradient]) for each in op.expressions)
     assert {node.dtype for node in nodes if isinstance(node, Const) and node.dtype in FLOATS} == {dtype}

@@ -143,6 +143,7 @@ double fma(double, double, double) noexcept, ldexp(double, int) noexcept;
   }
 TEDSL_EXTREME(min, <) TEDSL_EXTREME(max, >)
 template <class T> T abs(T a) { return a <= 0 ? 0 - a : a; }
+#define __popcll __builtin_popcountll
 #define llabs(a) abs<long long>(a)
 #define isnan(a) (__builtin_isnan(a) != 0)
 #define isinf(a) (__builtin_isinf(a) != 0)
