@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,8 +15,6 @@ def uninterrupted() -> Iterator[None]:
     llvmlite takes its lock and frees LLVM's objects in Python code. An exception between two of those
     lines leaves the lock held for good, or frees a module twice, or after its context.
     """
-    import signal  # A warm start never comes here.
-
     handler = signal.getsignal(signal.SIGINT)
     held: list[tuple[Any, ...]] = []
     try:

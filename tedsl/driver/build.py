@@ -76,13 +76,13 @@ def build(
 
 
 def compile_function(function: Function, target: Target) -> Artifact:
+    from tedsl.driver.packaging import package
+
     if target.kind == "cuda":
         from tedsl.codegen.pipeline import emit_cuda
-        from tedsl.runtime.cuda.store import package as package_cuda
 
-        return package_cuda(emit_cuda(function, target), target)
+        return package(emit_cuda(function, target), target)
     from tedsl.codegen.pipeline import emit_llvm
-    from tedsl.runtime.cpu.kernel import package
 
     return package(emit_llvm(function, target), target)
 

@@ -3,8 +3,9 @@
 import functools
 
 from tedsl.codegen.llvm.abi import HostProgram
+from tedsl.driver.packaging import package
 from tedsl.ir.signature import CheckSite, Parameter, Requirement, Signature
-from tedsl.runtime.cpu.kernel import CpuKernel, package
+from tedsl.runtime.cpu.kernel import CpuKernel
 from tedsl.target import parse_target
 
 N, M = ("size", 0), ("size", 1)

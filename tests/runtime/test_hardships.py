@@ -134,7 +134,7 @@ def test_ctrl_c_at_any_line_of_llvmlite_is_raised_and_leaves_no_lock_or_freed_ob
     code = """
     import concurrent.futures, gc
     from tedsl.codegen.llvm.abi import HostProgram
-    from tedsl.runtime.cpu.kernel import package
+    from tedsl.driver.packaging import package
 
     program, target = HostProgram(None, "define void @f() { ret void }"), te.parse_target("llvm")
     expected, pool = package(program, target).files, concurrent.futures.ThreadPoolExecutor(1)

@@ -13,20 +13,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tedsl.codegen.llvm.abi import ENTRY, OUT_OF_MEMORY, HostProgram
+from tedsl.codegen.llvm.abi import ENTRY, OUT_OF_MEMORY
 from tedsl.errors import TargetError
 from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import numpy_dtype
 from tedsl.ir.signature import ERROR_WORDS, Signature
 from tedsl.runtime.arguments import Binding, index_error, is_array_parameter, spread
 from tedsl.runtime.artifact import Artifact
-from tedsl.runtime.cpu.loader import LoadedCode, load_code
+from tedsl.runtime.cpu.loader import LoadedCode
 from tedsl.runtime.cpu.native import MAX_SLOTS
 from tedsl.runtime.cpu.plans import Dispatcher, Fresh, Plan, Result, array_guard, constant_guard, float_guard
 from tedsl.runtime.cpu.threads import notice_torch, runtime_address
 from tedsl.runtime.kernel import Kernel
 from tedsl.runtime.staging import bind_arrays, conforms, run_on_numpy, through_views
-from tedsl.target import Target
 from tedsl.target.host import why_not_runnable
 
 _KernelFunction = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
@@ -37,13 +36,6 @@ _BRIEF_SECONDS = 1e-3
 
 class WorkspaceError(TargetError, MemoryError):
     """A kernel could not get its scratch memory."""
-
-
-def package(program: HostProgram, target: Target) -> Artifact:
-    from tedsl.codegen.llvm.compile import object_code
-
-    files = {"kernel.o": object_code(program.source, target), "kernel.ll": program.source.encode()}
-    return Artifact(program.signature, target, files, {})
 
 
 class CpuKernel(Kernel):
@@ -113,7 +105,7 @@ class CpuKernel(Kernel):
         reason = why_not_runnable(self.target)
         if reason:
             raise TargetError(f'kernel {self.name!r} cannot run here: {reason}; build it for "llvm"')
-        code = load_code(self._artifact.files["kernel.o"], self.target, [ENTRY])
+        code = LoadedCode(self._artifact.files["kernel.o"], [ENTRY])
         self.__call__ = self._dispatcher.entry(self._call_by_position)
         return code
 

@@ -1,55 +1,51 @@
-"""Turn object code into addresses that can be called."""
+"""Turn object code into addresses that can be called, with LLVM's ORC linker."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import struct
+import collections
+import functools
+import sys
+import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import llvmlite.binding as llvm
+
+from tedsl.codegen.llvm.compile import LLVM_LOCK
 from tedsl.errors import TargetError
 from tedsl.interrupts import uninterrupted
-from tedsl.runtime.cpu.elf import load_elf
-from tedsl.target import Target
 
 # On a baseline CPU, LLVM calls these libraries to round and to convert half types.
-_LIBRARIES = (None, "libm.so.6", "libgcc_s.so.1")
+_LIBRARIES = ("libm.so.6", "libgcc_s.so.1") if sys.platform == "linux" else ()
+_unused: collections.deque[llvm.ffi.ObjectRef] = collections.deque()
+"""What the next load frees. The garbage collector must not call LLVM, where a fork or Ctrl-C may land."""
 
 
-class LoadedCode(NamedTuple):
-    owner: object
-    """The code stays in memory for as long as this lives."""
-    addresses: dict[str, int]
+class LoadedCode:
+    """An object that this machine can run, in memory for as long as this lives."""
+
+    @uninterrupted()
+    def __init__(self, code: bytes, names: Sequence[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in names:
+            builder.export_symbol(name)
+        with LLVM_LOCK:
+            while _unused:
+                _unused.popleft().close()
+            _initialise()
+            # One linker for all would keep 10 KB of each library that it has ever held.
+            linker = llvm.create_lljit_compiler()
+            try:
+                library = builder.link(linker, "kernel")
+            except RuntimeError as error:
+                linker.close()
+                raise TargetError(f"cannot load the kernel's machine code: {error}") from None
+        weakref.finalize(self, _unused.extend, (library, linker)).atexit = False
+        self.addresses: dict[str, int] = {name: library[name] for name in names}
 
 
-def load_code(code: bytes, target: Target, names: Sequence[str]) -> LoadedCode:
-    """Load an object that was compiled for ``target``, which this machine must be able to run."""
-    if target.machine != "x86_64" or "linux" not in target.triple:
-        return load_with_llvm(code, target, names)
-    try:
-        owner, addresses = load_elf(code, _resolve)
-        return LoadedCode(owner, {name: addresses[name] for name in names})
-    except (OSError, ValueError, LookupError, OverflowError, struct.error) as error:
-        raise TargetError(f"cannot load the kernel's machine code: {error}") from error
-
-
-@uninterrupted()
-def load_with_llvm(code: bytes, target: Target, names: Sequence[str]) -> LoadedCode:
-    import llvmlite.binding as llvm
-
-    from tedsl.codegen.llvm.compile import LLVM_LOCK, new_target_machine
-
-    with LLVM_LOCK:
-        machine = new_target_machine(target)
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        return LoadedCode(engine, {name: engine.get_global_value_address(name) for name in names})
-
-
-def _resolve(name: str) -> int:
-    for library in _LIBRARIES:
-        with contextlib.suppress(OSError, AttributeError):
-            return ctypes.c_void_p.from_buffer(ctypes.CDLL(library)[name]).value or 0
-    raise LookupError(f"it calls {name}, which no library of this process has")
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    for name in _LIBRARIES:
+        llvm.load_library_permanently(name)

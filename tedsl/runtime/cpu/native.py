@@ -7,10 +7,11 @@ import os
 
 import llvmlite
 
+from tedsl.codegen.llvm.compile import LLVM_LOCK, object_code
 from tedsl.ir.signature import ERROR_WORDS, MAX_RANK
 from tedsl.runtime import cache
 from tedsl.runtime.allocate import LARGE_BYTES
-from tedsl.runtime.cpu.loader import load_code
+from tedsl.runtime.cpu.loader import LoadedCode
 from tedsl.target import Target, parse_target
 
 MAX_THREADS = 512
@@ -65,12 +66,10 @@ def _load() -> dict[str, int]:
     key = cache.make_key(source, target.triple, llvmlite.__version__)
     code = cache.read(key)
     if code is None:
-        from tedsl.codegen.llvm.compile import LLVM_LOCK, object_code
-
         with LLVM_LOCK:  # Another thread may have compiled it while this one waited.
             code = cache.read(key) or object_code(source, target, inline=True)
             cache.write(key, code)
-    loaded = load_code(code, target, [f"tedsl_{name}" for name in _SYMBOLS])
+    loaded = LoadedCode(code, [f"tedsl_{name}" for name in _SYMBOLS])
     # The pool's threads run this code until the process is gone, which is after Python is.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded.owner))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
     return loaded.addresses

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +21,6 @@ from tedsl.ir.dtypes import FLOATS, numpy_dtype
 from tedsl.ir.signature import evaluate_size
 from tedsl.runtime import cache
 from tedsl.runtime.artifact import Artifact, with_tuples
-from tedsl.target import Target
 
 SOURCE, CUBIN, PTX = "kernel.cu", "kernel.cubin", "kernel.ptx"
 
@@ -39,24 +37,16 @@ def cached_cubin(source: str, arch: int) -> bytes:
     return cached(("cubin", nvrtc_version(), str(arch), source), lambda: compile_cuda(source, arch).cubin)
 
 
-def package(program: DeviceProgram, target: Target) -> Artifact:
-    """Return ``program`` as an artifact, with its cubin if it is for a GPU and NVRTC is installed."""
-    files = {SOURCE: program.source.encode()}
-    if not target.emulate and _has_nvrtc():
-        from tedsl.codegen.cuda.occupancy import without_spills
-
-        source = without_spills(program.source, target)
-        binary = compile_cuda(source, target.arch)
-        files = {SOURCE: source.encode(), CUBIN: binary.cubin, PTX: binary.ptx.encode()}
-    details = {
+def details_of(program: DeviceProgram) -> dict[str, Any]:
+    """Return all of ``program`` but its signature and source, as an artifact's ``details``."""
+    return {
         "steps": _encode_steps(program.steps),
         "workspace": [buffer._asdict() for buffer in program.workspace],
     }
-    return Artifact(program.signature, target, files, details)
 
 
 def unpack(artifact: Artifact) -> DeviceProgram:
-    """Return the program that ``package`` was given."""
+    """Return the program that an artifact holds."""
     try:
         workspace = tuple(Workspace(**_frozen(buffer)) for buffer in artifact.details["workspace"])
         steps = _decode_steps(artifact.details["steps"])
@@ -75,12 +65,6 @@ def unpack(artifact: Artifact) -> DeviceProgram:
             f"the launches of kernel {artifact.signature.name!r} are damaged ({error}); build it again"
         ) from error
     return program
-
-
-def _has_nvrtc() -> bool:
-    with contextlib.suppress(TargetError):
-        return bool(nvrtc_version())
-    return False
 
 
 def _encode_steps(steps: Sequence[Step]) -> list[dict[str, Any]]:

@@ -5,8 +5,8 @@ import warnings
 import numpy as np
 
 import tedsl as te
+from tedsl.driver.packaging import package
 from tedsl.runtime.cuda.kernel import CudaKernel
-from tedsl.runtime.cuda.store import package
 from tedsl.target import parse_target
 from tests.devices import CUDA
 

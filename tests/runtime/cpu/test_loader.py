@@ -1,11 +1,13 @@
 import ctypes
+import sys
 
 import pytest
 
 from tedsl import TargetError
 from tedsl.codegen.llvm.compile import object_code
-from tedsl.runtime.cpu.loader import load_code, load_with_llvm
+from tedsl.runtime.cpu.loader import LoadedCode
 from tedsl.target import parse_target
+from tests.runtime.processes import resident_bytes
 
 TARGET = parse_target("llvm -mcpu=generic")
 
@@ -36,18 +38,25 @@ d: ret double 5.5
 """
 
 
-@pytest.mark.parametrize("load", [load_code, load_with_llvm])
-def test_loaded_code_reaches_its_data_and_the_c_library(load):
-    code = load(object_code(SOURCE, TARGET), TARGET, ["apply"])
+def test_loaded_code_reaches_its_data_and_the_c_library():
+    code = LoadedCode(object_code(SOURCE, TARGET), ["apply"])
     apply = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64, ctypes.c_double)(code.addresses["apply"])
     assert [apply(k, 7.5) for k in range(6)] == [3.75, 107, 2.5, 7.5, 400, 5.5]
 
 
-@pytest.mark.skipif(TARGET.triple != "x86_64-unknown-linux-gnu", reason="elsewhere LLVM is the loader")
 def test_a_missing_symbol_or_a_cut_object_is_an_error():
-    code = object_code(SOURCE.replace("floor", "no_such_function"), TARGET)
-    with pytest.raises(TargetError, match="it calls no_such_function"):
-        load_code(code, TARGET, ["apply"])
-    for length in range(0, len(code), 50):
+    code = object_code(SOURCE, TARGET)
+    cut = [code[:length] for length in range(0, len(code), 100)]
+    for bad in object_code(SOURCE.replace("floor", "no_such_function"), TARGET), *cut:
         with pytest.raises(TargetError, match="cannot load"):
-            load_code(code[:length], TARGET, ["apply"])
+            LoadedCode(bad, ["apply"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_code_that_is_dropped_is_freed():
+    code = object_code(SOURCE, TARGET)
+    LoadedCode(code, ["apply"])
+    before = resident_bytes()
+    for _ in range(100):  # They would take 17 MB.
+        LoadedCode(code, ["apply"])
+    assert resident_bytes() - before < 4e6

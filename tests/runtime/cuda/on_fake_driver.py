@@ -19,13 +19,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tedsl as te
 from tedsl.codegen.cuda.program import Launch
+from tedsl.driver.packaging import package
 from tedsl.errors import BoundsError, DTypeError, ShapeError, TargetError
 from tedsl.runtime.cuda import call, synchronize, use_stream
 from tedsl.runtime.cuda.bindings import bindings_launcher
 from tedsl.runtime.cuda.kernel import CudaKernel, describe, device_arch
 from tedsl.runtime.cuda.launcher import LAUNCHERS
 from tedsl.runtime.cuda.scale import scale_in_place
-from tedsl.runtime.cuda.store import package
 from tedsl.runtime.cuda.timer import DeviceTimer
 from tedsl.runtime.dlpack import open_capsule
 from tedsl.target import parse_target

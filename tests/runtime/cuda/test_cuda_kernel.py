@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tedsl.driver.packaging import package
 from tedsl.errors import BoundsError, ShapeError, TargetError
 from tedsl.runtime.cuda.emulator import core
 from tedsl.runtime.cuda.kernel import CudaKernel, device_arch
-from tedsl.runtime.cuda.store import package
 from tedsl.runtime.loading import load
 from tedsl.target import parse_target
 from tests.runtime.cuda.programs import DONATING_LOSS, LOSS, REVERSE, SCAN, expected_loss, loss_inputs

@@ -8,10 +8,10 @@ from numpy.testing import assert_array_equal
 import tedsl as te
 from tedsl import nn, ops
 from tedsl.codegen.cuda.program import Product, steps_of, workspace_layout
+from tedsl.driver.packaging import package
 from tedsl.ir.dtypes import numpy_dtype
 from tedsl.runtime.cuda.emulator.module import EmulatorFault
 from tedsl.runtime.cuda.kernel import CudaKernel
-from tedsl.runtime.cuda.store import package
 from tedsl.schedules.templates.choices import Choices
 from tedsl.target import parse_target
 from tests.codegen.cuda.building import EMULATED, spread

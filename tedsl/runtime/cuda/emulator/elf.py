@@ -1,47 +1,50 @@
-"""Read where a 64-bit ELF library keeps its thread-local variables, which are a kernel's shared arrays."""
+"""The tables of a 64-bit ELF file in this machine's byte order."""
 
 from __future__ import annotations
 
-import re
+import struct
 from typing import NamedTuple
 
-from tedsl.runtime.elf import ALLOCATED, read_sections, read_symbols
+ALLOCATED = 0x2
+"""The flag of a section that is loaded into memory."""
 
-_THREAD_LOCAL_SECTION, _THREAD_LOCAL_SYMBOL = 0x400, 6
+_SECTION = struct.Struct("=IIQQQQIIQ8x")
+_SYMBOL = struct.Struct("=IBxHQQ")
+_SYMBOL_TABLE = 2
 
 
-class Variable(NamedTuple):
+class Section(NamedTuple):
+    name: int
+    kind: int
+    flags: int
+    address: int
     offset: int
-    bytes: int
+    size: int
+    link: int
+    info: int
+    alignment: int
+
+    def contents(self, image: bytes) -> bytes:
+        return image[self.offset : self.offset + self.size]
+
+
+class Symbol(NamedTuple):
     name: str
+    kind: int
+    value: int
+    size: int
 
 
-class Layout(NamedTuple):
-    image_bytes: int
-    """How far the loaded library reaches."""
-    addresses: dict[str, int]
-    """Each symbol's distance from the start of the loaded library."""
-    thread_locals: list[Variable]
-    """In order of offset."""
+def read_sections(image: bytes) -> list[Section]:
+    (first,), (count,) = struct.unpack_from("=Q", image, 0x28), struct.unpack_from("=H", image, 0x3C)
+    return [Section(*_SECTION.unpack_from(image, first + k * _SECTION.size)) for k in range(count)]
 
 
-def read_layout(image: bytes) -> Layout:
-    sections = read_sections(image)
-    loaded = [each for each in sections if each.flags & ALLOCATED and not each.flags & _THREAD_LOCAL_SECTION]
-    end = max((each.address + each.size for each in loaded), default=0)
-    addresses, variables = {}, []
-    for symbol in read_symbols(image, sections):
-        if symbol.kind != _THREAD_LOCAL_SYMBOL:
-            addresses[symbol.name] = symbol.value
-        elif symbol.size:
-            variables.append(Variable(symbol.value, symbol.size, _source_name(symbol.name)))
-    return Layout(end, addresses, sorted(variables))
-
-
-def _source_name(symbol: str) -> str:
-    """Return ``tile`` for ``_ZZ6kernelE4tile``, the mangled name of a function's static variable."""
-    for match in reversed(list(re.finditer(r"E(\d+)", symbol))):
-        end = match.end() + int(match[1])
-        if symbol.startswith("_ZZ") and end <= len(symbol) and re.fullmatch(r"[_\d]*", symbol[end:]):
-            return symbol[match.end() : end]
-    return symbol
+def read_symbols(image: bytes, sections: list[Section]) -> list[Symbol]:
+    symbols = []
+    for table in (section for section in sections if section.kind == _SYMBOL_TABLE):
+        names = sections[table.link].contents(image)
+        for start, info, _, value, size in _SYMBOL.iter_unpack(table.contents(image)):
+            name = names[start : names.index(0, start)].decode(errors="replace")
+            symbols.append(Symbol(name, info & 0xF, value, size))
+    return symbols

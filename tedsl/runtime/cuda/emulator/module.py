@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from tedsl.codegen.cuda.program import DYNAMIC_SHARED, SizedLaunch
 from tedsl.errors import TargetError, VerificationError
 from tedsl.runtime.cuda.emulator import core
-from tedsl.runtime.cuda.emulator.elf import read_layout
+from tedsl.runtime.cuda.emulator.layout import read_layout
 from tedsl.runtime.cuda.store import cached
 
 MAX_DYNAMIC_SHARED = 227 * 1024
