@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tedsl.ir import fold
-from tedsl.ir.dtypes import FLOATS
 from tedsl.ir.expr import Expr
-from tedsl.lang.broadcast import elementwise
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import placeholder
 from tedsl.lang.scan import scan
@@ -20,19 +18,13 @@ from tedsl.ops._shapes import ravel
 def _running(operator: str, x: Tensor, axis: int | None, dtype: Any, name: str) -> Tensor:
     x = accumulated(x, dtype, name)
     x, along = (ravel(x), 0) if axis is None else (x, one_axis(axis, x))
-    # A float32 state would round at every step, and its error would grow with the length.
-    wide = "float64" if x.dtype in FLOATS else x.dtype
-    state = placeholder(x.shape, wide, f"{name}_state")
-
-    def element(*i: Expr) -> Expr:
-        return fold.cast(x(*i), wide)
+    state = placeholder(x.shape, x.dtype, f"{name}_state")
 
     def step(*i: Expr) -> Expr:
-        return fold.binary(operator, state(*replaced(i, along, i[along] - 1)), element(*i))
+        return fold.binary(operator, state(*replaced(i, along, i[along] - 1)), x(*i))
 
-    first = compute(replaced(x.shape, along, fold.minimum(x.shape[along], 1)), element, f"{name}_first")
-    result = scan(first, compute(x.shape, step, f"{name}_step"), state, name=name, axis=along)
-    return result if wide == x.dtype else elementwise(lambda y: fold.cast(y, x.dtype), result, name=name)
+    first = compute(replaced(x.shape, along, fold.minimum(x.shape[along], 1)), x, f"{name}_first")
+    return scan(first, compute(x.shape, step, f"{name}_step"), state, name=name, axis=along)
 
 
 def cumsum(x: Tensor, axis: int | None = None, *, dtype: Any = None) -> Tensor:

@@ -21,11 +21,13 @@ from tedsl.rewrite.round_factors import round_factors
 from tedsl.rewrite.share import share
 from tedsl.rewrite.stabilise import stabilise
 from tedsl.rewrite.tiny import tiny_logarithms
+from tedsl.rewrite.widen_accumulators import widen_accumulators
 
 __all__ = ["DEFAULT_REWRITES", "REWRITES"]
 
 REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "stabilise": stabilise,
+    "widen_accumulators": widen_accumulators,
     "share": share,
     "tiny_logarithms": tiny_logarithms,
     "log_sum_exp": log_sum_exp,
@@ -40,5 +42,12 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
 }
 """In the order in which they run. No template applies "log_sum_exp", but stored traces name it."""
 
-DEFAULT_REWRITES = ("stabilise", "share", "tiny_logarithms", "reuse_exponentials", "drop_copies")
+DEFAULT_REWRITES = (
+    "stabilise",
+    "widen_accumulators",
+    "share",
+    "tiny_logarithms",
+    "reuse_exponentials",
+    "drop_copies",
+)
 """Those that every template applies. The others pay only for long rows, or on some machines."""
