@@ -48,6 +48,10 @@ class BoundsError(TedslError, IndexError):
     """An index lies outside its tensor."""
 
 
+class RangeError(ShapeError, BoundsError):
+    """A kernel found an option or a probability outside its range. It is reported as a bad index is."""
+
+
 class ScheduleError(TedslError):
     """A schedule is malformed, or would change the result."""
 

@@ -35,7 +35,9 @@ class Interface:
                 for condition, message, origin, error in function.preconditions
             ),
             tuple(
-                CheckSite(site.tensor, site.axis, site.holder, rank, str(site.location or ""))
+                CheckSite(
+                    site.tensor, site.axis, site.holder, rank, str(site.location or ""), site.requirement
+                )
                 for site, rank in self.sites
             ),
         )

@@ -279,6 +279,8 @@ class Site(NamedTuple):
     axis: int
     holder: str
     location: Location | None
+    requirement: str = ""
+    """If the index only stands for a check of the holder's value: what that must be."""
 
 
 @_node

@@ -78,6 +78,8 @@ class CheckSite(NamedTuple):
     """The tensor that the index came from; failing that, the stage that computed it."""
     position_rank: int
     location: str
+    requirement: str = ""
+    """If it checks the holder's value instead: what that must be."""
 
 
 class Signature(NamedTuple):

@@ -62,7 +62,13 @@ class _Writer:
             case Read(tensor):
                 return self.tensor(tensor)
             case Checked(site=site):
-                return self.names and (site.tensor, site.axis, site.holder, str(site.location))
+                return self.names and (
+                    site.tensor,
+                    site.axis,
+                    site.holder,
+                    str(site.location),
+                    site.requirement,
+                )
             case Reduce(reducer, _, axes, _, index):
                 parts = (*reducer.left, *reducer.right, *reducer.results, *reducer.identities)
                 return index, self.exprs(axes), self.exprs(parts)

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from tedsl.errors import DTypeError, ShapeError, located, user_location
-from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS
 from tedsl.ir.expr import Expr, Has
 from tedsl.lang.broadcast import broadcast_shape, elementwise
-from tedsl.lang.limits import LATE_LIMITS, Limit
+from tedsl.lang.limits import LATE_LIMITS, Limit, required
 from tedsl.lang.tensor import Tensor, same_shape
 from tedsl.ops._arguments import as_tensor, shown
 from tedsl.ops._shapes import check_stretch
@@ -68,14 +67,13 @@ def option(
 ) -> Any:
     """Return a number, a run-time scalar or a tensor with no axes, which must lie in the ``Limit``.
 
-    ``jit`` checks its run-time scalars at each call. Any other value that only the kernel sees becomes
-    NaN if it is out of range.
+    ``jit`` checks its run-time scalars before each call. The kernel checks any other value that only it sees.
     """
+    limit = Limit(name, low, high, above, only_ends, user_location())
 
     def checked(value: Expr) -> Expr:
-        value = value if value.dtype in FLOATS else value * 1.0
-        inside = (value > low if above else value >= low) & (high == math.inf or value <= high)
-        return fold.select((value == low) | (value == high) if only_ends else inside, value, math.nan)
+        number = value if value.dtype in FLOATS else value * 1.0
+        return required(limit.holds(number), limit.requirement, value, number)
 
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value[()]
@@ -83,13 +81,26 @@ def option(
         raise ShapeError(located(f"{name} must be one number, but {shown(value)}"))
     late = LATE_LIMITS.get()
     if late is not None and isinstance(value, Expr) and not value.has & (Has.READ | Has.AXIS):
-        late.append((value, Limit(name, low, high, above, only_ends, user_location())))
+        late.append((value, limit))
+        return value if value.dtype in FLOATS else value * 1.0
     if isinstance(value, Tensor | Expr):
         return value if low == -math.inf else elementwise(checked, value, name=name)
     if not isinstance(value, int | float | np.integer | np.floating):
         raise DTypeError(located(f"{name} must be a number, not {value!r}"))
-    Limit(name, low, high, above, only_ends).check(value)  # type: ignore[arg-type]
+    limit.check(value)  # type: ignore[arg-type]
     return float(value)
+
+
+def probability(element: Expr, role: str, result: Expr) -> Expr:
+    """Return ``result``, with a check that ``element`` is from 0 to 1."""
+    return required(
+        (element >= 0) & (element <= 1), f"{role} must be a probability, from 0 to 1", element, result
+    )
+
+
+def not_negative(element: Expr, role: str, result: Expr) -> Expr:
+    """Return ``result``, with a check that ``element`` is not below 0. A NaN passes, and stays NaN."""
+    return required(~(element < 0), f"{role} must be at least 0", element, result)
 
 
 def is_zero(value: Any) -> bool:

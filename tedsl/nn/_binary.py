@@ -12,11 +12,11 @@ from tedsl.ir.dtypes import promote
 from tedsl.ir.expr import Expr
 from tedsl.lang.broadcast import elementwise
 from tedsl.lang.tensor import Tensor
-from tedsl.nn._arguments import factor, matching, option, paired
-from tedsl.nn._cross_entropy import focusing
+from tedsl.nn._arguments import factor, matching, option, paired, probability
+from tedsl.nn._cross_entropy import focused
 from tedsl.nn._reduction import chosen, reduced
 from tedsl.ops._arguments import Scalar, shown
-from tedsl.ops._elementwise import decay
+from tedsl.ops._elementwise import decay, times
 
 _LEAST_LOG = -100.0
 _LEAST_VARIANCE = 9.999999960041972e-13
@@ -34,19 +34,21 @@ def binary_cross_entropy(
     """Return ``-weight * (target * log(input) + (1 - target) * log(1 - input))``, from **probabilities**.
 
     As in PyTorch, each logarithm is at least -100, and the gradient ``(input - target) / (input * (1 -
-    input))`` divides by at least 1e-12. An input outside ``[0, 1]`` gives NaN.
+    input))`` divides by at least 1e-12. An input or a target outside ``[0, 1]`` is an error.
     """
     input, target = matching(input, target, "binary_cross_entropy")
 
-    def loss(p: Expr, fixed: Expr, y: Expr, weight: Any) -> Expr:
-        p, fixed, y = fold.unify(p, fixed, y)
+    def loss(input: Expr, fixed: Expr, target: Expr, weight: Any) -> Expr:
+        p, fixed, y = fold.unify(input, fixed, target)
         saturated = fixed * (1 - fixed) < _LEAST_VARIANCE
         moving = fold.select(saturated, fixed, p)
         value = -(
             y * ops.clip(ops.log(moving), _LEAST_LOG) + (1 - y) * ops.clip(ops.log1p(-moving), _LEAST_LOG)
         )
         # This term is 0. It gives a saturated input the bounded slope.
-        return weight * (value + fold.select(saturated, (p - fixed) * (fixed - y) * (1 / _LEAST_VARIANCE), 0))
+        value += fold.select(saturated, (p - fixed) * (fixed - y) * (1 / _LEAST_VARIANCE), 0)
+        value = probability(target, "the target of binary_cross_entropy", weight * value)
+        return probability(input, "the input of binary_cross_entropy", value)
 
     weight = factor(weight, input, "the weight of binary_cross_entropy")
     losses = elementwise(loss, input, stop_gradient(input), target, weight, name="losses")
@@ -60,7 +62,7 @@ def _logistic_losses(logits: Tensor, target: Tensor, weight: Any = 1, pos_weight
         y = fold.cast(y, x.dtype)
         yes, no = y if pos_weight is None else pos_weight * y, 1 - y
         both = 1 if pos_weight is None else yes + no
-        return weight * (fold.select(x > 0, no, -yes) * x + both * ops.log1p(small))
+        return weight * (times(fold.select(x > 0, no, -yes), x) + both * ops.log1p(small))
 
     logits = logits.astype(promote(logits.dtype, target.dtype))
     extra = () if pos_weight is None else (pos_weight,)
@@ -129,9 +131,9 @@ def sigmoid_focal_loss(
     def loss(x: Expr, small: Expr, y: Expr, gamma: Any, alpha: Any = None) -> Expr:
         y = fold.cast(y, x.dtype)
         wrong = fold.select(x > 0, 1 - y, y)
-        surprise = wrong * fold.select(x > 0, x, -x) + ops.log1p(small)
+        surprise = times(wrong, fold.select(x > 0, x, -x)) + ops.log1p(small)
         error = (wrong + (1 - wrong) * small) / (1 + small)
-        return (1 if alpha is None else alpha * y + (1 - alpha) * (1 - y)) * focusing(error, gamma) * surprise
+        return (1 if alpha is None else alpha * y + (1 - alpha) * (1 - y)) * focused(surprise, error, gamma)
 
     options = (option(gamma, "gamma", 0), *(() if alpha is None else (option(alpha, "alpha", 0, 1),)))
     return reduced(elementwise(loss, input, small, target, *options, name="losses"), reduction)

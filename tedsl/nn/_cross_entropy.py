@@ -13,7 +13,7 @@ from tedsl.lang import reducers
 from tedsl.lang.broadcast import broadcast_read, elementwise
 from tedsl.lang.compute import compute
 from tedsl.lang.tensor import Tensor, as_scalar, same_shape
-from tedsl.nn._arguments import floats, is_zero, matching, option
+from tedsl.nn._arguments import floats, is_zero, matching, not_negative, option
 from tedsl.nn._classes import Labels, class_axis, class_weights
 from tedsl.nn._reduction import reduced
 from tedsl.ops._arguments import Scalar, as_tensor, inserted, is_integer, replaced, shown
@@ -113,7 +113,7 @@ def label_losses(x: Tensor, by: Normaliser, labels: Labels, smoothing: Any, z_lo
 
     def loss(*i: Expr) -> Expr:
         peak, log_total = (each(*inserted(i, axis, ZERO)) for each in by)
-        value = labels.weight(*i) * (log_total - (labels.picked(x, *i) - peak))
+        value = labels.weighted(log_total - (labels.picked(x, *i) - peak), *i)
         if smooths:
             uniform = (all_weights * log_total - gaps(*i)) / classes
             value = times(1 - smoothing, value) + times(smoothing, uniform)
@@ -169,7 +169,7 @@ def nll_loss(
     predictions = floats(predictions, "the predictions of nll_loss")
     x = _widened(predictions, predictions.dtype)
     labels = Labels.of(x, targets, weights, ignore_index, "nll_loss")
-    losses = labels.rows(lambda *i: -labels.picked(x, *i) * labels.weight(*i))
+    losses = labels.rows(lambda *i: labels.weighted(-labels.picked(x, *i), *i))
     return reduced(losses, reduction, labels.divisor).astype(predictions.dtype)
 
 
@@ -183,7 +183,11 @@ def cross_entropy(predictions: Tensor, targets: Tensor) -> Tensor:
     ``batch`` is the length of the first axis, or 1 for a single distribution. ``0 log 0`` is 0.
     """
     predictions, targets = matching(predictions, targets, "cross_entropy")
-    return _per_sample(ops.xlogy(targets, predictions))
+
+    def term(p: Expr, y: Expr) -> Expr:
+        return not_negative(p, "each probability of cross_entropy", ops.xlogy(y, p))
+
+    return _per_sample(elementwise(term, predictions, targets, name="xlogy"))
 
 
 def cross_entropy_with_logits(predictions: Tensor, targets: Tensor) -> Tensor:
@@ -218,12 +222,13 @@ def focal_loss(
     surprise = label_losses(x, normaliser(x, [labels.axis], labels.is_label), plain, 0, 0)
 
     def loss(*i: Expr) -> Expr:
-        focus = focusing(-ops.expm1(-surprise(*i)), as_scalar(gamma))
-        return as_scalar(scale) * labels.weight(*i) * focus * surprise(*i)
+        value = focused(surprise(*i), -ops.expm1(-surprise(*i)), as_scalar(gamma))
+        return as_scalar(scale) * labels.weighted(value, *i)
 
     return reduced(labels.rows(loss), reduction, plain.divisor).astype(logits.dtype)
 
 
-def focusing(error: Expr, gamma: Any) -> Expr:
-    """Return ``error ** gamma``, without the infinite slope that it has at 0 for ``gamma`` below 1."""
-    return fold.select(error <= 0, fold.cast(fold.as_expr(gamma == 0), error.dtype), error**gamma)
+def focused(surprise: Expr, error: Expr, gamma: Any) -> Expr:
+    """Return ``error ** gamma * surprise``, with a finite slope where either is at its extreme."""
+    focus = fold.select(error <= 0, fold.cast(fold.as_expr(gamma == 0), error.dtype), error**gamma)
+    return fold.select(ops.isinf(surprise), surprise, focus * surprise)

@@ -10,7 +10,7 @@ from tedsl.ir import fold
 from tedsl.ir.expr import Expr
 from tedsl.lang.broadcast import elementwise
 from tedsl.lang.tensor import Tensor
-from tedsl.nn._arguments import option, paired
+from tedsl.nn._arguments import not_negative, option, paired
 from tedsl.nn._reduction import chosen, reduced
 from tedsl.ops._arguments import Scalar
 
@@ -66,12 +66,13 @@ def js_div(
     """
 
     def term(input: Expr, target: Expr, beta: Any) -> Expr:
-        input, target = fold.unify(input, target)
+        given, (input, target) = target, fold.unify(input, target)
         (q, log_q), (p, log_p) = _both_forms(input, True), _both_forms(target, log_target)
         mixed = beta * p + (1 - beta) * q
         # Both shares may underflow while p or q does not; then so does the term.
         log_m = fold.select(mixed == 0, fold.select(p > q, log_p, log_q), ops.log(mixed))
-        return beta * _relative_entropy(p, log_p, log_m) + (1 - beta) * _relative_entropy(q, log_q, log_m)
+        value = beta * _relative_entropy(p, log_p, log_m) + (1 - beta) * _relative_entropy(q, log_q, log_m)
+        return value if log_target else not_negative(given, "the target of js_div", value)
 
     terms = elementwise(term, *paired(input, target, "js_div"), option(beta, "beta", 0, 1), name="terms")
     return _reduced(terms, reduction)

@@ -12,9 +12,10 @@ from tedsl.ir import fold
 from tedsl.ir.expr import Expr
 from tedsl.lang.broadcast import elementwise
 from tedsl.lang.tensor import Tensor, same_shape
-from tedsl.nn._arguments import factor, option, paired
+from tedsl.nn._arguments import factor, not_negative, option, paired
 from tedsl.nn._reduction import chosen, reduced
 from tedsl.ops._arguments import Scalar, as_tensor
+from tedsl.ops._elementwise import times
 from tedsl.ops._shapes import check_stretch
 
 
@@ -115,7 +116,8 @@ def poisson_nll_loss(
 
     def loss(x: Expr, count: Expr, eps: Any) -> Expr:
         x, count = fold.unify(x, count)
-        value = ops.exp(x) - count * x if log_input else x - count * ops.log(x + eps)
+        rate, log_rate = (ops.exp(x), x) if log_input else (x, ops.log(x + eps))
+        value = fold.select(x == math.inf, rate, rate - times(count, log_rate))
         stirling = (count + 0.5) * ops.log(count) - count + 0.5 * math.log(2 * math.pi)
         return value + fold.select(count > 1, stirling, 0) if full else value
 
@@ -134,7 +136,7 @@ def gaussian_nll_loss(
     """Return ``(log(v) + (input - target) ** 2 / v) / 2``, from **means** and variances.
 
     ``v`` is ``max(var, eps)``, and its gradient goes to ``var`` even below ``eps``. ``var`` is a number,
-    broadcasts to the input, or lacks its last axis; a negative one gives NaN. ``full`` adds
+    broadcasts to the input, or lacks its last axis; a negative one is an error. ``full`` adds
     ``log(2 * pi) / 2``.
     """
     input, target = paired(input, target, "gaussian_nll_loss")
@@ -146,7 +148,7 @@ def gaussian_nll_loss(
     check_stretch(var, input)
 
     def floored(var: Expr, fixed: Expr, eps: Any) -> Expr:
-        return fold.select(var < 0, math.nan, fold.select(var < eps, eps + (var - fixed), var))
+        return not_negative(var, "each variance", fold.select(var < eps, eps + (var - fixed), var))
 
     def loss(x: Expr, y: Expr, v: Expr, log_v: Expr) -> Expr:
         value = 0.5 * (log_v + (x - y) ** 2 / v)

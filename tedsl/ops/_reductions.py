@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -148,7 +149,11 @@ def norm(x: Tensor, ord: Any = 2, axis: Axes = None, keepdims: bool = False) -> 
         powers = elementwise(
             lambda x, p: fold.select((x == 0) & (p > 0), 0, abs(x) ** p), x, ord, name="powers"
         )
-        return _root(sum(powers, axis, keepdims), lambda total, p: total ** (1 / p), "norm", ord)
+
+        def root(total: Expr, p: Any) -> Expr:
+            return fold.select((total == math.inf) & (p < 0), 0, total ** (1 / p))
+
+        return _root(sum(powers, axis, keepdims), root, "norm", ord)
 
     if not isinstance(ord, Expr | Tensor):
         return special.get(ord, general)()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tedsl.errors import BoundsError, DTypeError, ShapeError
+from tedsl.errors import BoundsError, DTypeError, RangeError, ShapeError
 from tedsl.ir.signature import Parameter, Signature, Size, evaluate_size
 
 
@@ -113,7 +113,10 @@ def index_error(signature: Signature, error: Sequence[int]) -> BoundsError:
         f"index {error[1]}, from {holder}, is out of range for axis {site.axis} of {site.tensor!r}, "
         f"whose extent is {error[2]}"
     )
-    return BoundsError(f"{message}\n\n  {site.location}" if site.location else message)
+    if site.requirement:
+        message = f"{site.requirement}, but {holder} is not"
+    kind = RangeError if site.requirement else BoundsError
+    return kind(f"{message}\n\n  {site.location}" if site.location else message)
 
 
 def read_only_error(signature: Signature, position: int) -> ShapeError:

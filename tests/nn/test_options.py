@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tedsl as te
-from tedsl import nn
+from tedsl import nn, ops
 from tedsl.ir.walk import post_order
 from tedsl.lang.evaluate import evaluate
 from tests.nn.catalogue import CASES, OTHER_OPTIONS, T, X
@@ -85,9 +85,39 @@ def test_arrays_from_a_closure_serve_as_options():
     assert te.jit(lambda x: nn.gaussian_nll_loss(x, x, np.full((2, 2), math.e)))(x) == pytest.approx(0.5)
 
 
-def test_an_option_out_of_range_in_an_array_gives_nan():
-    x, t, smoothing = np.zeros((2, 3)), np.array([0, 1]), np.array(1.5)
-    assert math.isnan(run(lambda x, t, s: nn.softmax_cross_entropy(x, t, label_smoothing=s), x, t, smoothing))
+def test_an_option_out_of_range_in_an_array_is_refused(target):
+    step = te.jit(te.grad(lambda x, t, s: nn.softmax_cross_entropy(x, t, label_smoothing=s)), target)
+    x, t = np.zeros((2, 3)), np.array([0, 1])
+    with pytest.raises(te.ShapeError, match="label_smoothing must be from 0 to 1, but 's' is not"):
+        step(x, t, np.array(1.5))
+    np.testing.assert_allclose(step(x, t, np.array(1.0)), 0, atol=1e-15)
+
+
+def test_a_built_kernel_refuses_an_option_out_of_range():
+    x, delta = te.placeholder((2,)), te.var("delta", "float64")
+    loss = nn.huber_loss(x, ops.zeros_like(x), delta=delta)
+    kernel = te.build(te.auto_schedule(loss), [x, delta, loss])
+    assert kernel(np.float32([3, 3]), 1.0) == 2.5
+    with pytest.raises(te.ShapeError, match="delta must be above 0"):
+        kernel(np.float32([3, 3]), 0.0)
+
+
+@pytest.mark.parametrize(
+    ("loss", "bad", "message"),
+    [
+        (nn.binary_cross_entropy, 1.5, "input of binary_cross_entropy must be a probability"),
+        (nn.binary_cross_entropy, math.nan, "input of binary_cross_entropy must be a probability"),
+        (lambda x, y: nn.binary_cross_entropy(y, x), -0.1, "target of binary_cross_entropy must be a"),
+        (nn.cross_entropy, -0.1, "probability of cross_entropy must be at least 0"),
+        (lambda x, y: nn.js_div(y, x), -0.1, "target of js_div must be at least 0"),
+        (lambda x, y: nn.gaussian_nll_loss(y, y, x), -1, "variance must be at least 0"),
+    ],
+)
+def test_data_out_of_range_is_refused_as_a_bad_label_is(target, loss, bad, message):
+    x = np.full((2, 40), 0.5, "float32")
+    y, x[1, 37] = x.copy(), bad
+    with pytest.raises(te.BoundsError, match=message + r".*, but 'x'\[1, 37\] is not"):
+        te.jit(te.grad(lambda x, y: loss(x, y)), target)(x, y)
 
 
 def test_the_plain_loss_touches_each_logit_in_one_exponential_and_one_gradient_stage():
