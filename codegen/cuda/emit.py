@@ -91,7 +91,8 @@ class _Program:
         )
         if self.calls_library:
             workspace += (Workspace(names.fresh("cublas"), "uint8", LIBRARY_SCRATCH_BYTES),)
-        source = "\n\n".join((_HEADING, *prelude(self.operators.used), *self.texts)) + "\n"
+        functions = (*prelude(self.operators.used), *self.operators.generated.values())
+        source = "\n\n".join((_HEADING, *functions, *self.texts)) + "\n"
         return DeviceProgram(self.interface.signature, source, steps, workspace)
 
     def _steps(self, body: Body, condition: Expr) -> Iterator[Step]:

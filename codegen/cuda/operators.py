@@ -40,14 +40,15 @@ _EXACT = {
 
 
 class Operators:
-    """``used`` collects the definitions of the functions that the text calls, by name."""
+    """``used`` collects the prelude's functions that the text calls, and ``generated`` the text of others."""
 
     def __init__(self) -> None:
-        self.used: dict[str, str] = {}
+        self.used: set[str] = set()
+        self.generated: dict[str, str] = {}
 
     def call(self, function: str, *arguments: Term | str) -> str:
         if (name := function.partition("<")[0]) in FUNCTIONS:
-            self.used[name] = FUNCTIONS[name]
+            self.used.add(name)
         return f"{function}({', '.join(each if isinstance(each, str) else each.text for each in arguments)})"
 
     def apply(self, node: Expr, operands: Sequence[Term]) -> Term:
@@ -180,7 +181,7 @@ class Operators:
         constants = tuple(map(int, node.arguments[: function.constants]))
         arguments, ctype = operands[function.constants :], VALUE_TYPES[dtype]
         name = "_".join(("tedsl", node.function, *map(str, constants), ctype))
-        if name not in self.used:
+        if name not in self.generated:
             assert function.expansion
             machine = Machine(dtype, has_fma=True, has_rounding=True, has_avx512=False)
             parameters, result = definition(function.expansion, machine, constants, len(arguments))
@@ -197,7 +198,7 @@ class Operators:
                     lines.append(f"  const {term.ctype} t{len(lines)} = {term.text};")
                     term = term._replace(text=f"t{len(lines) - 1}", level=ATOM)
                 terms[step] = term
-            self.used[name] = "\n".join((*lines, f"  return {terms[result].text};", "}"))
+            self.generated[name] = "\n".join((*lines, f"  return {terms[result].text};", "}"))
         return Term(self.call(name, *arguments), ctype)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection
 
 from tedsl.codegen.cuda.program import DYNAMIC_SHARED
 from tedsl.codegen.intrinsics.ptx import INSTRUCTIONS
@@ -174,6 +174,6 @@ class CudaNames(Names):
         return super().fresh(f"t_{plain}" if _LIKE_A_MACRO.fullmatch(plain) else plain)
 
 
-def prelude(used: Mapping[str, str]) -> list[str]:
-    """Return the definitions that are ``used``: first those of this file, and then the generated ones."""
-    return [text for name, text in (FUNCTIONS | dict(used)).items() if name in used]
+def prelude(used: Collection[str]) -> list[str]:
+    """Return the definitions of the functions that are ``used``."""
+    return [text for name, text in FUNCTIONS.items() if name in used]
