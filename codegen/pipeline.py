@@ -34,6 +34,7 @@ from tedsl.codegen.cuda.passes.virtual_threads import interleave_virtual_threads
 from tedsl.codegen.lower.assemble import assemble
 from tedsl.codegen.lower.freeze import freeze
 from tedsl.codegen.lower.signature import Interface
+from tedsl.codegen.passes.branch_on_regions import branch_on_regions
 from tedsl.codegen.passes.check_first import check_first
 from tedsl.codegen.passes.drop_repeated_checks import drop_repeated_checks
 from tedsl.codegen.passes.expand_math import expand_math
@@ -43,6 +44,7 @@ from tedsl.codegen.passes.partition import partition_loops
 from tedsl.codegen.passes.simplify import simplify_loops
 from tedsl.codegen.passes.software_pipeline import software_pipeline
 from tedsl.codegen.passes.strip_mine import strip_mine
+from tedsl.codegen.passes.unclamp_loads import unclamp_loads
 from tedsl.codegen.passes.unroll_limit import limit_unrolling
 from tedsl.codegen.passes.vectorize import vectorize
 from tedsl.codegen.passes.version_loops import version_loops
@@ -85,6 +87,8 @@ PASSES: Mapping[Phase, Sequence[tuple[Pass, Sequence[str]]]] = {
         (strip_mine, BOTH),
         (limit_unrolling, BOTH),
         (hoist_guards, BOTH),
+        (branch_on_regions, BOTH),
+        (unclamp_loads, CPU),
         (partition_loops, BOTH),
         (software_pipeline, BOTH),
         (version_loops, BOTH),

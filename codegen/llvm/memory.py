@@ -49,6 +49,11 @@ def load(builder: Builder, access: Access) -> str:
         return _load_strided(builder, access, stride)
     if mask is not None and stride == 1:
         return _load_masked(builder, access, mask)
+    if mask is not None and stride == -1:
+        backwards = list(reversed(range(lanes)))
+        forwards = access._replace(pointer=element_pointer(builder, dtype, pointer, 1 - lanes))
+        value = _load_masked(builder, forwards, builder.shuffle("i1", lanes, mask, "poison", backwards))
+        return builder.shuffle(memory_type(dtype), lanes, value, "poison", backwards)
     tail = ((vector_of("i1", lanes), mask or "splat (i1 true)"), (kind, "zeroinitializer"))
     pointers = vector_of("ptr", lanes)
     name = f"llvm.masked.gather.{overload(kind)}.{overload(pointers)}"

@@ -33,6 +33,15 @@ from tedsl.ir.walk import combine, loads
 
 _LEAST_STREAMED = 16
 """Bytes: the narrowest vector with a non-temporal store, and the alignment of most allocators."""
+_MOST_FORKS = 8
+"""Past this many regions, their addresses no longer fit in registers."""
+
+
+def _forks(body: Body) -> int:
+    match body:
+        case (If(_, then, otherwise),) if otherwise:
+            return 1 + _forks(then) + _forks(otherwise)
+    return 0
 
 
 class Statements:
@@ -41,6 +50,8 @@ class Statements:
     def __init__(self, values: Values, interface: Interface, parallel: Callable[[For, Values], None]) -> None:
         self.values, self.builder, self.interface, self.parallel = values, values.builder, interface, parallel
         self.streams = False
+        self.counters: dict[Var, str] = {}
+        """The register of each loop that is open."""
         self.origin: Origin | None = None
 
     def body(self, body: Body) -> None:
@@ -70,6 +81,8 @@ class Statements:
                             self.body(body)
             case For(variable, begin, end, body):
                 self.loop(variable, values.of(begin), values.of(end), body)
+            case If() if _forks((statement,)) > _MOST_FORKS:
+                self.many_ways(statement)
             case If(condition, body, otherwise):
                 self.branch(values.of(condition), lambda: self.body(body), lambda: self.body(otherwise))
             case Store():
@@ -98,14 +111,39 @@ class Statements:
         builder.start(head)
         phi = len(builder.lines)
         builder.effect("")
+        self.counters[variable] = counter
         with self.values.scope():
             self.values.bind(variable, counter)
             self.body(body)
+        del self.counters[variable]
         following = builder.value(f"add nsw i64 {counter}, 1")
         again = builder.value(f"icmp slt i64 {following}, {end}")
         builder.effect(f"br i1 {again}, label %{head}, label %{done}")
         builder.lines[phi] = f"  {counter} = phi i64 [{begin}, %{first}], [{following}, %{builder.block}]"
         builder.start(done)
+
+    def many_ways(self, tree: If) -> None:
+        """Emit the branches among many regions. Each gets the loops' counters through memory.
+
+        If LLVM saw where they came from, it would advance the addresses of every region in every iteration.
+        """
+        builder, values = self.builder, self.values
+        slots = {variable: "%" + builder.fresh("counter") for variable in self.counters}
+        for variable, slot in slots.items():
+            builder.prologue.append(f"  {slot} = alloca i64, align 8")
+            builder.effect(f"store i64 {self.counters[variable]}, ptr {slot}")
+
+        def emit(body: Body) -> None:
+            match body:
+                case (If(condition, then, otherwise),) if otherwise:
+                    self.branch(values.of(condition), lambda: emit(then), lambda: emit(otherwise))
+                case _:
+                    fetched = {each: builder.value(f"load volatile i64, ptr {slots[each]}") for each in slots}
+                    self.values = values.afresh(fetched)
+                    self.body(body)
+                    self.values = values
+
+        emit((tree,))
 
     def branch(
         self, condition: str, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None

@@ -65,6 +65,13 @@ class Values:
         self.known[variable] = register
         self._learnt.append(variable)
 
+    def afresh(self, changed: Mapping[Var, str]) -> Values:
+        """Return values that know only the variables, some of which are in other registers."""
+        variables = {each: value for each, value in self.known.items() if isinstance(each, Var)}
+        other = Values(self.builder, {**variables, **changed}, {}, self.written)  # type: ignore[dict-item]
+        other.pointers, other.counters = self.pointers, self.counters
+        return other
+
     def forget_memory(self) -> None:
         for node in self.volatile:
             del self.known[node]

@@ -109,11 +109,12 @@ def split(x: Tensor, indices_or_sections: int | Sequence[Extent], axis: int = 0)
 
 def _reflect(index: Expr, extent: Extent) -> Expr:
     period = fold.maximum(2 * extent - 2, 1)
-    return fold.minimum(index % period, period - index % period)
+    return fold.select(index % period < extent, index % period, period - index % period)
 
 
 def _mirror(index: Expr, extent: Extent) -> Expr:
-    return fold.minimum(index % (2 * extent), 2 * extent - 1 - index % (2 * extent))
+    place = index % (2 * extent)
+    return fold.select(place < extent, place, 2 * extent - 1 - place)
 
 
 _EXTENSIONS: dict[str, Callable[[Expr, Extent], Expr]] = {

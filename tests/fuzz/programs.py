@@ -51,6 +51,7 @@ class ProgramWriter:
         rank = self.random.choice((1, 1, 2, 2, 2, 2, 3))
         self.input(self.small([self.extent() for _ in range(rank)]), self.dtype)
         kinds = {self.formula: 12, self.reduction: 8, self.scan: 1.2, self.scatter: 0.6, self.softmax: 0.8}
+        kinds[self.pieces] = 1.5
         for _ in range(self.random.choice((1, 2, 2, 2, 3, 3, 4)) - self.differentiable or 1):
             source = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
             self.random.choices(list(kinds), list(kinds.values()))[0](source)
@@ -216,6 +217,42 @@ class ProgramWriter:
         reads = [f"{source.text}[{', '.join([*indices[:k], tap, *indices[k + 1 :]])}]" for tap in taps]
         self.features.add("stencil or reshape")
         self.define(self.axes_over(shape), source._replace(text=" + ".join(reads), bound=source.bound * 3))
+
+    def pieces(self, source):
+        """A concatenation or a stack of slices, whose gradient is a sum of slices, or an extended tensor."""
+        shape, name = list(source.shape), self.name("t")
+        if not shape or not all(self.lengths[extent] for extent in shape) or source.dtype == "bool":
+            return self.formula(source)
+        k, roll = self.random.randrange(len(shape)), self.random.random()
+        old, before = shape[k], ":, " * k
+        count = self.random.choice((2, 3, 5, 12, 40))
+        if roll < 0.3:
+            widths = [(0, 0)] * len(shape)
+            widths[k] = self.random.randint(0, 3), self.random.randint(0, 3)
+            mode = self.random.choice(("constant", "edge", "reflect", "symmetric", "wrap"))
+            text, shape[k] = (
+                f'ops.pad({source.text}, {widths}, "{mode}")',
+                self.extent(f"{old} + {sum(widths[k])}"),
+            )
+        elif roll < 0.5 and self.volume(shape) < _MOST_ELEMENTS and len(shape) < 3:
+            parts = [f"{source.text} * {self.random.randint(1, 3)}" for _ in range(min(count, 12))]
+            k = self.random.randint(0, len(shape))
+            text = f"ops.stack([{', '.join(parts)}], {k})"
+            shape.insert(k, self.extent(len(parts)))
+        else:
+            length = self.lengths[old]
+            if not isinstance(self.script[old], int):
+                cuts = [":", "1:"] if length > 1 else [":", ":"]
+            else:
+                starts = [self.random.randrange(length) for _ in range(count)]
+                cuts = [f"{start}:{start + self.random.choice((1, 1, 2, 5, 16))}" for start in starts]
+            parts = [f"{source.text}[{before}{cut}] * {self.random.randint(1, 3)}" for cut in cuts]
+            text = f"ops.concatenate([{', '.join(parts)}], {k})"
+        self.script.run(f"{name} = {text}")
+        if "concatenate" in text:
+            shape[k] = self.extent(f"{name}.shape[{k}]")
+        self.keep(name, source._replace(bound=source.bound * 3), tuple(shape))
+        self.features.add("pieces")
 
     def reduction(self, source):
         kept, reduced = [], {}
