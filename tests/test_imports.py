@@ -3,8 +3,6 @@
 import grimp
 import networkx
 
-KNOWN = {"tedsl.lang.tensor"}
-
 
 def test_no_modules_import_each_other_at_run_time():
     graph = grimp.build_graph("tedsl", exclude_type_checking_imports=True, cache_dir=None)
@@ -13,4 +11,4 @@ def test_no_modules_import_each_other_at_run_time():
         {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
     )
     cycles = [sorted(part) for part in networkx.strongly_connected_components(imports) if len(part) > 1]
-    assert [cycle for cycle in cycles if KNOWN.isdisjoint(cycle)] == []
+    assert cycles == []

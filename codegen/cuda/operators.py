@@ -25,6 +25,7 @@ from tedsl.ir import fold
 from tedsl.ir.dtypes import BITS, BOOL, FLOATS, HALVES, INDEX, integer_range, working_dtype
 from tedsl.ir.expr import COMPARISONS, ZERO, Binary, Bitcast, Call, Cast, Const, Expr, Select
 from tedsl.ir.polynomial import atoms, to_polynomial
+from tedsl.ir.spans import EVERYTHING, binary_span
 from tedsl.ir.walk import post_order
 
 _LONGEST_TERM = 64
@@ -212,30 +213,10 @@ def _is_hash(node: Binary, a: Term, b: Term) -> bool:
 
 def _bounds(operator: str, a: Term, b: Term) -> tuple[int, int] | None:
     """Bound the result of C's own operator, or return None if that is not known to be the right one."""
-    match operator:
-        case "+":
-            return a.low + b.low, a.high + b.high
-        case "-":
-            return a.low - b.high, a.high - b.low
-        case "*":
-            corners = [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
-            return min(corners), max(corners)
-        case "min" | "max":
-            pick = min if operator == "min" else max
-            return pick(a.low, b.low), pick(a.high, b.high)
-        case "//" if a.low >= 0 and b.low > 0:
-            return a.low // b.high, a.high // b.low
-        case "%" if a.low >= 0 and b.low > 0:
-            return 0, min(a.high, b.high - 1)
-        case "&" if a.low >= 0 or b.low >= 0:
-            return 0, min(each.high for each in (a, b) if each.low >= 0)
-        case "^" if a.low >= 0 and b.low >= 0:
-            return 0, 2 ** max(a.high, b.high).bit_length() - 1
-        case ">>":
-            return min(a.low, 0), max(a.high, 0) >> max(b.low, 0)
-        case "<<" if a.low >= 0 and b.low >= 0 and b.high < 64:
-            return a.low << b.low, a.high << b.high
-    return None
+    if operator in ("//", "%") and (a.low < 0 or b.low <= 0):
+        return None
+    span = binary_span(operator, (a.low, a.high), (b.low, b.high))
+    return None if span is EVERYTHING else span
 
 
 def _select(node: Select, condition: Term, a: Term, b: Term) -> Term:

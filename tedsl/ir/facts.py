@@ -29,10 +29,8 @@ from tedsl.ir.expr import (
 )
 from tedsl.ir.fold import conjuncts
 from tedsl.ir.polynomial import Polynomial, to_polynomial
+from tedsl.ir.spans import EVERYTHING, Span, binary_span, hull, product
 
-Span = tuple[float, float]
-
-_EVERYTHING: Span = (-math.inf, math.inf)
 _STEPS = 120
 """How many eliminations one proof may try. Giving up is always safe."""
 _DEEPEST = 40
@@ -244,14 +242,13 @@ class Facts:
             low: Any = coefficient
             high: Any = coefficient
             for atom in monomial:
-                corners = [a * b if a and b else 0 for a in (low, high) for b in self._span(atom)]
-                low, high = min(corners), max(corners)
+                low, high = product((low, high), self._span(atom))
             total_low, total_high = total_low + low, total_high + high
         return total_low, total_high
 
     def _span(self, atom: Expr) -> Span:
         if atom not in self._spans:
-            self._spans[atom] = _EVERYTHING
+            self._spans[atom] = EVERYTHING
             if self._depth < _DEEPEST:
                 self._depth += 1
                 self._spans[atom] = self._find_span(atom)
@@ -272,21 +269,10 @@ class Facts:
             case Cast(_, value) if value.dtype not in FLOATS and value.dtype != "uint64":
                 return integer_range(value.dtype)
             case Select(_, a, b):
-                return min(self.span(a)[0], self.span(b)[0]), max(self.span(a)[1], self.span(b)[1])
-            case Binary("min" | "max" as operator, a, b):
-                pick = min if operator == "min" else max
-                return pick(self.span(a)[0], self.span(b)[0]), pick(self.span(a)[1], self.span(b)[1])
-            case Binary("//", a, Const(divisor)) if divisor > 0:
-                low, high = (edge // divisor if math.isfinite(edge) else edge for edge in self.span(a))
-                return low, high
-            case Binary("//", a, b) if self.span(a)[0] >= 0 and self.span(b)[0] >= 0:
-                return 0, self.span(a)[1]
-            case Binary("%", a, b) if self.span(b)[0] >= 0:
-                low, high = self.span(a)
-                return 0, min(max(self.span(b)[1] - 1, 0), high if low >= 0 else math.inf)
-            case Binary("&", _, Const(mask)) if mask >= 0:
-                return 0, mask
-        return _EVERYTHING
+                return hull(self.span(a), self.span(b))
+            case Binary("min" | "max" | "//" | "%" | "&" as operator, a, b):
+                return binary_span(operator, self.span(a), self.span(b))
+        return EVERYTHING
 
 
 def slack(condition: Expr) -> Polynomial | None:

@@ -184,16 +184,16 @@ class ScanOp(Operation):
 LoopOp: TypeAlias = ComputeOp | ScatterOp | ScanOp
 
 ARRAY_METHODS: dict[str, Callable[..., Any]] = {}
-"""What the operator library adds to tensors: "_getitem", "_matmul", and methods such as "sum"."""
+"""What the layers that build on tensors add to them: "_elementwise", "_getitem", methods such as "sum"."""
 
 
 def _operator(name: str, function: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
     def apply(self: Tensor, other: Any) -> Any:
-        from tedsl.lang.broadcast import elementwise
-
         if other is None or isinstance(other, str):
             return NotImplemented
-        return elementwise(function, *((other, self) if reflected else (self, other)), name=name)
+        return ARRAY_METHODS["_elementwise"](
+            function, *((other, self) if reflected else (self, other)), name=name
+        )
 
     return apply
 
@@ -316,9 +316,7 @@ class Tensor(RefusesOtherLibraries):
     __iand__, __ior__, __ixor__, __ilshift__, __irshift__ = map(_augmented, ("&", "|", "^", "<<", ">>"))
 
     def _map(self, function: Callable[[Expr], Expr], name: str) -> Tensor:
-        from tedsl.lang.broadcast import elementwise
-
-        return elementwise(function, self, name=name)
+        return ARRAY_METHODS["_elementwise"](function, self, name=name)
 
     def __neg__(self) -> Tensor:
         return self._map(operator.neg, "negative")
@@ -386,11 +384,10 @@ class Tensor(RefusesOtherLibraries):
 
     def _repr_html_(self) -> str:
         from tedsl.ir.notebook import view
-        from tedsl.lang.graph import topological_order
 
         rows = [
             (op.name, f"{op.dtypes[0]}[{', '.join(map(str, op.shape))}]", op.tag, formula(op))
-            for op in reversed(topological_order([self.op]))
+            for op in reversed(ARRAY_METHODS["_operations"](self))
         ]
         return view(f"Tensor {self.name}", [("stage", "type", "tag", "formula"), *rows])
 

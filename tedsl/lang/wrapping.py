@@ -6,20 +6,20 @@ whatever could leave int64's range is done in that.
 
 from __future__ import annotations
 
-import operator
 import weakref
 from collections.abc import MutableMapping, Sequence
 
 from tedsl.ir import fold
 from tedsl.ir.dtypes import INDEX, INTEGERS, integer_range
 from tedsl.ir.expr import Axis, Binary, Call, Cast, Const, Expr, Has, Read, Select
+from tedsl.ir.spans import EVERYTHING, Span, binary_span
 from tedsl.ir.walk import post_order, reads, with_operands
 from tedsl.lang.tensor import ComputeOp
 
 _LARGEST = 2**63 - 1
 _LONGEST_AXIS = 2**31
 """What an axis of unknown length is taken to reach. Sizes count as 1: their products are arrays' sizes."""
-_GROWTH = {"+": operator.add, "-": operator.add, "*": operator.mul}
+_GROWING = ("+", "-", "*")
 _OF_STAGES: MutableMapping[ComputeOp, list[int]] = weakref.WeakKeyDictionary()
 """Bounds on the tensors of each stage that has been read, since a schedule may inline its formula."""
 
@@ -32,7 +32,7 @@ def wrap_overflows(roots: Sequence[Expr]) -> tuple[Expr, ...]:
             _OF_STAGES[op] = [_bound(value, known) for value in op.body]
     results: dict[Expr, Expr] = {}
     for node, magnitude in _magnitudes(roots).items():
-        if isinstance(node, Binary) and node.operator in _GROWTH and magnitude > _LARGEST:
+        if isinstance(node, Binary) and node.operator in _GROWING and magnitude > _LARGEST:
             left, right = (fold.cast(results.get(each, each), "uint64") for each in node.operands)
             results[node] = Cast(INDEX, Binary(node.operator, left, right))
         elif results:
@@ -52,6 +52,10 @@ def _bound(value: Expr, known: dict[Expr, int]) -> int:
     return min(abs(value.value) if isinstance(value, Const) else known.get(value, 1), _LARGEST)
 
 
+def _span(value: Expr, known: dict[Expr, int]) -> Span:
+    return (value.value,) * 2 if isinstance(value, Const) else (-_bound(value, known), _bound(value, known))
+
+
 def _magnitude(node: Expr, known: dict[Expr, int]) -> int:
     """Bound the absolute value. Data counts as 1, since nothing is proved from its size."""
     match node:
@@ -63,12 +67,10 @@ def _magnitude(node: Expr, known: dict[Expr, int]) -> int:
             return _OF_STAGES[tensor.op][tensor.value_index]
         case Cast(_, value) if value.dtype in INTEGERS:
             return integer_range(value.dtype)[1]
-        case Binary("+" | "-" | "*" as symbol, left, right):
-            return _GROWTH[symbol](_bound(left, known), _bound(right, known))
-        case Binary("%", _, Const(divisor)) | Binary("&", _, Const(divisor)) if divisor >= 0:
-            return divisor
-        case Binary("//", left, Const(divisor)) if divisor:
-            return _bound(left, known) // abs(divisor) + 1
+        case Binary("+" | "-" | "*" | "//" | "%" | "&" as symbol, left, right) if (
+            span := binary_span(symbol, _span(left, known), _span(right, known))
+        ) is not EVERYTHING:
+            return max(-span[0], span[1])
         case Binary() | Select() | Call():
             return max(_bound(each, known) for each in node.operands if each.dtype == INDEX)
     return 1

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tedsl.errors import ShapeError, located
+from tedsl.lang.broadcast import elementwise
+from tedsl.lang.graph import topological_order
 from tedsl.lang.tensor import Tensor
 from tedsl.ops import _contractions, _cumulative, _elementwise, _gathers, _indexing, _reductions, _shapes
 
@@ -42,6 +44,8 @@ METHODS: dict[str, Callable[..., Any]] = {
     "reshape": _loose_or_packed(_shapes.reshape, ()),
     "transpose": _transpose,
     "flatten": _shapes.ravel,
+    "_elementwise": elementwise,
+    "_operations": lambda tensor: topological_order([tensor.op]),
     "_getitem": _indexing.getitem,
     "_matmul": _contractions.matmul,
 }
