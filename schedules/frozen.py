@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import NamedTuple
@@ -115,9 +115,13 @@ class FrozenSchedule:
         return replace(self, stages=MappingProxyType(moved))
 
 
-def snapshot(schedule: Schedule) -> FrozenSchedule:
-    """Return ``schedule`` as it stands. Later primitives do not change the result."""
-    stages = {stage.origin_op: _frozen(stage) for stage in schedule.stages}
+def snapshot(schedule: Schedule, returned: Collection[Tensor] = ()) -> FrozenSchedule:
+    """Return ``schedule`` as it stands. Later primitives do not change the result.
+
+    An inlined tensor that is ``returned`` is stored too, though its readers still compute it themselves.
+    """
+    wanted = {schedule._replacements.get(tensor, tensor).op for tensor in returned}
+    stages = {stage.origin_op: _frozen(stage, stage.origin_op in wanted) for stage in schedule.stages}
     return FrozenSchedule(
         MappingProxyType(stages),
         schedule.outputs,
@@ -127,7 +131,8 @@ def snapshot(schedule: Schedule) -> FrozenSchedule:
     )
 
 
-def _frozen(stage: Stage) -> FrozenStage:
+def _frozen(stage: Stage, is_returned: bool) -> FrozenStage:
+    is_inlined = stage._inlined and not is_returned
     place, scan, tensorized = stage._at or stage._with, stage._scan, stage._tensorized
     steps = [depth for depth, leaf in enumerate(scan._leaves, 1) if leaf.kind == "scan"] if scan else []
     return FrozenStage(
@@ -135,8 +140,8 @@ def _frozen(stage: Stage) -> FrozenStage:
         name=stage.name,
         origin=Origin(stage.origin_op.name, stage._number, stage.origin_op.location),
         origin_op=stage.origin_op,
-        is_inlined=stage._inlined,
-        expressions=expanded(stage) if isinstance(stage.op, LoopOp) and not stage._inlined else (),
+        is_inlined=is_inlined,
+        expressions=expanded(stage) if isinstance(stage.op, LoopOp) and not is_inlined else (),
         annotations=tuple(_annotation(stage, position) for position in range(len(stage._leaves))),
         placement=Placement(place.stage.origin_op, legality.depth(place), not stage._at) if place else None,
         scan=Placement(scan.origin_op, steps[-1]) if scan else None,

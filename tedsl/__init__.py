@@ -57,6 +57,7 @@ from tedsl.lang.functions import (
     maximum,
     minimum,
     nearbyint,
+    popcount,
     power,
     round,
     rsqrt,
@@ -74,6 +75,7 @@ from tedsl.lang.graph import dataflow_graph
 from tedsl.lang.recurrence import recurrence
 from tedsl.lang.reducers import comm_reducer, max, min, prod, sum
 from tedsl.lang.scan import scan
+from tedsl.lang.tag import tag_scope
 from tedsl.lang.tensor import Tensor
 
 # Loaded on first use, so that a program whose kernels are cached never imports the compiler.
@@ -111,14 +113,14 @@ __all__ = [
     "BoundsError", "DTypeError", "ScheduleError", "ShapeError", "TargetError", "TedslError",
     "VerificationError",
     "Expr", "Tensor", "compute", "const", "dataflow_graph", "max_value", "min_value", "placeholder",
-    "recurrence", "reduce_axis", "scan", "size_var", "tag", "var",
+    "recurrence", "reduce_axis", "scan", "size_var", "tag", "tag_scope", "var",
     "checkpoint", "custom_gradient", "grad", "gradient", "stop_gradient", "value_and_grad",
     "comm_reducer", "max", "min", "prod", "sum",
     "abs", "acos", "acosh", "all", "any", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign",
     "cos", "cosh", "erf", "exp", "exp2", "expm1", "floor", "floordiv", "floormod", "fmod", "if_then_else",
     "isfinite", "isinf", "isnan", "log", "log1p", "log2", "log10", "maximum", "minimum", "power", "round",
     "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh", "trunc",
-    "indexdiv", "indexmod", "nearbyint", "truncdiv", "truncmod",
+    "indexdiv", "indexmod", "nearbyint", "popcount", "truncdiv", "truncmod",
 ]  # fmt: skip
 __all__ += _LAZY
 

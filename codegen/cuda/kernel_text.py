@@ -12,7 +12,7 @@ from tedsl.codegen.cuda.terms import CHOICE, Term, index_type
 from tedsl.codegen.lower.signature import Interface
 from tedsl.ir import fold
 from tedsl.ir import polynomial as poly
-from tedsl.ir.dtypes import HALVES, INDEX, byte_size
+from tedsl.ir.dtypes import FLOATS, HALVES, INDEX, byte_size
 from tedsl.ir.expr import TRUE, Binary, Expr, Has, Lanes, Load, Role, Var
 from tedsl.ir.names import Names
 from tedsl.ir.simplify import simplify
@@ -154,6 +154,9 @@ class KernelText(ExpressionText):
             self.line(f"atomicAdd((unsigned long long*)&{element}, {term.to('unsigned long long').text});")
         elif store.mode == "add":
             self.line(f"atomicAdd(&{element}, {text});")
+        elif store.operator:
+            name = f"atomic_{store.mode}imum" if buffer.dtype in FLOATS else f"atomic{store.mode.title()}"
+            self.line(f"{self.operators.call(name, f'&{element}', term.to(MEMORY_TYPES[buffer.dtype]))};")
         elif is_scalar(buffer) and self.lines and self.lines[-1].strip() == f"{self.declaration(buffer)};":
             self.lines[-1] = f"{self.lines[-1][:-1]} = {text};"
         else:

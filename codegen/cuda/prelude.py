@@ -76,6 +76,27 @@ FUNCTIONS = {
 }}"""
         for name, sign in _WRAPPING.items()
     },
+    **{
+        f"atomic_{name}imum": "// Floats are ordered as integers, the negative ones in reverse. NaN wins."
+        + "".join(
+            f"""
+{INLINE} void atomic_{name}imum({real}* element, {real} value) {{
+  const {whole} bits = value != value ? {nan} : {bits_of}(value);
+  if (bits >= 0) atomic{name.title()}(({whole}*)element, bits);
+  else atomic{other}((unsigned {whole}*)element, (unsigned {whole})bits);
+}}"""
+            for real, whole, bits_of, nan in (
+                ("float", "int", "__float_as_int", "0x7fffffff" if name == "max" else "-1"),
+                (
+                    "double",
+                    "long long",
+                    "__double_as_longlong",
+                    "0x7fffffffffffffffLL" if name == "max" else "-1LL",
+                ),
+            )
+        )
+        for name, other in (("max", "Min"), ("min", "Max"))
+    },
     "opaque": f"""// NVRTC can regroup a chain of integer minima or maxima for ever. This cuts the chain.
 {_TEMPLATE} T opaque(T value) {{
 #ifdef __CUDA_ARCH__
@@ -157,7 +178,8 @@ int long mutable namespace new noexcept not not_eq nullptr operator or or_eq pri
 reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast struct switch
 template this thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
 volatile wchar_t while xor xor_eq linux unix i386 assert offsetof va_arg va_start va_end va_copy unroll
-threadIdx blockIdx blockDim gridDim warpSize atomicAdd atomicCAS min max float2 float4 uint2 uint4 double2
+threadIdx blockIdx blockDim gridDim warpSize atomicAdd atomicCAS atomicMax atomicMin min max
+float2 float4 uint2 uint4 double2
 """
 _MATH = [name + suffix for name in (*fold.FUNCTIONS, "fabs", "rint") for suffix in ("", "f")]
 _LIKE_A_MACRO = re.compile(r"[A-Z][A-Z0-9_]{2,}|(?i:cuda|tedsl).*")

@@ -162,8 +162,8 @@ class Statements:
         values, builder, buffer = self.values, self.builder, store.buffer
         value = store.value
         lanes = max(each.lanes for each in (value, store.mask, *store.indices))
-        if store.mode == "add":
-            value = Load(buffer, store.indices, store.mask) + value
+        if store.operator:
+            value = fold.binary(store.operator, Load(buffer, store.indices, store.mask), value)
         stored = to_memory(builder, buffer.dtype, lanes, values.of(value, lanes))
         access = values.access(buffer, store.indices, store.mask, lanes)
         if lanes == 1 and access.mask is not None:
@@ -194,12 +194,7 @@ class Statements:
     def interleaved_store(self, loop: For, count: int) -> bool:
         """Write the columns of a block of short rows, one row a lane, as whole vectors."""
         store = loop.body[0]
-        if (
-            len(loop.body) > 1
-            or not isinstance(store, Store)
-            or store.mask is not TRUE
-            or store.mode == "add"
-        ):
+        if len(loop.body) > 1 or not isinstance(store, Store) or store.mask is not TRUE or store.operator:
             return False
         values, offset = self.values, self.values.offset(store.buffer, store.indices)
         if (

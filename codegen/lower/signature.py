@@ -5,8 +5,17 @@ from __future__ import annotations
 from tedsl.errors import ShapeError, located
 from tedsl.ir.dtypes import BOOL
 from tedsl.ir.expr import Binary, Call, Cast, Const, Expr, Role, Select, Site, Var
+from tedsl.ir.polynomial import linear_in
 from tedsl.ir.signature import SIZE_OPERATORS, CheckSite, Parameter, Requirement, Signature, Size
 from tedsl.ir.stmt import Buffer, Function, Report, statements
+
+
+def given_size(extent: Expr) -> Var | None:
+    """Return the size that a call can work out from an extent such as ``m`` or ``8 * m + 1``."""
+    if len(extent.free) != 1 or (variable := next(iter(extent.free))).role is not Role.SIZE:
+        return None
+    linear = linear_in(extent, variable)
+    return variable if linear and isinstance(linear[0], Const) and linear[0].value > 0 else None
 
 
 class Interface:
@@ -18,6 +27,11 @@ class Interface:
             for extent in parameter.shape if isinstance(parameter, Buffer) else (parameter,):
                 if isinstance(extent, Var) and extent.role is Role.SIZE:
                     self.sizes.setdefault(extent, len(self.sizes))
+        # These come last, since a C caller passes the sizes in their order.
+        for parameter in function.parameters:
+            for extent in parameter.shape if isinstance(parameter, Buffer) else ():
+                if (size := given_size(extent)) is not None:
+                    self.sizes.setdefault(size, len(self.sizes))
         self.sites: dict[tuple[Site, int], int] = {}
         for statement in statements(function.body):
             if isinstance(statement, Report):

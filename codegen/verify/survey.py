@@ -78,7 +78,7 @@ class Access(NamedTuple):
 
     @property
     def adds(self) -> bool:
-        return self.writes and getattr(self.spot.statement, "mode", None) == "add"
+        return self.writes and bool(getattr(self.spot.statement, "operator", None))
 
 
 Accesses = dict[Buffer, list[Access]]

@@ -13,9 +13,9 @@ from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.declare import as_shape, placeholder
 from tedsl.lang.graph import topological_order
 from tedsl.lang.scan import scan_states
-from tedsl.lang.scatter import scatter_add
+from tedsl.lang.scatter import scatter
 from tedsl.lang.steps import parts
-from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, Shape, Tensor
+from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, Shape, SortOp, Tensor
 
 Element: TypeAlias = Callable[..., Expr]
 """Gives an element from the indices on the leading axes, followed by the tensor's own."""
@@ -98,7 +98,11 @@ class Batch:
                 ahead = spatial_axes(self.leading, self.names)
                 where, value, *indices = self._moved(op.expressions, ahead, {})
                 loop = (*ahead, *op.axis, *op.reduce_axis)
-                return [scatter_add(shape, loop, (*ahead, *indices), value, where, op.name, op.location)]
+                return [
+                    scatter(op.operator, shape, loop, (*ahead, *indices), value, where, op.name, op.location)
+                ]
+            case SortOp():
+                return op.revised(shape=shape, keys=self.whole(op.keys)).outputs
             case ScanOp():
                 init, update, state = (list(map(self.whole, each)) for each in (op.init, op.update, op.state))
                 return scan_states(init, update, state, op.name, op.dimension + len(self.leading))

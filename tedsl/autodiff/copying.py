@@ -12,7 +12,7 @@ from tedsl.ir.walk import reads, rewrite_all, substitute_all
 from tedsl.lang import tag
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.scan import scan
-from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, Tensor
+from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, SortOp, Tensor
 
 
 def dependencies(op: Operation) -> Sequence[Tensor]:
@@ -84,6 +84,8 @@ class Copier:
             where, value, *indices = self._reconnected(op.expressions)
             base = self._copy_stage(op.base.op, changed=True).output(0)  # type: ignore[arg-type]
             return op.revised(base=base, where=where, value=value, indices=tuple(indices))
+        if isinstance(op, SortOp):
+            return op.revised(keys=self.current(op.keys))
         assert isinstance(op, CustomOp)
         arguments, captured = (map_leaves(self.current, each) for each in (op.arguments, op.captured))
         return op.revised(arguments=arguments, captured=captured)

@@ -50,7 +50,7 @@ def evaluate_size(size: Size, sizes: Sequence[int]) -> int:
 
 
 class Parameter(NamedTuple):
-    """One argument. Every size variable is a whole extent of some array, or a "size" parameter."""
+    """One argument. Every size variable is a "size" parameter, or some extent is linear in it alone."""
 
     name: str
     role: Literal["input", "output", "scalar", "size"]

@@ -15,6 +15,9 @@ from tedsl.errors import Location
 from tedsl.ir.expr import TRUE, ZERO, Expr, Reducer, Site, Var
 
 Scope: TypeAlias = Literal["global", "shared", "local"]
+StoreMode: TypeAlias = Literal["plain", "stream", "async", "add", "max", "min"]
+ACCUMULATING_MODES: dict[str, StoreMode] = {"+": "add", "max": "max", "min": "min"}
+_ACCUMULATING_OPERATORS = {mode: operator for operator, mode in ACCUMULATING_MODES.items()}
 
 THREAD_INDICES = {
     name: Var(name)
@@ -94,15 +97,21 @@ class Store:
     """Write ``value`` in the lanes where ``mask`` holds.
 
     "stream" may bypass the caches. "add" adds to the element, and other lanes or GPU threads may be
-    adding to the same one. "async" may land as late as the wait for its group of copies.
+    adding to the same one; "max" and "min" likewise keep an extreme.
+    "async" may land as late as the wait for its group of copies.
     """
 
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
     mask: Expr = TRUE
-    mode: Literal["plain", "stream", "add", "async"] = "plain"
+    mode: StoreMode = "plain"
     origin: Origin | None = None
+
+    @property
+    def operator(self) -> str | None:
+        """What combines the value with the element, if anything does."""
+        return _ACCUMULATING_OPERATORS.get(self.mode)
 
 
 @dataclass(frozen=True, eq=False)

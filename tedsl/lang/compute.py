@@ -15,7 +15,7 @@ from tedsl.ir.simplify import simplify
 from tedsl.ir.walk import post_order, substitute_all, with_operands
 from tedsl.lang import tag as tags
 from tedsl.lang.accesses import guard_accesses
-from tedsl.lang.declare import as_shape, check_name
+from tedsl.lang.declare import as_shape, check_name, exact_quotients
 from tedsl.lang.tensor import IN_FORMULA, ComputeOp, Extent, Shape, as_scalar
 from tedsl.lang.wrapping import wrap_overflows
 
@@ -28,7 +28,8 @@ def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute", tag
 
     If ``fcompute`` returns a tuple, so does this: one tensor for each value.
     """
-    shape = as_shape(shape, check_name(name))
+    shape, exact = exact_quotients(shape, check_name(name))
+    shape = as_shape(shape, name)
     names = axis_names(fcompute, shape, name)
     axes = spatial_axes(shape, names)
     outside = IN_FORMULA.set(True)
@@ -36,11 +37,12 @@ def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute", tag
         returned = fcompute(*axes)
     finally:
         IN_FORMULA.reset(outside)
-    if not isinstance(returned, tuple | list):
-        return define(axes, (returned,), name, tag).output(0)
-    if not returned:
+    several = isinstance(returned, tuple | list)
+    if several and not returned:
         raise ShapeError(located(f"the function of {name!r} returned no values"))
-    return define(axes, returned, name, tag).outputs
+    op = define(axes, returned if several else (returned,), name, tag or tags.SCOPE.get())
+    op = op.revised(conditions=(*exact, *op.conditions)) if exact else op
+    return op.outputs if several else op.output(0)
 
 
 def spatial_axes(shape: Sequence[Extent], names: Sequence[str] = _AXIS_NAMES) -> tuple[Axis, ...]:

@@ -10,10 +10,10 @@ import numpy as np
 from tedsl.errors import DTypeError, ShapeError, located, user_location
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, INDEX, INTEGERS, byte_size, integer_range, parse_dtype
-from tedsl.ir.expr import Axis, Const, Expr, Has, Range, Role, Var
+from tedsl.ir.expr import TRUE, Axis, Binary, Cast, Const, Expr, Has, Range, Role, Var
 from tedsl.ir.signature import MAX_RANK
 from tedsl.ir.simplify import simplify
-from tedsl.lang.tensor import Extent, PlaceholderOp, Shape, Tensor
+from tedsl.lang.tensor import Extent, PlaceholderOp, Shape, SizeCondition, Tensor
 
 _MOST_BYTES = 2**62
 
@@ -74,8 +74,40 @@ def max_value(dtype: Any) -> Expr:
     return fold.const(math.inf if dtype in FLOATS else integer_range(dtype)[1], dtype)
 
 
+def _whole(value: Any) -> Any:
+    """Return a float that is a whole number, such as ``1024 / 32``, as an integer."""
+    number = value.value if isinstance(value, Const) else value
+    return int(number) if isinstance(number, float | np.floating) and float(number).is_integer() else value
+
+
+def _quotient(extent: Any) -> tuple[Expr, Expr] | None:
+    """For an extent such as ``n / 32``, return the two integers."""
+    if not isinstance(extent, Binary) or extent.operator != "/":
+        return None
+    a, b = (_whole(each.value if isinstance(each, Cast) else each) for each in extent.operands)
+    if all(isinstance(each, int) or each.dtype in INTEGERS for each in (a, b)):
+        return fold.index(a), fold.index(b)
+    return None
+
+
+def _extents(shape: Any) -> tuple[Any, ...]:
+    return tuple(shape) if isinstance(shape, tuple | list | np.ndarray) else (shape,)
+
+
+def exact_quotients(shape: Any, owner: str) -> tuple[Any, tuple[SizeCondition, ...]]:
+    """Return a shape with ``//`` in place of ``/``, and the conditions on which the two agree."""
+    extents, conditions = [], []
+    for extent in _extents(shape):
+        if pair := _quotient(extent):
+            message = f"the extent {pair[0]} / {pair[1]} of {owner!r} must be whole; to round down, use //"
+            conditions.append(SizeCondition(simplify(pair[0] % pair[1] == 0), message))
+        extents.append(pair[0] // pair[1] if pair else extent)
+    return extents, tuple(each for each in conditions if each.condition is not TRUE)
+
+
 def as_extent(extent: Any, owner: str) -> Extent:
     """Return an extent in its normal form: an int, or a simplified expression of sizes."""
+    extent = _whole(extent)
     if isinstance(extent, Expr) and extent.dtype in INTEGERS:
         if extent.has & (Has.READ | Has.AXIS):
             raise ShapeError(
@@ -95,7 +127,7 @@ def as_extent(extent: Any, owner: str) -> Extent:
 
 
 def as_shape(shape: Any, owner: str) -> Shape:
-    extents = tuple(shape) if isinstance(shape, tuple | list | np.ndarray) else (shape,)
+    extents = _extents(shape)
     if len(extents) > MAX_RANK:
         raise ShapeError(
             located(f"{owner!r} has {len(extents)} axes, and the limit is {MAX_RANK}; merge some")
@@ -109,16 +141,19 @@ def as_shape(shape: Any, owner: str) -> Shape:
 def placeholder(shape: Any, dtype: Any = "float32", name: str = "placeholder") -> Tensor:
     """Return an input tensor."""
     dtypes = (parse_dtype("float32" if dtype is None else dtype),)
-    shape = as_shape(shape, check_name(name))
-    return PlaceholderOp(name=name, shape=shape, dtypes=dtypes, location=user_location()).output(0)
+    shape, exact = exact_quotients(shape, check_name(name))
+    op = PlaceholderOp(
+        name=name, shape=as_shape(shape, name), dtypes=dtypes, location=user_location(), conditions=exact
+    )
+    return op.output(0)
 
 
 def reduce_axis(dom: Any, name: str = "k") -> Axis:
     """Return an axis to reduce over, which runs through ``range(*dom)``."""
     if not isinstance(dom, tuple | list) or len(dom) != 2:
         raise ShapeError(located(f"the range of the axis {name!r} must be a pair (begin, end), not {dom!r}"))
-    bounds = [fold.as_expr(bound) for bound in dom]
+    bounds = [fold.as_expr(_whole(bound)) for bound in dom]
     if any(bound.dtype not in INTEGERS for bound in bounds):
-        raise DTypeError(located(f"the range of the axis {name!r} must hold integers, not {dom!r}"))
+        raise DTypeError(located(f"the range of the axis {name!r} must hold integers, not {dom!r}; use //"))
     begin, end = map(fold.index, bounds)
     return Axis(check_name(name), Range(simplify(begin), simplify(fold.maximum(end - begin, 0))), "reduce")

@@ -9,14 +9,14 @@ from typing import Any
 from tedsl.errors import DTypeError, ShapeError, located
 from tedsl.ir import fold
 from tedsl.ir.dtypes import BOOL, INDEX
-from tedsl.ir.expr import TRUE, Axis, Expr, Has, Reduce, Reducer, Var
+from tedsl.ir.expr import TRUE, Axis, Const, Expr, Has, Reduce, Reducer, Var
 from tedsl.ir.walk import combine
 from tedsl.lang.declare import check_name, const, max_value, min_value
 from tedsl.lang.tensor import Tensor, as_scalar
 
 
 class CommReducer:
-    """Call it as ``reducer(value, axis=k, where=...)``, or with two or more values to combine them."""
+    """Call it as ``reducer(value, axis=k, where=..., init=...)``, or with values to combine."""
 
     def __init__(self, fcombine: Callable[..., Any], fidentity: Callable[..., Any], name: str) -> None:
         self._combine, self._identity, self.name = fcombine, fidentity, name
@@ -30,7 +30,7 @@ class CommReducer:
             return self.name
         return CommReducer, (self._combine, self._identity, self.name)
 
-    def __call__(self, expr: Any, *others: Any, axis: Any = None, where: Any = None) -> Any:
+    def __call__(self, expr: Any, *others: Any, axis: Any = None, where: Any = None, init: Any = None) -> Any:
         if axis is None and others and _are_axes(others[0]):
             axis, where, others = others[0], others[1] if len(others) > 1 else where, others[2:]
         if isinstance(expr, Tensor) and expr.ndim:
@@ -40,7 +40,7 @@ class CommReducer:
                     "to reduce a whole tensor, use tedsl.ops"
                 )
             )
-        if axis is None and others:
+        if axis is None and others and init is None:
             return functools.reduce(self._pair, map(as_scalar, others), as_scalar(expr))
         axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
         if others or not _are_axes(axes) or len(set(axes)) != len(axes):
@@ -49,10 +49,37 @@ class CommReducer:
             )
         is_tuple = isinstance(expr, tuple | list)
         values = tuple(self._operand(as_scalar(value)) for value in (expr if is_tuple else (expr,)))
+        if init is not None:
+            values, initial = self._with_initial(values, init, axes)
         reducer = self.typed(tuple(value.dtype for value in values), is_tuple)
         condition = TRUE if where is None else fold.cast(fold.as_expr(as_scalar(where)), BOOL)
-        results = tuple(Reduce(reducer, values, axes, condition, index) for index in range(len(values)))
-        return results if is_tuple else results[0]
+        first = None if init is None else at_first_point(axes)
+        if first is not None:
+            # As one more term, it leaves the reduction whole, for a schedule to split or factor.
+            terms, once = (
+                [fold.select(test, *pair) for pair in zip(each, reducer.identities, strict=True)]
+                for test, each in ((condition, values), (first, initial))
+            )
+            values, condition = combine(reducer, terms, once), TRUE
+        results: Sequence[Expr] = [Reduce(reducer, values, axes, condition, k) for k in range(len(values))]
+        if init is not None and first is None:
+            results = combine(reducer, results, initial)
+        return tuple(results) if is_tuple else results[0]
+
+    def _with_initial(
+        self, values: Sequence[Expr], init: Any, axes: Sequence[Axis]
+    ) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
+        """Return the values and their initial values, each pair in one type."""
+        given = [as_scalar(each) for each in (init if isinstance(init, tuple | list) else (init,))]
+        if len(given) != len(values):
+            raise ShapeError(located(f"init= of te.{self.name} needs {len(values)} values, not {len(given)}"))
+        values, initial = zip(*map(fold.unify, values, given), strict=True)
+        for each in initial:
+            if not each.free.isdisjoint(axes):
+                raise ShapeError(
+                    located(f"init= of te.{self.name} cannot use an axis that it reduces: `{each}`")
+                )
+        return values, initial
 
     def _operand(self, value: Any) -> Expr:
         value = fold.as_expr(value)
@@ -87,6 +114,13 @@ class CommReducer:
                     located(f"{subject} may use only its arguments and constants, not `{value}`")
                 )
         return tuple(const(value, dtype) for value, dtype in zip(values, dtypes, strict=True))
+
+
+def at_first_point(axes: Sequence[Axis]) -> Expr | None:
+    """Return the test for the first point of a reduction, if it is known to have one."""
+    if all(isinstance(axis.extent, Const) and axis.extent.value > 0 for axis in axes):
+        return fold.conjunction(axis == axis.dom.min for axis in axes)
+    return None
 
 
 def _are_axes(axis: Any) -> bool:

@@ -1,7 +1,8 @@
-"""Scatter-add: the adjoint of a gather."""
+"""Scatters: values are added to, or compared with, the elements that indices name."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from tedsl.errors import Location, user_location
@@ -14,8 +15,15 @@ from tedsl.lang.accesses import guard_accesses
 from tedsl.lang.compute import check_scope, define, spatial_axes
 from tedsl.lang.tensor import ScatterOp, Shape, Tensor
 
+_REDUCERS = {"+": reducers.sum, "max": reducers.max, "min": reducers.min}
 
-def scatter_add(
+
+def _identity(operator: str, dtype: str) -> Expr:
+    return _REDUCERS[operator].typed((dtype,)).identities[0]
+
+
+def scatter(
+    operator: str,
     shape: Shape,
     axes: Sequence[Axis],
     indices: Sequence[Expr],
@@ -24,29 +32,38 @@ def scatter_add(
     name: str = "scatter",
     location: Location | None = None,
 ) -> Tensor:
-    """Return zeros of ``shape``, plus ``value`` at ``indices`` for each point of ``axes`` in ``where``.
+    """Combine ``value`` into the element at ``indices``, for each point of ``axes`` in ``where``.
 
-    The axes may be of any kind and belong to another operation. The expressions hold no reduction.
+    ``operator`` is "+", "max" or "min", and each element starts as its identity. The axes may be of any
+    kind and belong to another operation. The expressions hold no reduction.
     """
     location = location or user_location()
     check_scope((where, value, *indices), axes, name, location)
     if BITS[value.dtype] < 32:
         # The sums build up in place, and so need 32 bits: for precision, and for a GPU's atomics.
         wide = "float32" if value.dtype in HALVES else "int32"
-        total = scatter_add(shape, axes, indices, fold.cast(value, wide), where, name, location)
+        total = scatter(operator, shape, axes, indices, fold.cast(value, wide), where, name, location)
         point = spatial_axes(shape)
-        return define(
-            point, (fold.cast(Read(total, point), value.dtype),), name, tag.ELEMWISE, location
-        ).output(0)
+        result: Expr = Read(total, point)
+        if operator != "+" and wide == "int32":
+            result = fold.binary(operator, result, fold.cast(_identity(operator, value.dtype), wide))
+        return define(point, (fold.cast(result, value.dtype),), name, tag.ELEMWISE, location).output(0)
     bare = set(indices)
     fresh = {
         axis: Axis(axis.name, Range(*axis.dom), "spatial" if axis in bare else "reduce") for axis in axes
     }
     where, value, *moved = substitute_all((where, value, *indices), fresh)
-    zero = fold.const(0, value.dtype)
-    base = define(spatial_axes(shape), (zero,), f"{name}_zeros", tag.ELEMWISE, location).output(0)
+    start = _identity(operator, value.dtype)
+    base = define(
+        spatial_axes(shape),
+        (start,),
+        f"{name}_{'zeros' if operator == '+' else 'start'}",
+        tag.ELEMWISE,
+        location,
+    )
     # Guard the write as one would a read of the same element, under the same condition.
-    probe = Reduce(reducers.sum.typed((value.dtype,)), (value, Read(base, tuple(moved))), (), where, 0)
+    written = base.revised(name=name).output(0)
+    probe = Reduce(reducers.sum.typed((value.dtype,)), (value, Read(written, tuple(moved))), (), where, 0)
     (guarded,), conditions = guard_accesses((probe,), tuple(fresh.values()), name, location)
     where, value, target = guarded.operands
     return ScatterOp(
@@ -56,10 +73,15 @@ def scatter_add(
         tag=tag.OPAQUE,
         location=location,
         conditions=conditions,
-        base=base,
+        operator=operator,
+        base=base.output(0),
         axis=tuple(axis for axis in fresh.values() if axis.kind == "spatial"),
         reduce_axis=tuple(axis for axis in fresh.values() if axis.kind == "reduce"),
         indices=target.operands,
         value=value,
         where=where,
     ).output(0)
+
+
+scatter_add = functools.partial(scatter, "+")
+"""The adjoint of a gather."""

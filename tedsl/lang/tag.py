@@ -1,5 +1,13 @@
 """Tags: what a computation claims about its own shape. ``compute`` checks each claim."""
 
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+from tedsl.errors import DTypeError, located
+
 __all__ = ["ELEMWISE", "BROADCAST", "INJECTIVE", "COMM_REDUCE", "OPAQUE"]
 
 ELEMWISE = "elemwise"
@@ -12,3 +20,17 @@ COMM_REDUCE = "comm_reduce"
 """A reduction with a commutative reducer."""
 OPAQUE = "opaque"
 """No claim."""
+
+SCOPE = contextvars.ContextVar("SCOPE", default="")
+
+
+@contextlib.contextmanager
+def tag_scope(tag: str) -> Iterator[None]:
+    """Give ``tag`` to each ``compute`` inside that has none of its own. It also decorates a function."""
+    if not isinstance(tag, str):
+        raise DTypeError(located(f"a tag must be a string, not {type(tag).__name__}"))
+    outside = SCOPE.set(tag)
+    try:
+        yield
+    finally:
+        SCOPE.reset(outside)

@@ -17,6 +17,7 @@ from tedsl.ir.array_protocols import RefusesOtherLibraries
 from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import BITS, INTEGERS, DTypeName, parse_dtype
 from tedsl.ir.expr import Axis, Expr, Has, Read, Reduce
+from tedsl.ir.members import Members
 from tedsl.ir.walk import reads
 
 Extent: TypeAlias = int | Expr
@@ -62,6 +63,10 @@ class Operation:
     summary: tuple[str, tuple[Any, ...]] | None = None
     serial: int = field(default_factory=_serials.__next__)
 
+    def __post_init__(self) -> None:
+        for name in self.__dict__.keys() & ("axis", "reduce_axis"):
+            self.__dict__[name] = Members(self.__dict__[name])
+
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
         return tuple(Tensor(self, index) for index in range(len(self.dtypes)))
@@ -88,7 +93,7 @@ class Operation:
 
     @cached_property
     def input_tensors(self) -> tuple[Tensor, ...]:
-        return tuple(dict.fromkeys(read.tensor for read in self.reads))
+        return Members(dict.fromkeys(read.tensor for read in self.reads))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -126,7 +131,7 @@ class ComputeOp(Operation):
 
     @property
     def reduce_axis(self) -> tuple[Axis, ...]:
-        return () if self.reduction is None else self.reduction.axes
+        return Members(() if self.reduction is None else self.reduction.axes)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -134,9 +139,11 @@ class ScatterOp(Operation):
     """Start from ``base``; at each point of the axes where ``where`` holds, add ``value`` at ``indices``.
 
     Points that differ in one of ``axis`` add to different elements; those of ``reduce_axis`` may
-    collide. ``base`` is used by nothing else, and shares the result's memory.
+    collide. ``base`` is used by nothing else, and shares the result's memory. With an ``operator`` of
+    "max" or "min", the element keeps the greater or the lesser value instead.
     """
 
+    operator: str = "+"
     base: Tensor
     axis: tuple[Axis, ...]
     reduce_axis: tuple[Axis, ...]
@@ -150,7 +157,7 @@ class ScatterOp(Operation):
 
     @cached_property
     def input_tensors(self) -> tuple[Tensor, ...]:
-        return (self.base, *dict.fromkeys(read.tensor for read in self.reads))
+        return Members((self.base, *dict.fromkeys(read.tensor for read in self.reads)))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -178,10 +185,28 @@ class ScanOp(Operation):
 
     @cached_property
     def input_tensors(self) -> tuple[Tensor, ...]:
-        return (*self.init, *self.update)
+        return Members((*self.init, *self.update))
 
 
-LoopOp: TypeAlias = ComputeOp | ScatterOp | ScanOp
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SortOp(Operation):
+    """The positions along the last axis of ``keys`` in sorted order, as many as the result has room for.
+
+    Equal keys keep their order, and NaN is the greatest. ``keys`` is used by nothing else. The loops are
+    the code generator's own, so there are no axes to schedule.
+    """
+
+    keys: Tensor
+    descending: bool
+    axis: tuple[Axis, ...] = ()
+    reduce_axis: tuple[Axis, ...] = ()
+
+    @cached_property
+    def input_tensors(self) -> tuple[Tensor, ...]:
+        return Members((self.keys,))
+
+
+LoopOp: TypeAlias = ComputeOp | ScatterOp | ScanOp | SortOp
 
 ARRAY_METHODS: dict[str, Callable[..., Any]] = {}
 """What the layers that build on tensors add to them: "_elementwise", "_getitem", methods such as "sum"."""
@@ -273,7 +298,7 @@ class Tensor(RefusesOtherLibraries):
         return ARRAY_METHODS["_getitem"](self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise DTypeError(located(f"{self.name!r} cannot be changed; make a new tensor, as with ops.where"))
+        raise DTypeError(located(f"{self.name!r} cannot be changed; use `.at[...].set(...)` or ops.where"))
 
     def __call__(self, *indices: Any) -> Expr:
         if len(indices) != self.ndim:
@@ -346,6 +371,11 @@ class Tensor(RefusesOtherLibraries):
     def T(self) -> Tensor:
         return ARRAY_METHODS["transpose"](self)
 
+    @property
+    def at(self) -> Any:
+        """``x.at[key].set(values)`` and ``x.at[key].add(values)`` return a changed copy."""
+        return ARRAY_METHODS["_at"](self)
+
     def __getattr__(self, name: str) -> Any:
         if name not in ARRAY_METHODS or name.startswith("_"):
             raise AttributeError(
@@ -414,7 +444,9 @@ def formula(op: Operation) -> str:
                 f"{op.name}[{listed(op.axis)}] = {listed(op.body if op.reduction is None else op.body[:1])}"
             )
         case ScatterOp():
-            return f"{op.name}[{listed(op.indices)}] += {listed((op.value,))}"
+            return f"{op.name}[{listed(op.indices)}] {op.operator}= {listed((op.value,))}"
+        case SortOp():
+            return f"{op.name} = argsort({op.keys.name}{', descending=True' * op.descending})"
         case ScanOp():
             parts = (", ".join(each.name for each in group) for group in (op.init, op.update))
             return "{} = scan(init=[{}], update=[{}])".format(op.name, *parts)

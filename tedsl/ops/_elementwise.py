@@ -7,11 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
-
 from tedsl.errors import DTypeError, ShapeError, located
 from tedsl.ir import fold
-from tedsl.ir.dtypes import BOOL, FLOATS, numpy_dtype
+from tedsl.ir.dtypes import BOOL, FLOATS
 from tedsl.ir.expr import Expr
 from tedsl.lang import functions
 from tedsl.lang.broadcast import elementwise
@@ -20,6 +18,10 @@ from tedsl.lang.functions import exp, log1p
 from tedsl.ops._arguments import as_floating, as_tensor, is_integer
 
 _HIGHEST_POLYGAMMA = 12
+_LARGEST = {
+    dtype: (2 - 2.0**-fraction) * 2.0**exponent
+    for dtype, fraction, exponent in zip(FLOATS, (10, 7, 23, 52), (15, 127, 127, 1023), strict=True)
+}
 
 
 def _operator(name: str, formula: Callable[..., Any], meaning: str) -> Callable[[Any, Any], Any]:
@@ -227,7 +229,7 @@ def nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -
     dtype = (x if isinstance(x, Expr) else as_tensor(x, "the input of nan_to_num")).dtype
     if dtype not in FLOATS:
         return x
-    largest = float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
+    largest = _LARGEST[dtype]
 
     def formula(x: Any, *numbers: Any) -> Expr:
         for_nan, high, low = (const(number, dtype) for number in numbers)

@@ -7,13 +7,23 @@ from typing import Any
 
 from tedsl.errors import ShapeError, located
 from tedsl.ir import fold
+from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr
 from tedsl.lang import tag
 from tedsl.lang.broadcast import broadcast_read
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import const
 from tedsl.lang.tensor import Extent, Tensor, as_scalar, same_extent, same_shape
-from tedsl.ops._arguments import as_indices, as_tensor, inserted, one_axis, replaced, shown
+from tedsl.ops._arguments import (
+    as_indices,
+    as_tensor,
+    inserted,
+    is_integer,
+    one_axis,
+    replaced,
+    several_axes,
+    shown,
+)
 from tedsl.ops._indexing import wrapped
 from tedsl.ops._shapes import ravel
 
@@ -153,3 +163,20 @@ def tril(x: Tensor, k: int | Expr = 0) -> Tensor:
 def triu(x: Tensor, k: int | Expr = 0) -> Tensor:
     """Return ``x`` with zeros below the ``k``-th diagonal of its last two axes."""
     return _triangle(x, lambda diagonal: diagonal >= k, "triu")
+
+
+def diagonal(x: Tensor, offset: int | Expr = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    """Return the elements at ``[i, i + offset]`` of two axes, along a new last axis."""
+    x = as_tensor(x, "the input of diagonal")
+    rows, columns = several_axes((axis1, axis2), x)
+    if not (is_integer(offset) or (isinstance(offset, Expr) and offset.dtype == INDEX)):
+        raise ShapeError(located(f"the offset of diagonal must be an integer, not {offset!r}"))
+    first = {rows: fold.maximum(-offset, 0), columns: fold.maximum(offset, 0)}
+    others = [axis for axis in range(x.ndim) if axis not in first]
+    length = fold.maximum(fold.minimum(*(x.shape[axis] - start for axis, start in first.items())), 0)
+
+    def element(*i: Expr) -> Expr:
+        indices = dict(zip(others, i, strict=False)) | {axis: i[-1] + start for axis, start in first.items()}
+        return x(*(indices[axis] for axis in range(x.ndim)))
+
+    return compute([*(x.shape[axis] for axis in others), length], element, "diagonal", tag.INJECTIVE)

@@ -53,7 +53,7 @@ def _is_long(op: Operation) -> bool:
         return False
     if isinstance(op, ScanOp):
         return _exceeds(op.scan_axis.extent, _MOST_STEPS) and _only_accumulates(op)
-    if isinstance(op, ScatterOp):
+    if isinstance(op, ScatterOp) and op.operator == "+":
         collisions, size = fold.product(axis.extent for axis in op.reduce_axis), fold.product(op.shape)
         terms = collisions * fold.product(axis.extent for axis in op.axis)
         is_cheap = isinstance(size, Const) and size.value <= max(_LARGEST_TABLE, getattr(terms, "value", 0))

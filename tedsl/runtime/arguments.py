@@ -72,6 +72,10 @@ def bind(signature: Signature, values: Sequence[Any]) -> Binding:
         for size, extent in zip(parameter.shape, given.get(position, ()), strict=False):
             if not isinstance(size, int) and size[0] == "size":
                 found.setdefault(size[1], (extent, position))
+    for position, shape in given.items() if len(found) < len(signature.sizes) else ():
+        for size, extent in zip(parameters[position].shape, shape, strict=False):
+            if solved := _solved(size, extent, len(signature.sizes)):
+                found.setdefault(solved[0], (solved[1], position))
     for number, name in enumerate(signature.sizes):
         if number not in found:
             raise ShapeError(f"no input of {signature.name!r} gives the size {name!r}; pass the outputs too")
@@ -91,6 +95,22 @@ def bind(signature: Signature, values: Sequence[Any]) -> Binding:
             origins = _origins(signature, parameters[position].shape, found)
             raise ShapeError(f"{label(signature, position)} would have the impossible shape {shape}{origins}")
     return Binding(sizes, shapes, slots + sizes)
+
+
+def _solved(size: Size, extent: int, count: int) -> tuple[int, int] | None:
+    """If ``size`` is like ``8 * m + 1``, return the variable and a value, which may not be exact."""
+
+    def is_linear(size: Size) -> bool:
+        if isinstance(size, int) or size[0] == "size":
+            return True
+        scales = size[0] == "*" and any(isinstance(each, int) for each in size[1:])
+        return (scales or size[0] in ("+", "-")) and all(map(is_linear, size[1:]))
+
+    variables = set(_variables([size]))
+    if len(variables) != 1 or not is_linear(size):
+        return None
+    at_zero, at_one = (evaluate_size(size, [value] * count) for value in (0, 1))
+    return (variables.pop(), max((extent - at_zero) // (at_one - at_zero), 0)) if at_one > at_zero else None
 
 
 def format_size(size: Size, names: Sequence[str]) -> str:

@@ -172,7 +172,9 @@ class _Kernel:
         level: Level | None = None
         for a in earlier:
             for b in later:
-                if a.buffer is b.buffer and not (a.kind == b.kind and a.kind in ("read", "add")):
+                if a.buffer is b.buffer and not (
+                    a.kind == b.kind and a.kind in ("read", "add", "max", "min")
+                ):
                     apart = {tag for tag in self.tags if not a.has_same_thread(b, tag)}
                     if CLUSTER_TAG in apart and a.buffer.scope == "global":
                         return "cluster"

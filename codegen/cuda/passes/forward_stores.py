@@ -42,7 +42,7 @@ def forward_stores(function: Function, target: Target) -> Function:
         final = {
             each
             for each in stores
-            if counts[each.buffer] == 1 and each.buffer.scope == "global" and each.mode != "add"
+            if counts[each.buffer] == 1 and each.buffer.scope == "global" and not each.operator
         }
         return _visit(kernel.body, {each.buffer for each in final}, overwriting)
 

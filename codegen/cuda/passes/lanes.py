@@ -86,7 +86,7 @@ class _Expansion:
             case Store(buffer, indices, Load(source, place, mask)) if (
                 buffer.dtype == source.dtype
                 and mask is statement.mask
-                and statement.mode != "add"
+                and not statement.operator
                 and self.is_wide(buffer, indices, TRUE) is self.is_wide(source, place, TRUE) is TRUE
                 and (whole := in_all_lanes(mask, self.facts)) is not FALSE
             ):
@@ -128,7 +128,7 @@ class _Expansion:
         return array
 
     def store(self, store: Store) -> None:
-        wide = store.buffer.scope != "local" and store.mode != "add"
+        wide = store.buffer.scope != "local" and not store.operator
         whole = self.is_wide(store.buffer, store.indices, store.mask) if wide else FALSE
         if whole is FALSE:
             self.code.append(self.each_lane((store,)))
