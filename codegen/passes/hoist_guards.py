@@ -67,7 +67,20 @@ def hoist_guards(function: Function, target: Target) -> Function:
         )
         return guarded(fold.conjunction(outside), (shorter,))
 
-    return function.with_body(map_statements(function.body, lift))
+    body = map_statements(function.body, lift)
+    return function.with_body(map_statements(body, _unswitch) if target.kind == "cuda" else body)
+
+
+def _unswitch(loop: Stmt) -> Body | None:
+    """Test once a flag in memory that guards all of a long loop. NVRTC would test it in every iteration."""
+    match loop:
+        case For(variable, begin, end, (If(condition, body, ()),), LoopKind.SERIAL) if not loop.intrinsic:
+            read = {load.buffer for load in loads((condition,))}
+            written = {each.buffer for each in statements(body) if isinstance(each, Store)}
+            is_steady = read.isdisjoint(written) and all(buffer.scope == "global" for buffer in read)
+            if read and is_steady and variable not in condition.free:
+                return guarded(simplify(begin < end), guarded(condition, (replace(loop, body=body),)))
+    return None
 
 
 def solve_for(condition: Expr, variable: Var) -> tuple[bool, Expr] | None:

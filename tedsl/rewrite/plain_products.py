@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from tedsl.autodiff.terms import all_in_turn
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS
 from tedsl.ir.expr import (
@@ -33,6 +34,7 @@ from tedsl.ir.simplify import simplify
 from tedsl.ir.walk import reads, substitute
 from tedsl.lang import tag
 from tedsl.lang.declare import as_extent
+from tedsl.lang.reducers import comm_reducer
 from tedsl.lang.tensor import ComputeOp, Tensor
 from tedsl.rewrite.edit import Edit
 
@@ -40,6 +42,8 @@ _LEAST_SIDE = 16
 """Of the rows, the columns and the depth. A smaller product gains nothing."""
 _LEAST_MULTIPLICATIONS = 2**28
 _SYMBOLIC_EXTENT = 2048
+_PLAIN_SUM = comm_reducer(lambda a, b: a - -b, lambda dtype: 0, "sum")
+"""Unlike ``+``, it is never emptied into a float64 total, so a loop with no terms has no work."""
 
 
 class Product(NamedTuple):
@@ -97,7 +101,7 @@ def made_plain(
 
     A condition that both factors can see makes them both 0. One that differs between results can make only
     one of them 0, which would not keep out the other's infinities. Unless ``exactly``, those become 0 too,
-    and the terms that use their row become NaN.
+    and the results that use one are summed again, term by term, in a stage that skips all others.
     """
     op, reduction, a, b, scales, weights = product
     axes = (*op.axis, *reduction.axes)
@@ -119,23 +123,29 @@ def made_plain(
         smaller = min(a, b, key=lambda each: _volume(each.free))
         weighted = stages.read(math.prod(weights, start=smaller), smaller, "weighted")
         a, b = (weighted, b) if smaller is a else (a, weighted)
-    left, right = prepared(a), prepared(b)
+    left, right, result, again = prepared(a), prepared(b), Read(op.output(0), op.axis), None
     if accounted < len(conditions):
         left, right = (left, right) if _axes(reduction.where) <= a.free else (right, left)
         if exactly or not _axes(reduction.where) <= left.free:
             return None
         right = stages.masked(right, masks)
-        own = tuple(axis for axis in op.axis if axis in right.free - left.free)
-        flag = stages.summed(right * zero, own, reduction, right)
-        left = stages.read(fold.select(reduction.where, left + flag, zero), left, "masked")
-        left = prepared(left)
+        # A dropped term is marked by -0.0. Adding 0 turns any other zero into 0.0.
+        left = prepared(stages.read(fold.select(reduction.where, left + zero, -zero), left, "masked"))
+        is_dropped = (left == 0) & (fold.call("copysign", 1, left) < 0)
+        summed = [axis for axis in reduction.axes if axis in right.free]
+        is_doubtful = stages.summed(right * zero, summed, reduction, right) != 0
+        term = fold.select(is_dropped, zero, left * right)
+        where, reducer = all_in_turn((is_doubtful, *bounds)), _PLAIN_SUM.typed((reduction.dtype,))
+        again = stages.read(Reduce(reducer, (term,), reduction.axes, where, 0), result, "again")
         right = stages.read(fold.select(abs(right) < math.inf, right, zero), right, "finite")
     else:
         left, right = stages.masked(left, masks), stages.masked(right, masks)
     total: Expr = Reduce(reduction.reducer, (left * right,), reduction.axes, fold.conjunction(bounds), 0)
-    if not scales and not outside:
+    if not scales and not outside and again is None:
         return total
-    total = stages.read(total, Read(op.output(0), op.axis), "sum")
+    total = stages.read(total, result, "sum")
+    if again is not None:
+        total = fold.select(is_doubtful, again, total)
     return fold.select(fold.conjunction(outside), math.prod(scales, start=total), zero)
 
 

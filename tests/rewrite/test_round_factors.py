@@ -1,5 +1,7 @@
 """The operands that a half-precision product gets for a matrix unit."""
 
+import re
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -74,8 +76,24 @@ def test_a_mask_that_differs_between_results_hides_no_infinity_and_lets_in_no_dr
     assert [each.where for each in products([plain])] == [TRUE]
     (expected,), (result,) = (evaluate([each], {a: x, b: y}) for each in (causal, plain))
     assert np.isfinite(expected[:12].astype("float32")).all()
-    assert_array_equal(result[:12], expected[:12])
-    assert np.isnan(result[12:].astype("float32")).all()
+    assert np.isinf(expected[12:, 3].astype("float32")).any()
+    assert_array_equal(result.astype("float32"), expected.astype("float32"))
+
+
+def test_on_tensor_cores_an_infinity_stays_in_its_column_and_other_columns_are_summed_once():
+    (a, b), x, y = factors(), values(0), values(1)
+    k, target = te.reduce_axis((0, 16)), "cuda -arch=sm_80 -emulate"
+    causal = te.compute((16, 16), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k, where=k <= i))
+    x[13, 12], x[14, 12], y[12, 3], y[15, 7] = 0, 2, np.inf, np.nan
+    result = te.build(te.auto_schedule(causal, target), [a, b, causal], target)(x, y).astype("float32")
+    assert np.isnan(result[13, 3]) and result[14, 3] == np.inf
+    assert_array_equal(result, evaluate(causal, {a: x, b: y}).astype("float32"))
+
+    a, b = (te.placeholder((1024, 1024), "bfloat16") for _ in "ab")
+    k = te.reduce_axis((0, 1024))
+    causal = te.compute((1024, 1024), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k, where=k <= i))
+    loops = str(te.lower(te.auto_schedule(causal, target), [a, b, causal], target=target))
+    assert re.search(r"if .*not_finite.* != 0.0:\n *for k in range\(1024\)", loops)
 
 
 @pytest.mark.parametrize(
