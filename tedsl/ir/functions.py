@@ -60,13 +60,14 @@ def _flat(g: Expr, y: Expr, x: Expr) -> tuple[None]:
 
 
 def _power(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    return g * b * _unless(b == 0, a ** (b - 1)), g * _unless((a == 0) & (b >= 0), y * _call("log", a))
+    flat = (a == 0) & (b >= 0) | (a == math.inf) & (b < 0)
+    return g * b * _unless(b == 0, a ** (b - 1)), g * _unless(flat, y * _call("log", a))
 
 
 def _angle(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     square = a * a + b * b
-    scale = _unless(square == 0, 1 / square)
-    return g * b * scale, -g * a * scale
+    flat = (square == 0) | (square == math.inf)
+    return g * _unless(flat, b / square), -g * _unless(flat, a / square)
 
 
 def _density(x: Expr) -> Expr:

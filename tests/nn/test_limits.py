@@ -30,6 +30,8 @@ def unweighted(loss):
         (unweighted(nn.softmax_cross_entropy), ([[-INF, 0]], [0]), 0, [[0, 0]]),
         (unweighted(nn.nll_loss), ([[-INF, 0]], [0]), 0, [[0, 0]]),
         (lambda x: ops.norm(x, -1), ([0.0, 0.0],), 0, [0, 0]),
+        (lambda x: ops.atan2(1.0, x), ([INF],), 0, [0]),
+        (lambda x: ops.power(INF, x), ([-1.0],), 0, [0]),
         (ops.logsumexp, ([-INF, -INF],), -INF, [0, 0]),
     ],
 )

@@ -12,16 +12,10 @@ import tedsl as te
 from tedsl.lang.evaluate import evaluate
 from tedsl.lang.tensor import same_shape
 from tedsl.onnx import Backend, UnsupportedError, from_onnx
+from tests.onnx.models import parse
 
 RANDOM = np.random.default_rng(0)
 WEIGHT = RANDOM.normal(size=(7, 6)).astype("float32")
-
-
-def parse(text, opset=18, **initializers):
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, "local": 1]> {text}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in initializers.items())
-    return model
-
 
 CLASSIFIER = parse(
     """classifier (float[batch, steps, 6] x, int32[batch, steps] t) => (float loss) {
