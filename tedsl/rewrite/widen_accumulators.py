@@ -184,6 +184,7 @@ def _widened_scan(op: ScanOp) -> Sequence[Tensor]:
         )
 
     for stage in op.cell:
+        assert isinstance(stage, ComputeOp)
         body = rewrite_all(stage.body, rule, lambda node: node.has & Has.READ)
         body = tuple(fold.cast(value, wide_type(t)) for value, t in zip(body, stage.outputs, strict=True))
         wide.update(zip(stage.outputs, _redefined(stage, body), strict=True))
