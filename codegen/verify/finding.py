@@ -81,7 +81,7 @@ def findings_for(function: Function, defects: Sequence[Defect], fixes: Sequence[
             numbers[line.statement] = number
     findings = []
     for position, defect in enumerate(defects):
-        marks = {numbers[spot.statement]: note for spot, note in defect.marks}
+        marks = {numbers[spot.statement]: note for spot, note in defect.marks if spot.statement in numbers}
         around = (each for spot, _ in defect.marks for each in spot.place.headers()[-_MOST_HEADERS:])
         shown = {
             number: lines[number].text for number in sorted({*marks, *(numbers[each] for each in around)})

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import keyword
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tedsl.ir.dtypes import BOOL, INDEX
 from tedsl.ir.expr import TRUE, ZERO, Expr, Has, Load
 from tedsl.ir.fold import FUNCTIONS
 from tedsl.ir.names import Names
@@ -55,7 +56,11 @@ class _Lister:
         self.lines: list[Line] = []
         self.aliases: dict[Expr, str] = {}
         """Names given on earlier lines, for values that have not changed since."""
+        self.sources: dict[Expr, frozenset[Buffer]] = {}
+        """The buffers that each of those values reads."""
         self.written: set[Buffer] = set()
+        self.scalars: set[Buffer] = set()
+        """Buffers of one element, which read as plain variables."""
 
     def name(self, named: Any) -> str:
         wanted: str = named.name
@@ -64,6 +69,8 @@ class _Lister:
     def function(self, function: Function) -> list[Line]:
         printer = self.printer()
         self.written = {each.buffer for each in statements(function.body) if isinstance(each, Store)}
+        allocated = (each.buffer for each in statements(function.body) if isinstance(each, Allocate))
+        self.scalars.update(buffer for buffer in allocated if not buffer.shape and buffer.scope != "shared")
         for parameter in function.parameters:
             self.name(parameter)
         parameters = ", ".join(
@@ -84,9 +91,15 @@ class _Lister:
         outer, self.aliases = self.aliases, dict(self.aliases)
         if loop:
             self.name_common_indices(loop, indent)
+        inside = {statement: list(statements((statement,))) for statement in body}
+        ahead = collections.Counter(node for each in inside.values() for node in _reading(each))
         for statement in body:
-            printer = self.name_long_parts(statement, indent)
+            printer = self.name_long_parts(statement, indent, ahead)
+            ahead.subtract(_reading(inside[statement]))
+            if isinstance(statement, Allocate) and statement.buffer in self.scalars:
+                continue
             self.lines.append(Line(indent + self.header(statement, printer), statement))
+            self.forget_changed(inside[statement])
             if isinstance(statement, For | If):
                 self.body(statement.body, indent + "    ", statement if isinstance(statement, For) else None)
             if isinstance(statement, If) and statement.otherwise:
@@ -94,8 +107,16 @@ class _Lister:
                 self.body(statement.otherwise, indent + "    ")
         self.aliases = outer
 
+    def forget_changed(self, run: Sequence[Stmt]) -> None:
+        """Drop the names of values that read what ``run`` may write."""
+        changed = {each.buffer for each in run if isinstance(each, Store)}
+        if any(isinstance(each, Barrier | Instruction) for each in run):
+            changed = self.written
+        for node in [node for node in self.aliases if not changed.isdisjoint(self.sources.get(node, ()))]:
+            del self.aliases[node]
+
     def printer(self) -> Printer:
-        printer = Printer(self.name)
+        printer = Printer(self.name, self.scalars)
         for node, name in self.aliases.items():
             printer.rename(node, name)
         return printer
@@ -116,25 +137,33 @@ class _Lister:
                 self.lines.append(Line(f"{indent}{name} = {self.printer().text(index)}", None))
                 self.aliases[index] = name
 
-    def name_long_parts(self, statement: Stmt, indent: str) -> Printer:
-        """Give shared and long subexpressions lines of their own, so the text stays linear in size."""
+    def name_long_parts(self, statement: Stmt, indent: str, ahead: Mapping[Expr, int]) -> Printer:
+        """Give repeated and long subexpressions lines of their own, so the text stays linear in size.
+
+        ``ahead`` counts the statements that use each value, from this one to the end of its body.
+        """
         printer = self.printer()
         order = post_order(expressions(statement), lambda node: node not in self.aliases)
         uses = collections.Counter(operand for node in order for operand in node.operands)
-        changing: set[Expr] = set()
+        # What later statements need only as part of something larger is named with that.
+        with_user: dict[Expr, int] = {}
         for node in order:
+            for operand in node.operands:
+                with_user[operand] = max(with_user.get(operand, 1), ahead.get(node, 0))
+        read: dict[Expr, frozenset[Buffer]] = {}
+        for node in order:
+            own = frozenset((node.buffer,) if isinstance(node, Load) else ())
+            read[node] = own.union(*(read.get(each) or self.sources.get(each, ()) for each in node.operands))
             text = printer.text(node)
-            if not changing.isdisjoint(node.operands) or (
-                isinstance(node, Load) and node.buffer in self.written
-            ):
-                changing.add(node)
-            shared = uses[node] > 1 and (node.has & Has.READ or len(text) > 2 * _LONGEST_SHARED)
-            if uses[node] and len(text) > (_LONGEST_SHARED if shared else _LONGEST) and node.operands:
-                name = self.names.fresh("v")
+            again = uses[node] > 1 or ahead.get(node, 0) > with_user.get(node, 1)
+            repeated = again and (node.has & Has.READ or len(text) > 2 * _LONGEST_SHARED)
+            if uses[node] and len(text) > (_LONGEST_SHARED if repeated else _LONGEST) and node.operands:
+                sources = read[node]
+                name = self.names.fresh(_suggested_name(node, sources, statement))
                 self.lines.append(Line(f"{indent}{name} = {text}", statement))
                 printer.rename(node, name)
-                if node not in changing and len(self.aliases) < _MOST_ALIASES:
-                    self.aliases[node] = name
+                if len(self.aliases) < _MOST_ALIASES:
+                    self.aliases[node], self.sources[node] = name, sources
         return printer
 
     def header(self, statement: Stmt, printer: Printer) -> str:
@@ -170,6 +199,23 @@ class _Lister:
                 return f"{function}({printer.listed(operands)})"
             case Barrier(level):
                 return f'barrier("{level}")'
+
+
+def _reading(run: Sequence[Stmt]) -> Iterator[Expr]:
+    """Yield each value that reads memory, once for every statement that evaluates it."""
+    for statement in run:
+        yield from post_order(expressions(statement), lambda node: node.has & Has.READ)
+
+
+def _suggested_name(node: Expr, sources: frozenset[Buffer], statement: Stmt) -> str:
+    """Name a value after the one tensor that it comes from, or else the one that it goes to."""
+    if node.dtype == BOOL:
+        return "mask" if node.lanes > 1 else "test"
+    if len(arrays := [buffer for buffer in sources if buffer.shape]) == 1:
+        return f"{arrays[0].name}.{'index' if node.dtype == INDEX else 'value'}"
+    if node.dtype == INDEX:
+        return "index"
+    return f"{statement.buffer.name}.term" if isinstance(statement, Store) else "term"
 
 
 def _type(buffer: Buffer, printer: Printer) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,10 +39,13 @@ _LONGEST_DESCRIPTION = 400
 
 
 class Printer:
-    """Prints nodes, leaves first. ``name`` names a variable, a tensor or a buffer."""
+    """Prints nodes, leaves first. ``name`` names a variable, a tensor or a buffer.
 
-    def __init__(self, name: Callable[[Any], str]) -> None:
-        self.name = name
+    The buffers in ``scalars`` are written without an index.
+    """
+
+    def __init__(self, name: Callable[[Any], str], scalars: Container[Any] = ()) -> None:
+        self.name, self.scalars = name, scalars
         self.texts: dict[Expr, tuple[str, int]] = {}
 
     def text(self, root: Expr, longest: float = math.inf) -> str:
@@ -56,6 +59,8 @@ class Printer:
         self.texts[node] = (name, _ATOM)
 
     def element(self, holder: Any, indices: Sequence[Expr]) -> str:
+        if holder in self.scalars:
+            return self.name(holder)
         return f"{self.name(holder)}[{self.listed(indices) or '()'}]"
 
     def listed(self, nodes: Sequence[Expr]) -> str:
@@ -72,6 +77,14 @@ class Printer:
                 single = dtype in FLOATS and dtype != "float64"
                 text = str(np.float32(value)) if single else str(value)
                 return text, _SIGN if text.startswith("-") else _ATOM
+            case Binary(
+                "&", Binary("<" | "<=", _, middle) as low, Binary("<" | "<=" as sign, same, high)
+            ) if (
+                middle is same
+                and not isinstance(middle, Const)
+                and self.texts[low][1] == self.texts[node.right][1] == _COMPARE
+            ):
+                return f"{at(low, _COMPARE)} {sign} {at(high, _COMPARE + 1)}", _COMPARE
             case Binary("&" | "|" as operator, left, right) if node.dtype == BOOL:
                 word, level = ("and", _AND) if operator == "&" else ("or", _OR)
                 return f"{at(left, level)} {word} {at(right, level)}", level

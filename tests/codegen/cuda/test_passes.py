@@ -66,10 +66,9 @@ def test_a_value_that_was_just_stored_is_read_back_from_a_register():
     after = """
         for kernel in launch(1):
             for i in threads(4, "blockIdx.x"):
-                total_copy = allocate(float32[()], "local")
-                total_copy[()] = x[i]
-                total[i] = total_copy[()]
-                y[i] = total_copy[()] * 2.0
+                total_copy = x[i]
+                total[i] = total_copy
+                y[i] = total_copy * 2.0
     """
     total = Buffer("total", "float32", (index(4),))
     function = program(launch(blocks(i, 4, Store(total, (i,), at(X, i)), put(i, at(total, i) * 2))))
@@ -214,12 +213,11 @@ def test_a_thread_that_met_a_bad_index_stores_nan():
     after = """
         for kernel in launch(1):
             for i in threads(32, "threadIdx.x"):
-                met_bad_index = allocate(bool[()], "local")
-                met_bad_index[()] = False
+                met_bad_index = False
                 if t[i] < 0:
                     if True: report_bad_index(t[i], n)
-                    met_bad_index[()] = True
-                y[i] = nan if met_bad_index[()] else 1.0
+                    met_bad_index = True
+                y[i] = nan if met_bad_index else 1.0
     """
     function = program(launch(threads(i, 32, bad_label(i), put(i))))
     check(poison_results, function, before, after)
@@ -256,12 +254,11 @@ def test_a_warp_combines_by_shuffles_alone():
     after = """
         for kernel in launch(1):
             for i in threads(32, "threadIdx.x"):
-                total_partial = allocate(float32[()], "local")
-                total_partial[()] = x[i]
+                total_partial = x[i]
                 for level in unrolled(5):
-                    other = shuffle_xor(total_partial[()], 1 << level, 4294967295)
-                    total_partial[()] = total_partial[()] + other
-                total = total_partial[()]
+                    other = shuffle_xor(total_partial, 1 << level, 4294967295)
+                    total_partial = total_partial + other
+                total = total_partial
                 y[i] = total
     """
     total = Var("total", "float32")

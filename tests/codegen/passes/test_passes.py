@@ -132,10 +132,9 @@ def test_vectorising_turns_guards_into_masks_and_widens_what_a_lane_allocates():
     own = Buffer("own", "float32", ())
     before = """
         for j in vectorized(4):
-            own = allocate(float32[()])
-            own[()] = 2.0
+            own = 2.0
             if j < n:
-                y[j] = x[j] * own[()]
+                y[j] = x[j] * own
     """
     after = """
         own = allocate(float32[4])

@@ -42,28 +42,25 @@ def test_a_streaming_sweep_moves_into_the_next_row_and_stays_for_the_last():
             for j in range(4):
                 for k in vectorized(8):
                     row[j * 8 + k] = exp(x[i, j * 8 + k])
-            scale = allocate(float32[()])
-            scale[()] = row[0]
+            scale = row[0]
             for j in range(4):
                 for k in vectorized(8):
-                    y[i, j * 8 + k] = streaming(row[j * 8 + k] * scale[()])
+                    y[i, j * 8 + k] = streaming(row[j * 8 + k] * scale)
     """
     after = """
         row = allocate(float32[32])
-        held = allocate(float32[()], "local")
         for i in range(n):
             for j in range(4):
                 if 0 < i and j < 4:
                     for k in vectorized(8):
-                        y[i - 1, j * 8 + k] = streaming(row[j * 8 + k] * held[()])
+                        y[i - 1, j * 8 + k] = streaming(row[j * 8 + k] * held)
                 for k in vectorized(8):
                     row[j * 8 + k] = exp(x[i, j * 8 + k])
-            scale = allocate(float32[()])
-            scale[()] = row[0]
-            held[()] = scale[()]
+            scale = row[0]
+            held = scale
             for j in range(4 if i + 1 < n else 0, 4):
                 for k in vectorized(8):
-                    y[i, j * 8 + k] = streaming(row[j * 8 + k] * scale[()])
+                    y[i, j * 8 + k] = streaming(row[j * 8 + k] * scale)
     """
     check(software_pipeline, rows(), before, after)
 
