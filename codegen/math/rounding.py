@@ -75,3 +75,8 @@ def _as_integer(wide: Machine, x: Expr) -> tuple[Expr, Expr]:
     mantissa, scaling = wide.normalize(fold.cast(x, "float64"))
     low = mantissa < 1
     return fold.select(low, mantissa + mantissa, mantissa) * _UNIT, fold.select(low, scaling + 1, scaling)
+
+
+def multiply_no_nan(machine: Machine, x: Expr, y: Expr) -> Expr:
+    product = x * y
+    return fold.select((product != product) & (x == x) & (y == y), 0, product)

@@ -109,6 +109,9 @@ FUNCTIONS: dict[str, ScalarFunction] = {
         lambda g, y, a, b: (g, -g * _call("round", (a - y) / b)), "rounding.fmod", arity=2),
     "fma": _F("``x * y + z``, rounded once", lambda a, b, c: a * b + c,
         lambda g, y, a, b, c: (g * b, g * a, g), "rounding.fma", arity=3, cost=1),
+    "multiply_no_nan": _F("``x * y``, but 0 for 0 times an infinity",
+        lambda a, b: np.where(np.isnan(a * b) & (a == a) & (b == b), 0, a * b),
+        lambda g, y, a, b: (g * b, g * a), "rounding.multiply_no_nan", None, arity=2, cost=4),
 
     "sqrt": _F("the square root", np.sqrt, lambda g, y, x: (g * 0.5 / y,), cost=6),
     "rsqrt": _F("``1 / sqrt(x)``", lambda x: 1 / np.sqrt(x),

@@ -10,10 +10,10 @@ import numpy as np
 
 from tedsl.errors import DTypeError, ShapeError, located, user_location
 from tedsl.ir.dtypes import FLOATS
-from tedsl.ir.expr import Expr, Has
+from tedsl.ir.expr import Binary, Call, Expr, Has, Read, Reduce
 from tedsl.lang.broadcast import broadcast_shape, elementwise
 from tedsl.lang.limits import LATE_LIMITS, Limit, required
-from tedsl.lang.tensor import Tensor, same_shape
+from tedsl.lang.tensor import ComputeOp, Tensor, same_shape
 from tedsl.ops._arguments import as_tensor, shown
 from tedsl.ops._shapes import check_stretch
 
@@ -100,7 +100,23 @@ def probability(element: Expr, role: str, result: Expr) -> Expr:
 
 def not_negative(element: Expr, role: str, result: Expr) -> Expr:
     """Return ``result``, with a check that ``element`` is not below 0. A NaN passes, and stays NaN."""
+    if _is_exponential(element):
+        return result
     return required(~(element < 0), f"{role} must be at least 0", element, result)
+
+
+def _is_exponential(value: Expr, depth: int = 8) -> bool:
+    """Whether ``value`` is made of exponentials as a softmax is, and so needs no check of its sign."""
+    match value if depth else None:
+        case Read(Tensor(ComputeOp() as op, position)):
+            return _is_exponential(op.body[position], depth - 1)
+        case Binary("+" | "*" | "/", a, b):
+            return _is_exponential(a, depth - 1) and _is_exponential(b, depth - 1)
+        case Reduce(reducer, (term,)) if reducer.operator == "+":
+            return _is_exponential(term, depth - 1)
+        case Call("exp" | "sigmoid"):
+            return True
+    return False
 
 
 def is_zero(value: Any) -> bool:

@@ -16,7 +16,7 @@ from tedsl.nn._arguments import factor, matching, option, paired, probability
 from tedsl.nn._cross_entropy import focused
 from tedsl.nn._reduction import chosen, reduced
 from tedsl.ops._arguments import Scalar, shown
-from tedsl.ops._elementwise import decay, times
+from tedsl.ops._elementwise import decay, multiply_no_nan
 
 _LEAST_LOG = -100.0
 _LEAST_VARIANCE = 9.999999960041972e-13
@@ -62,7 +62,7 @@ def _logistic_losses(logits: Tensor, target: Tensor, weight: Any = 1, pos_weight
         y = fold.cast(y, x.dtype)
         yes, no = y if pos_weight is None else pos_weight * y, 1 - y
         both = 1 if pos_weight is None else yes + no
-        return weight * (times(fold.select(x > 0, no, -yes), x) + both * ops.log1p(small))
+        return weight * (multiply_no_nan(fold.select(x > 0, no, -yes), x) + both * ops.log1p(small))
 
     logits = logits.astype(promote(logits.dtype, target.dtype))
     extra = () if pos_weight is None else (pos_weight,)
@@ -131,7 +131,7 @@ def sigmoid_focal_loss(
     def loss(x: Expr, small: Expr, y: Expr, gamma: Any, alpha: Any = None) -> Expr:
         y = fold.cast(y, x.dtype)
         wrong = fold.select(x > 0, 1 - y, y)
-        surprise = times(wrong, fold.select(x > 0, x, -x)) + ops.log1p(small)
+        surprise = multiply_no_nan(wrong, fold.select(x > 0, x, -x)) + ops.log1p(small)
         error = (wrong + (1 - wrong) * small) / (1 + small)
         return (1 if alpha is None else alpha * y + (1 - alpha) * (1 - y)) * focused(surprise, error, gamma)
 

@@ -15,7 +15,7 @@ from tedsl.lang import tag
 from tedsl.lang.compute import compute
 from tedsl.lang.tensor import Extent, Tensor, format_shape, same_shape
 from tedsl.ops._arguments import as_indices, as_tensor, inserted, is_integer, replaced, shown
-from tedsl.ops._elementwise import times
+from tedsl.ops._elementwise import multiply_no_nan
 
 
 def class_axis(scores: Tensor, loss: str) -> int:
@@ -93,7 +93,7 @@ class Labels:
 
     def weighted(self, loss: Expr, *position: Expr) -> Expr:
         """Return ``loss`` times its label's weight. A weight of 0 removes an infinite loss too."""
-        return loss if self.weights is None else times(self.weight(*position), loss)
+        return loss if self.weights is None else multiply_no_nan(self.weight(*position), loss)
 
     def rows(self, formula: Callable[..., Any], name: str = "row_loss") -> Tensor:
         """Return ``formula`` at each position that counts and 0 at the others, where it reads nothing."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from tedsl import ops
@@ -17,7 +18,7 @@ from tedsl.nn._arguments import floats, is_zero, matching, not_negative, option
 from tedsl.nn._classes import Labels, class_axis, class_weights
 from tedsl.nn._reduction import reduced
 from tedsl.ops._arguments import Scalar, as_tensor, inserted, is_integer, replaced, shown
-from tedsl.ops._elementwise import times
+from tedsl.ops._elementwise import multiply_no_nan, times
 from tedsl.ops._reductions import reduce_over
 from tedsl.ops._softmax import Normaliser, log_probabilities, normaliser
 
@@ -169,7 +170,8 @@ def nll_loss(
     predictions = floats(predictions, "the predictions of nll_loss")
     x = _widened(predictions, predictions.dtype)
     labels = Labels.of(x, targets, weights, ignore_index, "nll_loss")
-    losses = labels.rows(lambda *i: labels.weighted(-labels.picked(x, *i), *i))
+    loss = operator.mul if weights is None else multiply_no_nan
+    losses = labels.rows(lambda *i: loss(-labels.picked(x, *i), labels.weight(*i)))
     return reduced(losses, reduction, labels.divisor).astype(predictions.dtype)
 
 
@@ -231,4 +233,5 @@ def focal_loss(
 def focused(surprise: Expr, error: Expr, gamma: Any) -> Expr:
     """Return ``error ** gamma * surprise``, with a finite slope where either is at its extreme."""
     focus = fold.select(error <= 0, fold.cast(fold.as_expr(gamma == 0), error.dtype), error**gamma)
-    return fold.select(ops.isinf(surprise), surprise, focus * surprise)
+    is_infinite = ops.isinf(surprise)
+    return focus * multiply_no_nan(~is_infinite, surprise) + multiply_no_nan(is_infinite, surprise)

@@ -15,7 +15,7 @@ from tedsl.lang.tensor import Tensor, same_shape
 from tedsl.nn._arguments import factor, not_negative, option, paired
 from tedsl.nn._reduction import chosen, reduced
 from tedsl.ops._arguments import Scalar, as_tensor
-from tedsl.ops._elementwise import times
+from tedsl.ops._elementwise import multiply_no_nan
 from tedsl.ops._shapes import check_stretch
 
 
@@ -116,8 +116,10 @@ def poisson_nll_loss(
 
     def loss(x: Expr, count: Expr, eps: Any) -> Expr:
         x, count = fold.unify(x, count)
-        rate, log_rate = (ops.exp(x), x) if log_input else (x, ops.log(x + eps))
-        value = fold.select(x == math.inf, rate, rate - times(count, log_rate))
+        # Where 0 log 0 is 0, the logarithm is taken of 1, so that its slope is finite.
+        rate = ops.exp(x) if log_input else x
+        log_rate = x if log_input else ops.log(x + eps + ((count == 0) & (x + eps == 0)))
+        value = rate - multiply_no_nan(count * (x != math.inf), log_rate)
         stirling = (count + 0.5) * ops.log(count) - count + 0.5 * math.log(2 * math.pi)
         return value + fold.select(count > 1, stirling, 0) if full else value
 

@@ -176,6 +176,11 @@ def times(weight: Any, value: Any) -> Expr:
     return fold.select((weight == 0) & functions.isinf(value), 0, weight * value)
 
 
+def multiply_no_nan(x: Any, y: Any) -> Expr:
+    """Return ``x * y`` for elements, but 0 for 0 times an infinity. The gradient is a plain product's."""
+    return fold.call("multiply_no_nan", x, y)
+
+
 def xlogy(x: Any, y: Any) -> Any:
     """Return ``x * log(y)``, with ``0 * log(0) = 0``."""
 

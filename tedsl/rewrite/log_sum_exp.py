@@ -16,7 +16,21 @@ from tedsl.autodiff.stages import Frame, is_total
 from tedsl.autodiff.terms import Term, all_in_turn
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS
-from tedsl.ir.expr import ONE, TRUE, ZERO, Axis, Binary, Call, Checked, Expr, Read, Reduce, Select
+from tedsl.ir.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Axis,
+    Binary,
+    Call,
+    Cast,
+    Checked,
+    Const,
+    Expr,
+    Read,
+    Reduce,
+    Select,
+)
 from tedsl.ir.walk import post_order, substitute_all, with_operands
 from tedsl.lang.tensor import ComputeOp, Tensor
 from tedsl.rewrite.edit import Edit
@@ -99,6 +113,8 @@ class _Forms:
                     is_hazardous = True
                 cured = form and is_hazardous and self.totals.is_safe(form)
                 return self.totals.value(form, frame) if form and cured else node, form
+            case Binary("+", total, Cast(_, Binary("==", same, Const(0)))) if same is total:
+                return node, forms[0]  # The divisor in the gradient of a `LogOfTotal`.
             # Multiplying out a sum can lose accuracy, so it is worth it only to reach a hazard.
             case Binary("+" | "-" as operator) if is_hazardous:
                 return node, tidy([*sums[0], *(sums[1] if operator == "+" else _negated(sums[1]))])

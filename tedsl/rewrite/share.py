@@ -14,7 +14,7 @@ from tedsl.lang.tensor import ComputeOp, Tensor
 from tedsl.rewrite.edit import Edit
 from tedsl.rewrite.keys import Keys, corresponding
 
-_EXPENSIVE = fold.FLOAT_FUNCTIONS - {"copysign", "fma", "round_to_storage", "sqrt"}
+_EXPENSIVE = fold.FLOAT_FUNCTIONS - {"copysign", "fma", "multiply_no_nan", "round_to_storage", "sqrt"}
 _LARGEST_SHARED_CALL = 32
 
 

@@ -1,6 +1,5 @@
 """Concatenations, slices' gradients and clamped reads cost what their elements do."""
 
-
 import numpy as np
 import pytest
 
