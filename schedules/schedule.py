@@ -16,7 +16,7 @@ from tedsl.ir.expr import Axis, Role, Var
 from tedsl.ir.names import Names
 from tedsl.lang.graph import as_operations, topological_order
 from tedsl.lang.tensor import LoopOp, Operation, ScanOp, Tensor
-from tedsl.schedules import restructure, trace_format
+from tedsl.schedules import packing, restructure, trace_format
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.trace import Recorder, apply_steps, recorded
 
@@ -114,6 +114,16 @@ class Schedule:
         return restructure.cache_read(
             self[tensor], self._tensor(tensor), scope, [self[s.origin_op] for s in stages], read
         )
+
+    @recorded
+    def pack(self, tensor: Tensor, axes: Any, scope: str = "local", read: int | None = None) -> Any:
+        """Return a tensor that holds the part of ``tensor``'s formula that depends on just ``axes``.
+
+        Several such parts give a tuple. With ``read``, it holds only that one of the formula's different
+        reads, counted from 0.
+        """
+        packed = packing.pack(self[tensor], axes, scope, read)
+        return packed if len(packed) > 1 else packed[0]
 
     @recorded
     def cache_write(self, tensor: Any, scope: str) -> Any:

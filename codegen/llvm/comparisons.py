@@ -1,4 +1,4 @@
-"""Comparisons of a vector of indices with a scalar. In 32 bits they take half the registers of 64."""
+"""Comparisons and divisions of a vector of indices. In 32 bits they take half the registers of 64."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from tedsl.ir import fold
 from tedsl.ir.dtypes import INDEX
-from tedsl.ir.expr import COMPARISONS, ONE, Binary, Const, Expr, Has, Lanes
+from tedsl.ir.expr import COMPARISONS, ONE, Binary, Cast, Const, Expr, Has, Lanes
 from tedsl.ir.polynomial import linear_in
 from tedsl.ir.stmt import For
 
@@ -34,8 +34,22 @@ def is_plain(mask: Expr) -> bool:
     return mask.lanes > 1 and all(linear_in(side, Lanes(mask.lanes)) is not None for side in mask.operands)
 
 
+def _narrowed_division(node: Binary) -> Expr | None:
+    """Divide the first lane as a scalar, and carry in 32 bits: x86 has no 64-bit multiply-high of vectors."""
+    divisor, lanes = node.right, Lanes(node.lanes)
+    if not isinstance(divisor, Const) or not 0 < divisor.value < _LARGEST or divisor.value.bit_count() == 1:
+        return None
+    if node.has & Has.READ or (linear := linear_in(node.left, lanes)) is None or linear[0] is not ONE:
+        return None
+    offsets = Cast("uint32", linear[1] % divisor) + Cast("uint32", lanes)
+    result = Cast(INDEX, Binary(node.operator, offsets, fold.const(divisor.value, "uint32")))
+    return result if node.operator == "%" else linear[1] // divisor + result
+
+
 def narrowed(node: Expr, counters: Container[Expr]) -> Expr | None:
-    """Return the same comparison of int32s, if that is cheaper. ``counters`` count in 32 bits."""
+    """Return the same value, computed in 32 bits, if that is cheaper. ``counters`` count in 32 bits."""
+    if type(node) is Binary and node.operator in ("//", "%") and node.dtype == INDEX:
+        return _narrowed_division(node)
     if type(node) is not Binary or node.operator not in COMPARISONS or node.left.dtype != INDEX:
         return None
     lanes, flipped = Lanes(node.lanes), node.left.lanes == 1

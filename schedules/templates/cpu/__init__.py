@@ -5,23 +5,21 @@ from __future__ import annotations
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import ZERO
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
-from tedsl.schedules.fusion.chunks import Chunks, open_chunks
+from tedsl.schedules.fusion.chunks import Budget, Chunks, open_chunks
 from tedsl.schedules.fusion.costs import TRANSCENDENTAL, is_constant, volume
-from tedsl.schedules.fusion.flow import Node, contraction_operands, transposed_read
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.fusion.inline import inline_cheap_stages
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.cpu.chunk_edges import BUDGET, schedule_chunk_edge
-from tedsl.schedules.templates.cpu.contraction import schedule_contraction
 from tedsl.schedules.templates.cpu.long_rows import can_take_rows_in_turn, splits_rows, wants_rows_in_turn
 from tedsl.schedules.templates.cpu.merged_rows import flow_with_merged_rows
+from tedsl.schedules.templates.cpu.nests import prefers_nest, schedule_nest
 from tedsl.schedules.templates.cpu.recurrences import schedule_scan, schedule_scatter
 from tedsl.schedules.templates.cpu.rows import schedule_group
 from tedsl.schedules.templates.cpu.storage import CHEAPER_THAN_MEMORY, shrink_whole_tensors
-from tedsl.schedules.templates.cpu.transpose import schedule_transpose
 from tedsl.schedules.templates.request import Request
 
-_SMALL_CONTRACTION = 2**12
+BUDGET = Budget(bytes=48 * 2**20, step=24, least_rows=96)
 _LONG_ROW_BYTES = 512
 """From here on, picking one element from a row costs less than adding them all again."""
 
@@ -55,12 +53,8 @@ def schedule_for_cpu(request: Request) -> None:
             schedule_scan(node, nodes, request)
         elif isinstance(node.stage.op, ScatterOp):
             schedule_scatter(node, request)
-        elif _is_contraction(node):
-            schedule_contraction(node, request, chunks.part(node.stage))
-        elif chunks.shares_loop(node.stage):
-            schedule_chunk_edge(node, chunks.parts[node.stage], request)
-        elif not node.stage._scan and (read := transposed_read(node)) is not None:
-            schedule_transpose(node, read, request)
+        elif not node.is_input and not node.stage._scan:
+            schedule_nest(node, request, chunks.part(node.stage))
     chunks.close()
 
 
@@ -79,12 +73,7 @@ def _grouped(request: Request, chunks: Chunks) -> tuple[list[Node], list[Group]]
 
     def eligible(node: Node) -> bool:
         stage = node.stage
-        special = (
-            stage._scan
-            or request.is_custom(stage)
-            or _is_contraction(node)
-            or transposed_read(node) is not None
-        )
+        special = stage._scan or request.is_custom(stage) or prefers_nest(node, request, chunks.part(stage))
         empty = any(axis.extent is ZERO for axis in node.axes)
         return isinstance(stage.op, ComputeOp) and not special and not empty
 
@@ -96,11 +85,3 @@ def _grouped(request: Request, chunks: Chunks) -> tuple[list[Node], list[Group]]
     if not all(map(can_take_rows_in_turn, turning)):
         return nodes, chunks.groups(nodes, eligible, lambda node: not splits_rows(node, request))
     return nodes, groups
-
-
-def _is_contraction(node: Node) -> bool:
-    return (
-        not node.stage._scan
-        and contraction_operands(node.stage) is not None
-        and volume(node.axes) > _SMALL_CONTRACTION
-    )

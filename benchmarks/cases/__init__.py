@@ -1,0 +1,1 @@
+"""The groups of cases that ``benchmarks.formulas`` times."""

@@ -1,0 +1,115 @@
+"""Formulas as people write them, with no schedule, against what they would run in PyTorch.
+
+python -m benchmarks.formulas loop_nests [--cases gram window ...]
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.harness import HUGE_PAGES, Contender, compare, duration, extra_memory, table
+
+GROUPS = ("loop_nests",)
+"""Modules of ``benchmarks.cases``. Each has ``CASES``: for each name, a function that makes a ``Case``."""
+CONTENDERS = {"tedsl": Contender("tedsl"), "PyTorch": Contender("PyTorch", HUGE_PAGES)}
+
+
+class Case(NamedTuple):
+    """Two functions of the same PyTorch tensors. With positions to differentiate, both give a scalar."""
+
+    ours: Callable[..., Any]
+    theirs: Callable[..., Any]
+    arguments: Sequence[Any]
+    differentiated: tuple[int, ...] = ()
+
+
+def cases_of(group: str) -> dict[str, Callable[[], Case]]:
+    return dict(importlib.import_module(f"benchmarks.cases.{group}").CASES)
+
+
+def our_step(case: Case) -> Callable[[], Sequence[Any]]:
+    import tedsl as te
+
+    arrays = [each.numpy() for each in case.arguments]
+    if not case.differentiated:
+        plain = te.jit(case.ours)
+        return lambda: [plain(*arrays)]
+    function = te.jit(te.value_and_grad(case.ours, case.differentiated))
+
+    def step() -> Sequence[Any]:
+        value, gradients = function(*arrays)
+        return value, *gradients
+
+    return step
+
+
+def their_step(case: Case) -> Callable[[], Sequence[Any]]:
+    import torch
+
+    tensors = [
+        each.detach().requires_grad_(k in case.differentiated) for k, each in enumerate(case.arguments)
+    ]
+
+    def step() -> Sequence[Any]:
+        value = case.theirs(*tensors)
+        wanted = [tensors[position] for position in case.differentiated]
+        return value.detach(), *(torch.autograd.grad(value, wanted) if wanted else ())
+
+    return step
+
+
+def check(found: Sequence[Any], expected: Sequence[Any]) -> None:
+    """Both sides are float32, so compare each result as a whole."""
+    for ours, theirs in zip(found, expected, strict=True):
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+        error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+        assert ours.shape == theirs.shape and error < 1e-2, f"the results differ by {error:.1e}"
+
+
+def prepare(name: str, key: tuple[str, str]) -> Callable[[], Any]:
+    import torch
+
+    torch.manual_seed(0)
+    case = cases_of(key[0])[key[1]]()
+    step = our_step(case) if name == "tedsl" else their_step(case)
+    found = step()
+    if name == "tedsl":
+        check(found, their_step(case)())
+    return step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("group", choices=GROUPS)
+    parser.add_argument("--cases", nargs="+", help="by default, all of the group's")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--memory", action="store_true", help="also measure the peak memory of a call")
+    options = parser.parse_args()
+    known = cases_of(options.group)
+    if unknown := set(options.cases or ()) - set(known):
+        parser.error(f"no case {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
+    keys = [(options.group, name) for name in options.cases or known]
+    results = compare("benchmarks.formulas", CONTENDERS, keys, options.rounds)
+    ratios = [times["tedsl"] / times["PyTorch"] for times in results]
+    header = ["Case", *CONTENDERS, "Our time over PyTorch's"]
+    rows = [
+        [name, *(duration(times[each]) for each in CONTENDERS), f"{ratio:.2f}"]
+        for (_, name), times, ratio in zip(keys, results, ratios, strict=True)
+    ]
+    if options.memory:
+        header += [f"{name}'s peak" for name in CONTENDERS]
+        for key, row in zip(keys, rows, strict=True):
+            peaks = (extra_memory("benchmarks.formulas", each, key) for each in CONTENDERS.values())
+            row += [f"{peak / 1e6:.0f} MB" for peak in peaks]
+    print(table(header, rows))
+    print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    main()

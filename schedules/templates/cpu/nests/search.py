@@ -1,0 +1,354 @@
+"""List a stage's candidates, and rank them.
+
+Every register tile is estimated with a first guess at its blocks. For the best few, the blocks, the
+order and the packed operands are then changed one at a time, for as long as the estimate falls.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+
+from tedsl.schedules.templates.cpu.machine import MOST_LANES, fitted
+from tedsl.schedules.templates.cpu.nests.accesses import Group, bits, members
+from tedsl.schedules.templates.cpu.nests.body import Body
+from tedsl.schedules.templates.cpu.nests.candidate import Candidate, Tile
+from tedsl.schedules.templates.cpu.nests.estimate import (
+    LONGEST_PLAIN_SUM,
+    MOST_FLUSHED_ROWS,
+    TURNED_SIDE,
+    Estimate,
+    estimate,
+    is_turned,
+    slides,
+    spare_registers,
+)
+
+_MOST_VECTOR_AXES = 4
+_MOST_ROW_AXES = 3
+_MOST_ROWS = 12
+_MOST_UNROLLED_STEPS = 11
+_REFINED, _REFINED_ALIKE = 4, 2
+"""How many tiles get their blocks searched: in all, and with one vector axis."""
+_HOPELESS = 2.5
+"""A tile whose arithmetic takes this many times the best one's whole time is not worth a tuner's trial."""
+_PARTS = (1, 4, 16)
+
+Ranking = list[tuple[Estimate, Candidate]]
+
+
+@functools.lru_cache(maxsize=256)
+def _found(
+    signature: Hashable, nested: bool
+) -> tuple[dict[Tile, tuple[float, Candidate]], dict[Tile, Ranking]]:
+    """Return the place of a search's results, which the planner and the tuner ask for many times."""
+    return {}, {}
+
+
+class Search:
+    """``nested`` marks a packed copy: a single block, which packs nothing in turn."""
+
+    def __init__(self, body: Body, nested: bool = False) -> None:
+        self.body, self.nested = body, nested
+        self._guesses, self._refined = _found(body.signature(), nested)
+        if not self._guesses:
+            self._guesses |= dict(self._first_guesses())
+
+    def _first_guesses(self) -> Iterator[tuple[Tile, tuple[float, Candidate]]]:
+        body = self.body
+        for tile in dict.fromkeys(self._tiles()):
+            guesses = ((estimate(body, each, with_memory=False).cycles, each) for each in self._starts(tile))
+            yield tile, min(guesses, key=lambda pair: pair[0])
+
+    def tiles(self) -> list[Tile]:
+        """Return the tiles that are worth trying, best first."""
+        ranked = sorted(self._guesses, key=lambda tile: self._guesses[tile][0])
+        if self.nested:
+            return ranked
+        scores: dict[Tile, float] = {}
+        for tile in ranked:
+            is_new = sum(other.vector == tile.vector for other in scores) < _REFINED_ALIKE
+            if (
+                len(scores) < _REFINED
+                and is_new
+                and self._guesses[tile][0] < min(scores.values(), default=math.inf)
+            ):
+                scores[tile] = self.blockings(tile)[0][0].score
+        scores = scores or {ranked[0]: math.inf}
+        limit = _HOPELESS * min(scores.values())
+        others = [tile for tile in ranked if tile not in scores and self._guesses[tile][0] < limit]
+        return sorted(scores, key=scores.__getitem__) + others
+
+    def blockings(self, tile: Tile) -> Ranking:
+        """Return the candidates with this tile that were estimated on the way to the best, best first."""
+        if tile not in self._refined:
+            seen: dict[Candidate, Estimate] = {}
+            start = self._guesses[tile][1]
+            if self.nested:
+                return [(Estimate(self._guesses[tile][0], 1), start)]
+            self._descend(start, seen)
+            if bits(tile.vector) & self.body.spatial:
+                self._descend(self._across(start), seen)
+            ranked = sorted(seen, key=lambda each: seen[each].score)
+            possible = [each for each in ranked if seen[each].cycles < math.inf]
+            self._refined[tile] = [(seen[each], each) for each in possible or ranked[:1]]
+        return self._refined[tile]
+
+    def plain(self, axis: int) -> float:
+        """Return the cycles with vectors along ``axis``, and no tile or packing, as in a row group."""
+        body = self.body
+        tile = Tile((axis,), fitted(4 * body.lanes, body.sizes[axis]), 1)
+        blocks = [size if body.reduced >> own & 1 else 1 for own, size in enumerate(body.sizes)]
+        last = members(body.spatial)[-1]
+        blocks[last], blocks[axis] = body.sizes[last], body.sizes[axis]
+        return estimate(body, Candidate(tile, tuple(blocks), across=True)).cycles
+
+    def _vector_groups(self) -> list[Group]:
+        body = self.body
+        accesses = (body.store, *body.term().loads.values())
+        chains = [chain for access in accesses if (chain := access.chain(body.sizes))]
+        free = members((body.spatial | body.reduced) & ~body.phases)
+        spatial = [axis for axis in free if body.spatial >> axis & 1]
+        # Any axis that an operand lacks can be made contiguous, by packing the others.
+        reused = [axis for axis in spatial if any(not axes >> axis & 1 for axes in body.operands)]
+        long = [axis for axis in reversed(reused) if 2 * body.sizes[axis] > body.lanes]
+        axes = [*spatial[-1:], *(chain[-1] for chain in chains if chain[-1] in free), *long]
+        if all(body.sizes[axis] < body.lanes for axis in axes):
+            axes.insert(0, max(free, key=body.sizes.__getitem__))
+        groups = [(axis,) for axis in dict.fromkeys(axes)][:_MOST_VECTOR_AXES]
+        for chain in (*chains, tuple(spatial)):
+            for start in reversed(range(len(chain) - 1)):
+                group, fused = chain[start:], bits(chain[start:])
+                length = body.volume(bits(group[1:]))
+                if (length % body.lanes == 0 and length >= 4 * body.lanes) or length >= 16 * body.lanes:
+                    break
+                uniform = not fused & body.reduced or not fused & body.spatial
+                if uniform and not fused & (body.symbolic | body.phases) and not bits(group[1:]) & body.exact:
+                    groups.append(group)
+        return list(dict.fromkeys(groups))
+
+    def _tiles(self) -> Iterator[Tile]:
+        body = self.body
+        for vector in self._vector_groups():
+            length = body.volume(bits(vector))
+            lanes = fitted(body.lanes, length)
+            needed = -(-length // lanes)
+            counts = {min(count, needed) for count in (1, 2, 3, 4)}
+            counts |= {count for count in (5, 6, 7) if needed % count == 0 and needed <= 2 * count}
+            along_sum = bool(bits(vector) & body.reduced)
+            for count in sorted(counts):
+                if not along_sum or (count.bit_count() == 1 and count * lanes <= MOST_LANES):
+                    for tile in self._with_rows(Tile(vector, lanes, count)):
+                        yield from map(self._widened, self._with_steps(tile))
+            if bits(vector) & body.exact and length % lanes and not along_sum:
+                yield from self._with_rows(Tile(vector, math.gcd(lanes, length), 1))
+            yield from self._turned(Tile(vector, lanes, 1))
+
+    def _widened(self, tile: Tile) -> Tile:
+        """Make the vectors one wide vector, unless that would have a tile of products flushed to float64."""
+        body = self.body
+        fits = tile.vectors.bit_count() == 1 and tile.width <= MOST_LANES
+        is_small = 1 < tile.height <= MOST_FLUSHED_ROWS < tile.height * tile.vectors
+        if fits and (bits(tile.vector) & body.reduced or not (is_small and body.is_sum)):
+            return tile._replace(lanes=tile.width, vectors=1)
+        return tile
+
+    def _with_rows(self, tile: Tile) -> Iterator[Tile]:
+        body = self.body
+        yield tile
+        if not body.reduced:
+            return
+        loads = [each for each in body.term().loads.values() if each.axes & body.reduced]
+
+        def saving(axis: int) -> tuple[float, int]:
+            shared = [
+                each for each in loads if not each.axes >> axis & 1 or slides(each, 1 << axis, body.reduced)
+            ]
+            vectors = sum(2 if each.axes & bits(tile.vector) else 1 for each in shared)
+            return vectors * min(body.sizes[axis], 4), axis
+
+        free = members(body.spatial & ~bits(tile.vector) & ~body.phases)
+        axes = sorted(free, key=saving, reverse=True)[:_MOST_ROW_AXES]
+        axes = [axis for axis in axes if saving(axis)[0]] or axes[:1]
+        for axis in axes:
+            yield from self._heights(tile, axis)
+        for first, second in itertools.permutations(axes, 2):
+            size, is_whole = body.sizes[first], not body.symbolic >> first & 1
+            if size <= 4 and is_whole:
+                yield from self._heights(tile._replace(rows=(((first,), size),)), second)
+            elif bits(tile.vector) & body.reduced and first < second:
+                yield from self._heights(tile._replace(rows=(((first,), min(size, 4)),)), second)
+
+    def _heights(self, tile: Tile, axis: int) -> Iterator[Tile]:
+        """Add rows along ``axis``: the most that fit, and fewer that leave no partial tile or a large one."""
+        body, size = self.body, self.body.sizes[axis]
+
+        def taller(count: int) -> Tile:
+            return tile._replace(rows=(*tile.rows, ((axis,), count)))
+
+        limit = min(size, _MOST_ROWS if not tile.rows else 7)
+        most = next((n for n in range(limit, 1, -1) if spare_registers(body, taller(n)) >= 0), 1)
+        dividing = next(n for n in range(most, 0, -1) if size % n == 0)
+        counts = {-(-size // -(-size // most)), dividing if 2 * dividing > most else most, min(most, 4)}
+        yield from (taller(count) for count in sorted(counts) if count > 1)
+
+    def _with_steps(self, tile: Tile) -> Iterator[Tile]:
+        """Unroll a short reduction, or an axis along which the rows of a window slide."""
+        body = self.body
+        steps = body.reduced & ~bits(tile.vector) & ~body.symbolic & ~body.exact
+        if steps and steps == body.reduced and body.volume(steps) <= _MOST_UNROLLED_STEPS:
+            if not tile.rows or spare_registers(body, tile._replace(unrolled=steps)) >= 0:
+                yield tile._replace(unrolled=steps)
+            if tile.rows:
+                return
+        yield tile
+        rows = bits([axis for group, _ in tile.rows for axis in group])
+        for axis in members(steps) if rows else ():
+            sliding = any(slides(each, rows, 1 << axis) for each in body.term().loads.values())
+            fits = sliding and spare_registers(body, tile._replace(unrolled=1 << axis)) >= 0
+            if fits and body.sizes[axis] <= _MOST_UNROLLED_STEPS:
+                yield tile._replace(unrolled=1 << axis)
+
+    def _turned(self, tile: Tile) -> Iterator[Tile]:
+        """Transpose, in registers, the reads that lie along another axis than the vectors."""
+        body = self.body
+        for access in body.term().loads.values():
+            chain = access.chain(body.sizes)
+            if access.axes != body.spatial | body.reduced and body.reduced:
+                continue
+            while (chain and not (self.nested or len(chain) == 1)) or set(chain) & set(tile.vector):
+                chain = chain[1:]
+            while len(chain) > 1 and body.volume(bits(chain[1:])) % TURNED_SIDE == 0:
+                chain = chain[1:]
+            if not chain or bits(chain) & ~body.spatial or bits(chain) & body.phases:
+                continue
+            turned = tile._replace(rows=((chain, TURNED_SIDE),), turned=True)
+            if bits(tile.vector) & body.exact:
+                turned = turned._replace(lanes=math.gcd(tile.lanes, body.volume(bits(tile.vector))))
+            length = body.volume(bits(chain))
+            overhangs = bits(chain) & body.exact and (length % TURNED_SIDE or len(chain) > 1)
+            fits = len(tile.vector) == 1 and length >= TURNED_SIDE and not overhangs
+            if fits and is_turned(access, turned, body.sizes):
+                yield turned
+
+    def _starts(self, tile: Tile) -> Iterator[Candidate]:
+        """Yield first guesses: a block that is one tile wide, with the operands packed that must be."""
+        body = self.body
+        if self.nested:
+            yield Candidate(tile, tuple(body.sizes), across=not tile.turned)
+            return
+        vector = bits(tile.vector)
+        shared = next((axes for axes in body.operands if axes & vector), -1)
+        blocks, reuse, depth = [1] * len(body.sizes), 1, LONGEST_PLAIN_SUM // 2
+        for axis in reversed(range(len(blocks))):
+            ladder = self._ladder(tile, axis)
+            if body.reduced >> axis & 1:
+                scale = tile.width if vector >> axis & 1 else 1
+                blocks[axis] = _at_most(ladder, depth * scale)
+                depth //= -(-blocks[axis] // scale)
+            elif vector >> axis & 1:
+                wide = 8 * tile.width // body.volume(bits(tile.vector[1:])) if len(tile.vector) > 1 else 1
+                blocks[axis] = _at_most(ladder, wide)
+            else:
+                blocks[axis] = _at_most(ladder, 1 if shared >> axis & 1 else 512 // reuse)
+                reuse *= blocks[axis]
+        start = Candidate(tile, tuple(blocks))
+        needed = tuple(axes for axes in body.operands if self._gains_by_packing(axes, tile))
+        yield start._replace(packed=needed)
+        if needed:
+            yield start
+
+    def _gains_by_packing(self, axes: int, tile: Tile) -> bool:
+        body, (_, term, element, _) = self.body, self.body.operands[axes]
+        if not body.reduced or not axes & body.reduced or not self._can_pack(axes, tile):
+            return False
+        awkward = any(
+            a.stride(tile.vector, body.sizes) not in (0, 1) or a.element != element
+            for a in term.loads.values()
+        )
+        return awkward or bool(term.work)
+
+    def _can_pack(self, axes: int, tile: Tile) -> bool:
+        return axes & bits(tile.vector) in (0, bits(tile.vector))
+
+    def _across(self, start: Candidate) -> Candidate:
+        """Return a guess for long runs of tiles, with pieces so short that an operand is a few streams."""
+        body, tile = self.body, start.tile
+        blocks = list(start.blocks)
+        lead = tile.vector[0]
+        blocks[lead] = _at_most(self._ladder(tile, lead), 1024 // body.volume(bits(tile.vector[1:])))
+        steps = members(body.reduced)
+        if steps and not any(axes & bits(tile.vector) and axes & body.reduced for axes in body.operands):
+            blocks[steps[-1]] = _at_most(self._ladder(tile, steps[-1]), 16)
+        return start._replace(blocks=tuple(blocks), across=True)
+
+    def _ladder(self, tile: Tile, axis: int) -> list[int]:
+        """Return the extents that a block may have on ``axis``: whole tiles, in equal shares of the axis."""
+        body, size = self.body, self.body.sizes[axis]
+        if axis in tile.vector[1:] or tile.unrolled >> axis & 1:
+            return [size]
+        if axis == tile.vector[0] and len(tile.vector) > 1:
+            return [each for each in range(1, min(size, 256)) if size % each == 0] + [size]
+        unit = tile.width if axis == tile.vector[0] else dict(tile.rows).get((axis,), 1)
+        tiles = -(-size // unit)
+        if body.exact >> axis & 1:
+            found = {size}
+            for count in range(1, min(tiles, 1024)):
+                if size % (count * unit) == 0:
+                    found.add(count * unit)
+            if len(found) > 2:
+                return sorted(found)
+        else:
+            found = {size} if not body.symbolic >> axis & 1 else set()
+        shares = (-(-tiles // -(-tiles // 2**power)) * unit for power in range(tiles.bit_length() + 1))
+        return sorted(found | {share for share in shares if share < size or body.symbolic >> axis & 1})
+
+    def _descend(self, start: Candidate, seen: dict[Candidate, Estimate]) -> None:
+        body, tile = self.body, start.tile
+        ladders = [self._ladder(tile, axis) for axis in range(len(body.sizes))]
+        best = start
+
+        def improves(candidate: Candidate) -> bool:
+            nonlocal best
+            for each in (best, candidate):
+                if each not in seen:
+                    seen[each] = estimate(body, each)
+            if is_better := seen[candidate].score < 0.997 * seen[best].score:
+                best = candidate
+            return is_better
+
+        def stepped(axis: int, by: int) -> Candidate:
+            ladder = ladders[axis]
+            block = ladder[min(max(ladder.index(best.blocks[axis]) + by, 0), len(ladder) - 1)]
+            return best._replace(blocks=(*best.blocks[:axis], block, *best.blocks[axis + 1 :]))
+
+        for _ in range(2):
+            before = best
+            for axes in (each for each in body.operands if self._can_pack(each, tile)):
+                others, whole = (tuple(x for x in each if x != axes) for each in (best.packed, best.once))
+                packed = tuple(each for each in body.operands if each == axes or each in others)
+                improves(best._replace(packed=others, once=whole))
+                improves(best._replace(packed=packed, once=whole))
+                improves(best._replace(packed=packed, once=tuple(sorted((*whole, axes)))))
+            for axis in (each for each, ladder in enumerate(ladders) if len(ladder) > 1):
+                for by in (1, -1):
+                    while improves(stepped(axis, by)) or improves(stepped(axis, 2 * by)):
+                        pass
+            if self._may_split_sum():
+                for parts in _PARTS:
+                    improves(best._replace(parts=parts))
+            improves(best)
+            if best is before:
+                break
+
+    def _may_split_sum(self) -> bool:
+        body = self.body
+        depth = max((body.sizes[axis] for axis in members(body.reduced)), default=0)
+        is_deep = depth >= _PARTS[-1] and body.volume(body.reduced) >= LONGEST_PLAIN_SUM
+        return is_deep and body.may_split
+
+
+def _at_most(ladder: list[int], limit: int) -> int:
+    return max((each for each in ladder if each <= limit), default=ladder[0])
