@@ -8,7 +8,7 @@ from typing import Any
 
 from tedsl.ir import fold
 from tedsl.ir.dtypes import INDEX
-from tedsl.ir.expr import ZERO, Axis, Expr, Has, Range, Read, Reduce
+from tedsl.ir.expr import ONE, ZERO, Axis, Expr, Has, Range, Read, Reduce
 from tedsl.ir.facts import Facts
 from tedsl.ir.paths import ALWAYS, paths_to
 from tedsl.ir.simplify import simplify, simplify_all
@@ -22,12 +22,13 @@ from tedsl.schedules.relations import Fuse, Split, descendants, extents_down, li
 from tedsl.schedules.stage import Stage
 
 
-def operands_over(formula: Sequence[Expr], own: Collection[Axis], axes: Collection[Axis]) -> list[Expr]:
+def operands_over(formula: Sequence[Expr], own: Collection[Axis], axes: Collection[Expr]) -> list[Expr]:
     """Return the largest parts of ``formula`` that read memory, and use just ``axes`` of all ``own``.
 
     A part that checks an index counts only if no condition stands before it: a copy would make every check.
     """
-    wanted, own = frozenset(axes), frozenset(own)
+    varying = frozenset(axis for axis in own if axis.extent is not ONE)
+    wanted = varying.intersection(axes)
     checks = any(root.has & Has.CHECKED for root in formula)
     paths = paths_to(formula, lambda node: node.has & Has.CHECKED) if checks else {}
     found = []
@@ -37,7 +38,7 @@ def operands_over(formula: Sequence[Expr], own: Collection[Axis], axes: Collecti
             return False
         if isinstance(node, Reduce):
             return True
-        if node.free & own == wanted and node.dtype != INDEX and paths.get(node, [ALWAYS]) == [ALWAYS]:
+        if node.free & varying == wanted and node.dtype != INDEX and paths.get(node, [ALWAYS]) == [ALWAYS]:
             found.append(node)
             return False
         return node.free >= wanted
@@ -71,7 +72,7 @@ def pack(stage: Stage, axes: Any, scope: Any, which: Any) -> tuple[Tensor, ...]:
     paths = paths_to(formula, lambda node: node.has & Has.READ)
     domain, facts = Facts().over(own), Facts().over(fresh)
     safe = [part if paths[part] == [ALWAYS] else _safe_everywhere(part, domain) for part in parts]
-    point = {axis: simplify(values[axis] + axis.dom.min, facts) for axis in roots}
+    point = {axis: simplify(values.get(axis, ZERO) + axis.dom.min, facts) for axis in own}
     inside = simplify(fold.conjunction(guards), facts)
     body = tuple(fold.select(inside, x, fold.const(0, x.dtype)) for x in substitute_all(safe, point))
     name = f"{reads(parts)[-1].tensor.name}.packed"
@@ -120,7 +121,7 @@ def _chosen(stage: Stage, formula: Sequence[Expr], roots: Sequence[Axis], which:
         if type(which) is not int or not 0 <= which < len(found):
             stage._refuse("pack", f"it has {len(found)} reads, which read= counts from 0, not {which!r}")
         read = found[which]
-        parts = [read] if read.free & own == set(roots) and not read.has & Has.CHECKED else []
+        parts = [] if read.has & Has.CHECKED else [x for x in operands_over((read,), own, roots) if x is read]
     if not parts:
         stage._refuse("pack", f"nothing that it reads depends on just {listed(roots)}")
     return parts

@@ -12,7 +12,7 @@ _WEIGHTS = {
     "bind": 0.4, "compute_at": 10, "compute_with": 6, "compute_inline": 2.5, "compute_root": 0.5,
     "cache_read": 2.5, "cache_write": 2.5, "rfactor": 4, "set_scope": 0.5, "reorder_storage": 1,
     "prefetch": 1, "stream": 0.7, "store_in": 2, "serial": 0.6, "set_store_predicate": 0.1,
-    "storage_align": 0.8, "double_buffer": 0.8, "tensorize": 0.05,
+    "storage_align": 0.8, "double_buffer": 0.8, "tensorize": 0.05, "pack": 3,
 }  # fmt: skip
 PRIMITIVES = (*_WEIGHTS, "rewrite")
 
@@ -223,6 +223,19 @@ class ScheduleWriter:
             self.add_stage(
                 stage, f's.cache_read({tensor}, "{self.random.choice(_SCOPES)}", [{_stage(stage)}]{only})'
             )
+
+    def pack(self, stage):
+        roots = (*stage.op.axis, *stage.op.reduce_axis)
+        free = self.random.choice(stage.op.reads).free if stage.op.reads else set(roots)
+        axes = [axis for axis in roots if axis in free]
+        if axes and self.chance(0.4) and axes[-1] in set(stage.leaf_iter_vars):
+            axes[-1:] = self.split(stage, axes[-1]) or axes[-1:]
+        self.random.shuffle(axes)
+        listed = ", ".join(self.text(stage, axis) for axis in axes)
+        only = f", read={self.random.randrange(2)}" * self.chance(0.15)
+        self.add_stage(
+            stage, f's.pack({_stage(stage)}.output(), [{listed}], "{self.random.choice(_SCOPES)}"{only})'
+        )
 
     def cache_write(self, stage):
         self.add_stage(stage, f's.cache_write({_stage(stage)}.output(), "{self.random.choice(_SCOPES)}")')

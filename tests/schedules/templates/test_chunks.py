@@ -43,7 +43,8 @@ def in_chunks(function, target, *args):
 
 
 def scratch_bytes(function):
-    return [size_in_bytes(s.buffer).value for s in statements(function.body) if isinstance(s, Allocate)]
+    buffers = {s.buffer for s in statements(function.body) if isinstance(s, Allocate)}
+    return [size_in_bytes(buffer).value for buffer in buffers]
 
 
 def reference(function, arrays, wanted):

@@ -81,7 +81,7 @@ def _is_streamed(node: Node) -> bool:
     along = frozenset.intersection(*last) if whole else frozenset()
     sources = [each for each, own in node.reads.items() if any(read.free >= axes for read in own)]
     is_shared = any(len(each.readers) > 1 or not each.is_input for each in sources)
-    return any(is_shared or axis.kind == "reduce" for axis in along)
+    return bool(along) and (is_shared or not along.isdisjoint(node.reduced))
 
 
 def schedule_nest(node: Node, request: Request, part: Part = WHOLE, key: str | None = None) -> None:

@@ -92,7 +92,7 @@ def members(axes: int) -> Group:
 
 
 def access_of(
-    indices: Sequence[Expr], shape: Sequence[int], element: int, places: Mapping[Axis, int]
+    indices: Sequence[Expr], shape: Sequence[int], element: int, places: Mapping[Expr, int]
 ) -> Access:
     strides: list[int | None] = [0] * len(places)
     dimensions, axes = [], 0
@@ -117,7 +117,7 @@ def dense_access(layout: Group, extents: Sequence[int], element: int) -> Access:
     return Access(bits(layout), element, dimensions, tuple(strides))
 
 
-def _slope(index: Expr, axis: Axis) -> int | None:
+def _slope(index: Expr, axis: Expr) -> int | None:
     """A clamped index moves as it does between its limits, since loop partitioning splits off the edges."""
     if axis not in index.free:
         return 0

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tedsl.ir.dtypes import byte_size, working_dtype
-from tedsl.ir.expr import Axis, Has, Read
+from tedsl.ir.expr import Axis, Read
 from tedsl.ir.walk import reads
 from tedsl.lang.tensor import Tensor
 from tedsl.schedules.fusion.chunks import Part
@@ -53,7 +53,8 @@ class _Application:
         """The loops over all the tiles, and within one."""
 
     def _whole_loops(self) -> list[Axis]:
-        body, loops = self.body, []
+        body = self.body
+        loops: list[Axis] = []
         for axis, origin in enumerate(body.origins):
             if body.phases >> axis & 1:
                 loops[-1:] = self.stage.split(loops[-1], body.sizes[axis])
@@ -142,7 +143,7 @@ class _Application:
         along = tile.rows[-1][0]
         loads = body.term(self.candidate.packed).loads
         for read in (each for each, access in loads.items() if is_turned(access, tile, body.sizes)):
-            if read.has & Has.CHECKED or not (position := _position(stage, read)):
+            if not body.can_copy(read) or not (position := _position(stage, read)):
                 continue
             used = [axis for axis, origin in enumerate(body.origins) if origin in read.free]
             others = [self.pack_axes[axis] for axis in used if axis not in (*along, *tile.vector)]

@@ -84,7 +84,7 @@ class Body:
         self.continues = any(axis.kind == "reduce" for axis in part.shared)
         """Whether it adds to what earlier chunks left in the result."""
         self.formula = expanded(stage)
-        self._own = frozenset((*op.axis, *op.reduce_axis))
+        self._own = frozenset(moving((*op.axis, *op.reduce_axis)))
         self.reduction = reduction = self.formula[0] if isinstance(self.formula[0], Reduce) else None
         self._roots = reduction.operands if reduction is not None else self.formula
         self._nodes = post_order(self._roots)
@@ -96,9 +96,10 @@ class Body:
         self.phases = 0
         self._split: dict[Axis, Expr] = {}
         for axis in moving((*op.axis, *op.reduce_axis)):
-            self._add(axis, max(part.size(axis), 1))
-        self._places = {axis: place for place, axis in enumerate(self.axes)}
-        self._facts = Facts().over((*self._own, *self.axes))
+            if axis not in set(part.shared):
+                self._add(axis, max(part.size(axis), 1))
+        self._places: dict[Expr, int] = {axis: place for place, axis in enumerate(self.axes)}
+        self._facts = Facts().over((*op.axis, *op.reduce_axis, *self.axes))
         self.reduced = self._having(axis for axis in self.origins if axis.kind == "reduce")
         self.spatial = (1 << len(self.axes)) - 1 & ~self.reduced
         self.symbolic = self._having(
@@ -153,6 +154,9 @@ class Body:
         sums = self.results, self.combining, self.is_sum, self.may_split, self.continues, *self.conditions
         return self.target, self.element, axes, sums, self.store, described(self.term()), *operands
 
+    def can_copy(self, read: Read) -> bool:
+        return not read.has & Has.CHECKED and read.free & self._own <= set(self.origins)
+
     def volume(self, axes: int) -> int:
         return math.prod(self.sizes[axis] for axis in members(axes))
 
@@ -180,7 +184,7 @@ class Body:
                 period = math.lcm(period, node.right.value)
         return period if period <= _LONGEST_PERIOD else 1
 
-    def _having(self, origins: Iterable[Axis]) -> int:
+    def _having(self, origins: Iterable[Expr]) -> int:
         chosen = set(origins)
         return bits([place for place, origin in enumerate(self.origins) if origin in chosen])
 
@@ -215,7 +219,7 @@ class Body:
         for axes in (each for each in kinds if each and each < everything):
             if values := operands_over(self.formula, self._own, axes):
                 sources = [schedule[read.tensor] for read in reads(values)]
-                found[self._having(axes)] = Operand(  # type: ignore[arg-type]
+                found[self._having(axes)] = Operand(
                     values,
                     self._term(values, ()),
                     max(byte_size(working_dtype(value.dtype)) for value in values),

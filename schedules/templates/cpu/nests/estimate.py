@@ -43,7 +43,7 @@ _RUN_BYTES = 256
 _STREAMS = 16
 """Runs that the hardware prefetches at once."""
 _TASK, _TILE, _MISPREDICTION = 150, 6, 14
-_LARGEST_PACKED_WHOLE = 4
+_LARGEST_PACKED_WHOLE = 2
 """In second-level caches."""
 
 
@@ -190,7 +190,7 @@ class _Estimator:
         accesses = [(each, 1, False) for each in term.loads.values()]
         accesses += [(pack.access, len(body.operands[pack.axes].values), True) for pack in self.packs]
         for access, values, is_aligned in accesses:
-            count = values * self._copies(access.axes) * self._runs(access.axes)
+            count: float = values * self._copies(access.axes) * self._runs(access.axes)
             if tile.unrolled and slides(access, rows, tile.unrolled):
                 depth = body.volume(tile.unrolled & access.axes)
                 count *= min((tile.height + depth - 1) / (tile.height * depth) * 1.3, 1)
@@ -229,7 +229,7 @@ class _Estimator:
         in_place = self.pieces > 1 or body.continues
         stride = body.store.stride(tile.vector, body.sizes)
         if self.vector & body.reduced:
-            each = (4 + self.registers) * max(body.combining, 1) + 2
+            each = (4 + self.registers) * max(body.combining, 1) + 2.0
         elif stride == 1:
             each = self.registers * (1.2 + 0.5 * in_place)
         else:
@@ -276,9 +276,11 @@ class _Estimator:
 
     def _may_pack(self, pack: _Pack) -> bool:
         body = self.body
+        size = self._bytes(pack, pack.extents)
         if pack.axes in self.candidate.once:
-            size = body.volume(pack.axes) * pack.access.element
             return not pack.axes & body.symbolic and size <= _LARGEST_PACKED_WHOLE * body.target.l2_bytes
+        if size > body.target.l2_bytes:
+            return False
         exact = members(pack.axes & body.exact) if body.operands[pack.axes].is_computed else ()
         return all(
             body.sizes[a] % pack.extents[a] == self.candidate.blocks[a] % pack.extents[a] == 0 for a in exact

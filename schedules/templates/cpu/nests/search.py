@@ -117,7 +117,7 @@ class Search:
         axes = [*spatial[-1:], *(chain[-1] for chain in chains if chain[-1] in free), *long]
         if all(body.sizes[axis] < body.lanes for axis in axes):
             axes.insert(0, max(free, key=body.sizes.__getitem__))
-        groups = [(axis,) for axis in dict.fromkeys(axes)][:_MOST_VECTOR_AXES]
+        groups: list[Group] = [(axis,) for axis in dict.fromkeys(axes)][:_MOST_VECTOR_AXES]
         for chain in (*chains, tuple(spatial)):
             for start in reversed(range(len(chain) - 1)):
                 group, fused = chain[start:], bits(chain[start:])
@@ -240,7 +240,7 @@ class Search:
             yield Candidate(tile, tuple(body.sizes), across=not tile.turned)
             return
         vector = bits(tile.vector)
-        shared = next((axes for axes in body.operands if axes & vector), -1)
+        shared = next((axes for axes in body.operands if axes & vector and body.reduced), 0)
         blocks, reuse, depth = [1] * len(body.sizes), 1, LONGEST_PLAIN_SUM // 2
         for axis in reversed(range(len(blocks))):
             ladder = self._ladder(tile, axis)
