@@ -24,6 +24,7 @@ import numpy as np
 
 from tedsl.codegen.cuda.nvrtc import compile_cuda
 from tedsl.codegen.cuda.program import SizedLaunch
+from tedsl.driver import packaging
 from tedsl.runtime.cuda import store
 from tedsl.runtime.cuda.emulator import core
 from tedsl.runtime.cuda.emulator.module import EmulatorFault, Module
@@ -499,6 +500,6 @@ def install():
         driver.sources[binary.cubin] = (source, binary)
         return binary
 
-    store.compile_cuda = compile_and_remember
+    store.compile_cuda = packaging.compile_cuda = compile_and_remember
     store.cached = lambda key, make: make()
     return driver
