@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextvars
 import linecache
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -20,20 +19,9 @@ __all__ = [
     "TargetError",
 ]
 
-WATCHER: contextvars.ContextVar[Callable[[object], None] | None] = contextvars.ContextVar(
-    "WATCHER", default=None
-)
-"""While ``jit`` traces a function with variables, what is told of each new expression, and of each error or
-other sign that the function depends on their values."""
-
 
 class TedslError(Exception):
     """The base of every error that tedsl raises on purpose."""
-
-    def __init__(self, *args: object) -> None:
-        super().__init__(*args)
-        if watcher := WATCHER.get():
-            watcher(self)
 
 
 class ShapeError(TedslError, ValueError):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tedsl.driver.purity import ATOMS, torch_class
 from tedsl.driver.pytree import Branch, flatten, leaf_names
 from tedsl.errors import DTypeError, ShapeError
-from tedsl.ir.expr import Expr
+from tedsl.ir.expr import Expr, Var
 from tedsl.lang.tensor import Tensor
 from tedsl.runtime.arrays import dtype_name, host_view, is_array, is_on_gpu
 
@@ -19,6 +22,10 @@ class Array(NamedTuple):
     dtype: str
     shape: tuple[Any, ...]
     on_gpu: bool = False
+    axes: tuple[int, ...] = ()
+    """How to transpose it, if ``shape`` is that of its memory."""
+    widened: bool = False
+    """Whether the function gets it as float32."""
 
 
 class Scalar(NamedTuple):
@@ -27,8 +34,12 @@ class Scalar(NamedTuple):
 
 class Constant(NamedTuple):
     key: tuple[type, Any]
-    may_change: bool = False
-    """Whether the same object may have another key at the next call."""
+
+
+class Integer(NamedTuple):
+    """An integer argument, in a trace that has a size variable for it."""
+
+    variable: Var
 
 
 class Symbol(NamedTuple):
@@ -37,7 +48,15 @@ class Symbol(NamedTuple):
     value_id: int
 
 
-Kind = Array | Scalar | Constant | Symbol
+Kind = Array | Scalar | Constant | Integer | Symbol
+FLOAT_TYPES = (float, np.floating)
+
+
+class Described:
+    """A leaf whose kind the caller has already worked out."""
+
+    def __init__(self, value: Any, kind: Kind) -> None:
+        self.value, self.kind = value, kind
 
 
 class Argument(NamedTuple):
@@ -63,13 +82,39 @@ class Call(NamedTuple):
         ]
 
     @property
-    def default_target(self) -> str:
-        """The target that runs where the arrays are, with cuBLAS if the process has it anyway."""
-        if not any(isinstance(kind, Array) and kind.on_gpu for kind in self.kinds):
-            return "llvm"
-        from tedsl.runtime.cuda import cublas
+    def objects(self) -> tuple[Any, ...]:
+        """The keys of the constants that have attributes or code, which guards must watch."""
+        return tuple([kind.key for kind in self.kinds if type(kind) is Constant and kind.key[0] not in ATOMS])
 
-        return "cuda -libs=cublas" if cublas.is_loaded() else "cuda"
+    @property
+    def identities(self) -> list[Any]:
+        """The objects whose identities are in those keys."""
+        found: list[Any] = []
+        for leaf, kind in zip(self.leaves, self.kinds, strict=True):
+            if type(kind) is Constant:
+                constant_key(leaf, found)
+        return found
+
+    @property
+    def classes(self) -> list[type]:
+        """The classes of the named tuples, which may have methods."""
+        branches = [each.structure for each in self.arguments]
+        for branch in branches:
+            branches += branch.children if branch else ()
+        return [branch.kind for branch in branches if branch and hasattr(branch.kind, "_fields")]
+
+    @property
+    def default_target(self) -> str:
+        return default_target(any(isinstance(kind, Array) and kind.on_gpu for kind in self.kinds))
+
+
+def default_target(on_gpu: bool) -> str:
+    """Return the target that runs where the arrays are, with cuBLAS if the process has it anyway."""
+    if not on_gpu:
+        return "llvm"
+    from tedsl.runtime.cuda import cublas
+
+    return "cuda -libs=cublas" if cublas.is_loaded() else "cuda"
 
 
 class Convention:
@@ -112,7 +157,7 @@ class Convention:
             structure = flatten(value, own)
             static = self._is_static(name)
             kinds += [_kind(*each, static) for each in zip(own, leaf_names(structure, name), strict=True)]
-            leaves += own
+            leaves += [each.value if type(each) is Described else each for each in own]
             arguments.append(Argument(name, structure, len(own), name in self._donated_names))
         return Call(tuple(arguments), tuple(keywords), leaves, kinds)
 
@@ -142,39 +187,60 @@ def _several(value: Any, kind: type, option: str) -> tuple[Any, ...]:
 
 
 def _kind(leaf: Any, name: str, static: bool) -> Kind:
+    if type(leaf) is Described:
+        return leaf.kind
     if isinstance(leaf, (Tensor, Expr)):
         return Symbol(id(leaf))
-    if isinstance(leaf, (float, np.floating)):
-        # By its digits: as keys, 0.0 equals -0.0 and NaN differs from itself.
-        return Constant((type(leaf), float(leaf).hex())) if static else Scalar()
+    if isinstance(leaf, FLOAT_TYPES):
+        return Constant(constant_key(leaf, [])) if static else Scalar()
     if is_array(leaf) and not isinstance(leaf, (np.integer, np.bool_, np.str_)):
         if static:
             raise DTypeError(
                 f"{name!r} is an array, which cannot be a constant; drop it from static_argnames"
             )
-        return _array(leaf, name)
-    if leaf is None or type(leaf) in (bool, int, str):
-        return Constant((type(leaf), leaf))
-    try:
-        hash(leaf)
-    except TypeError:
+        return array_kind(leaf, f"argument {name!r}")
+    if not can_be_constant(leaf):
         raise DTypeError(
-            f"{name!r} is neither an array nor a float, so it is a constant of the kernel, and must be "
-            f"hashable, which this {type(leaf).__name__} is not; pass arrays in a tuple, a named tuple or a "
-            "dict, and options in those or in a frozen dataclass"
-        ) from None
-    from tedsl.driver.state import state_of
-
-    state = state_of(leaf, name)
-    return Constant((type(leaf), state.key), state.may_change)
+            f"{name!r} is neither an array nor a float, so it is a constant, and must be hashable or have "
+            f"attributes, unlike this {type(leaf).__name__}; pass a tuple, a list, a dict or a frozenset"
+        )
+    return Constant(constant_key(leaf, []))
 
 
-def _array(leaf: Any, name: str) -> Array:
+def can_be_constant(value: Any) -> bool:
+    return type(value).__hash__ is not None or hasattr(value, "__dict__") or hasattr(value, "__slots__")
+
+
+def constant_key(value: Any, identities: list[Any]) -> tuple[type, Any]:
+    """Return a key: the value of what cannot change, and else its identity, noted in ``identities``."""
+    kind = type(value)
+    if isinstance(value, FLOAT_TYPES):
+        return kind, float(value).hex()  # As keys, 0.0 equals -0.0 and NaN differs from itself.
+    if kind in ATOMS or isinstance(value, (np.number, np.bool_, np.str_, np.dtype)):
+        return kind, repr(value) if kind is complex else value
+    options = getattr(kind, "__dataclass_params__", None)
+    if options and options.frozen and options.eq:
+        parts: Iterable[Any] = [getattr(value, each.name, None) for each in dataclasses.fields(value)]
+    elif kind is types.MethodType:
+        parts = value.__func__, value.__self__
+    elif kind in (tuple, frozenset) or (isinstance(value, tuple) and hasattr(kind, "_fields")):
+        parts = value
+    elif kind.__module__ == "torch" and kind.__name__ in ("device", "Size"):
+        return kind, repr(value)
+    else:
+        identities.append(value)
+        return kind, id(value)
+    return kind, tuple([constant_key(each, identities) for each in parts])
+
+
+def array_kind(leaf: Any, label: str) -> Array:
+    if isinstance(leaf, torch_class("Tensor")):  # It may be a wrapper, with no memory of its own.
+        return Array(str(leaf.dtype).removeprefix("torch."), tuple(leaf.shape), leaf.is_cuda)
     if is_on_gpu(leaf):
         from tedsl.runtime.cuda.kernel import describe
 
         described = describe(leaf)
         if described is not None:
             return Array(described[0], tuple(described[1]), on_gpu=True)
-    view = host_view(leaf, f"argument {name!r}")
+    view = host_view(leaf, label)
     return Array(dtype_name(view.dtype), view.shape)

@@ -10,15 +10,19 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from tedsl.autodiff.controls import CustomOp, Redirect
-from tedsl.driver.tracing import Trace
+from tedsl.autodiff.trees import leaves
+from tedsl.driver.backward import TracedBackward, with_gradient_sources
+from tedsl.driver.tracing import Graph, Trace
 from tedsl.ir import fold
-from tedsl.ir.expr import Axis, Call, Checked, Const, Expr, Range, Read, Reducer, Var
+from tedsl.ir.expr import TRUE, Axis, Call, Checked, Const, Expr, Range, Read, Reducer, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify, simplify_all
 from tedsl.ir.walk import combine, rewrite, rewrite_all, substitute
+from tedsl.lang.accesses import size_conditions
 from tedsl.lang.compute import define
 from tedsl.lang.evaluate import evaluate
 from tedsl.lang.graph import topological_order
+from tedsl.lang.steps import step_axes
 from tedsl.lang.tensor import ComputeOp, Extent, LoopOp, Operation, PlaceholderOp, ScanOp, ScatterOp, Tensor
 
 
@@ -26,8 +30,18 @@ def specialises_to(general: Trace, sizes: Mapping[Var, int], exact: Trace) -> bo
     # By their text, so that NaN is itself and 1 is not True.
     if general.answer.structure != exact.answer.structure or ascii(general.answer) != ascii(exact.answer):
         return False
+    values = {variable: fold.index(size) for variable, size in sizes.items()}
+    ops = topological_order((each.op for each in general.graph.outputs), with_gradient_sources)
+    conditions = {op: op.conditions for op in ops}
+    for scan in (op for op in ops if isinstance(op, ScanOp)):  # Its updates skip the first steps.
+        times = step_axes(scan)
+        conditions |= {op: size_conditions(op, times[op], scan.scan_axis.dom.min) for op in scan.cell}  # type: ignore[arg-type]
+    needed = (each.condition for own in conditions.values() for each in own)
+    if any(simplify(substitute(each, values)) is not TRUE for each in needed):
+        return False
     shared: dict[Hashable, Any] = {}
-    ours, theirs = _Normaliser(shared, sizes).outputs(general), _Normaliser(shared, {}).outputs(exact)
+    ours = _Normaliser(shared, sizes).outputs(general.graph)
+    theirs = _Normaliser(shared, {}).outputs(exact.graph)
     return all(a is b for a, b in zip(ours, theirs, strict=True))
 
 
@@ -41,16 +55,16 @@ class _Normaliser:
         self.summarises = True
         self.placeholders = 0
 
-    def outputs(self, traced: Trace) -> list[Tensor]:
+    def outputs(self, traced: Graph) -> list[Tensor]:
         for position, each in enumerate(traced.inputs):
-            if isinstance(each, Var):
+            if isinstance(each, Var) and each not in self.values:
                 self.values[each] = self.variable("argument", position, each)
         roots = [each.op for each in (*traced.inputs, *traced.outputs) if isinstance(each, Tensor)]
         order = topological_order(roots, self.sources)
         if any(isinstance(op, CustomOp) for op in order):
             # A custom gradient is the user's code, which a summary would hide.
             self.summarises = False
-            order = topological_order(roots)
+            order = topological_order(roots, self.sources)
         for op in order:
             shape = tuple(int(self.size(extent)) for extent in op.shape)
             stand_in = PlaceholderOp(name=op.name, shape=shape, dtypes=op.dtypes)
@@ -59,7 +73,7 @@ class _Normaliser:
         return [self.stand_ins[each] for each in traced.outputs]
 
     def sources(self, op: Operation) -> list[Tensor]:
-        given = op.summary[1] if op.summary and self.summarises else (*op.input_tensors, _redirect(op))
+        given = op.summary[1] if op.summary and self.summarises else with_gradient_sources(op)
         return [each for each in given if isinstance(each, Tensor)]
 
     def definition(self, op: Operation) -> tuple[Any, ...]:
@@ -74,6 +88,16 @@ class _Normaliser:
             return "reduce", self.reducer(op.reduction.reducer), self.formulas(op, op.reduction.operands)
         if isinstance(op, ComputeOp):
             return "map", type(op.gradient_rule), self.operand(_redirect(op)), self.formulas(op, op.body)
+        if isinstance(op, CustomOp):
+            traced = op.backward if isinstance(op.backward, TracedBackward) else TracedBackward((), None)
+            parts = leaves((op.arguments, op.captured, traced.adjoints, traced.returned))
+            return (
+                "custom",
+                traced.error,
+                *(self.operand(x) if isinstance(x, Tensor | Expr) else None for x in parts),
+            )
+        if not isinstance(op, PlaceholderOp):
+            return "unknown", op
         self.placeholders += 1
         return "placeholder", self.placeholders
 

@@ -6,16 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tedsl.driver.tracing import Trace
+from tedsl.driver.tracing import Options
 from tedsl.ir.expr import Var
 from tedsl.lang.compute import define
 from tedsl.runtime.cpu.plans import Guard, limited
 
 
-def check_options(traced: Trace, inputs: Sequence[Any]) -> None:
+def check_options(options: Options, inputs: Sequence[Any]) -> None:
     """Raise what the function would have raised for constants."""
-    scalars = _scalars(traced, inputs)
-    for option, limit in traced.limits:
+    scalars = _scalars(options, inputs)
+    for option, limit in options.limits:
         if option in scalars:
             limit.check(scalars[option])
         else:
@@ -24,19 +24,19 @@ def check_options(traced: Trace, inputs: Sequence[Any]) -> None:
             limit.check(evaluate(define((), (option,), limit.name).output(0), scalars))
 
 
-def limited_guards(traced: Trace, guards: Sequence[Guard], inputs: Sequence[Any]) -> list[Guard]:
+def limited_guards(options: Options, guards: Sequence[Guard], inputs: Sequence[Any]) -> list[Guard]:
     """Narrow the guards of a call that passed, so that they leave to Python any call that might not."""
-    scalars, narrowed = _scalars(traced, inputs), dict(zip(traced.inputs, guards, strict=True))
-    for option, limit in traced.limits:
+    scalars, narrowed = _scalars(options, inputs), list(guards)
+    for option, limit in options.limits:
         if isinstance(option, Var) and not limit.only_ends:
             least = math.nextafter(limit.low, math.inf) if limit.above else limit.low
-            narrowed[option] = limited(narrowed[option], least, limit.high)
+            ranges = {option: (least, limit.high)}
         else:
-            for each in option.free:
-                narrowed[each] = limited(narrowed[each], scalars[each], scalars[each])
-    return list(narrowed.values())
+            ranges = {each: (scalars[each], scalars[each]) for each in option.free}
+        for scalar, ends in ranges.items():
+            narrowed[options.scalars[scalar]] = limited(narrowed[options.scalars[scalar]], *ends)
+    return narrowed
 
 
-def _scalars(traced: Trace, inputs: Sequence[Any]) -> dict[Any, float]:
-    pairs = zip(traced.inputs, inputs, strict=True)
-    return {each: float(value) for each, value in pairs if isinstance(each, Var)}
+def _scalars(options: Options, inputs: Sequence[Any]) -> dict[Any, float]:
+    return {scalar: float(inputs[position]) for scalar, position in options.scalars.items()}

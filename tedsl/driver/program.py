@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tedsl.driver.build import cached_kernel, compile_function
 from tedsl.driver.scheduling import computation_key, or_default, recorded_choices
+from tedsl.driver.tracing import Graph
 from tedsl.errors import ScheduleError, VerificationError
 from tedsl.ir.expr import Var
 from tedsl.lang import tag
@@ -81,7 +82,8 @@ class Program:
 
     def _build(self, chosen: Mapping[str, Any]) -> Kernel:
         donated = [position for position, each in enumerate(self.inputs) if each in set(self.donated)]
-        options = ascii([sorted(chosen.items()), self.rewrites, donated])
+        hints = [each.hint for each in Graph(self.inputs, ()).sizes]
+        options = ascii([sorted(chosen.items()), self.rewrites, donated, hints])
         key = ["jit", self.name, fingerprint(self.outputs, self.args), options]
         if not {op.tag for op in topological_order(each.op for each in self.outputs)} <= _BUILT_IN_TAGS:
             # A user's template may schedule this tag, and only the schedule shows what it does.

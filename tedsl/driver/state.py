@@ -1,111 +1,448 @@
-"""Describe what an object holds now, so that ``jit`` sees when a constant has been changed."""
+"""Find all the Python state that a function can read, and guard it.
+
+The search follows each access path in the function's bytecode, and in that of the functions it reaches. An
+object at the end of a path *escapes*: any of that code may get hold of it, so each attribute name in that
+code counts as read from it, and so do its special methods. On meeting anything else, such as a clock or a
+file, the search gives up, and the function has to be traced at every call.
+"""
 
 from __future__ import annotations
 
-import collections
-import enum
+import contextlib
 import functools
+import importlib.util
+import os
+import random
 import sys
 import types
-from collections.abc import Hashable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tedsl.errors import DTypeError
-from tedsl.ops._creation import MOST_CONSTANTS
-from tedsl.runtime.arrays import is_array
+from tedsl.driver.bytecode import IN_PLACE, Path, reads_of
+from tedsl.driver.guards import MISSING, Guards
+from tedsl.driver.purity import (
+    ATOMS,
+    CONTAINERS,
+    is_inspector,
+    is_plain_class,
+    is_pure,
+    is_torch_operator,
+    torch_class,
+)
+from tedsl.ir.expr import Expr
+from tedsl.lang.tensor import Operation, Tensor
 
-_MOST_PARTS = 10_000
-_PLAIN = (type(None), bool, int, str, bytes)
-_CODE = (type, types.ModuleType, types.FunctionType, enum.Enum)
-_COLLECTIONS = (tuple, frozenset, list, set, collections.deque, bytearray)
-_NOT_THE_USERS = (sys.stdlib_module_names - {"types", "argparse", "collections"}) | {"numpy", "tedsl"}
+LARGEST_COMPARED = 4 << 20
+"""Python may have computed on a NumPy array, so its bytes are guarded. Past this, a trace is as quick."""
+_CachedProperty = functools.cached_property  # noqa: TID251
+_MOST_STEPS = 5_000
+_MOST_IDLE_STEPS = 200
+_CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
+_ONLY_BY_NAME = {
+    *IN_PLACE.values(),
+    *(*_CONSTRUCTORS, "__init_subclass__", "__subclasshook__", "__del__", "__dir__", "__sizeof__"),
+    *("__setattr__", "__delattr__", "__setitem__", "__delitem__", "__set_name__", "__annotate_func__"),
+    *("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__replace__"),
+}
+"""The special methods that merely using an object does not call."""
+_REFLECTION = {"__getattribute__", "__globals__", "__closure__", "__subclasses__"}
+_C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+_MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 class State(NamedTuple):
-    key: Hashable
-    may_change: bool
+    unchanged: Callable[[], bool] | None
+    """Whether the function would still read the same. ``None`` if that cannot be told."""
+    guard_count: int
+    inspects: bool
+    """Whether the function might tell a symbol from a number, other than by an error."""
+    uses_torch: bool
+    has_parameters: bool
+    watched: frozenset[int | str]
+    arrays: frozenset[int]
+    """The identities of the NumPy arrays that own the memory of those that it can reach."""
+    generators: tuple[Any, ...]
+    """The generators of random numbers that it can reach."""
 
 
-def state_of(value: Any, name: str) -> State:
-    """Return a key for ``value`` and all that it holds, which later changes to them leave alone."""
-    key: list[Any] = []
-    seen: dict[int, tuple[int, object]] = {}
-    may_change = False
-    pending = [value]
-    while pending:
-        part = pending.pop()
-        if len(key) + len(pending) > _MOST_PARTS:
-            raise DTypeError(
-                f"{name!r} is a constant of the kernel, so each call must see whether it has changed, but "
-                f"this {type(value).__name__} holds over {_MOST_PARTS:,} values; pass only those that the "
-                "function needs, or bind it with functools.partial, which reads it once"
-            )
-        if type(part) in _PLAIN:
-            key.append((type(part), part))
-        elif type(part) in (float, complex):
-            key.append(repr(part))  # As keys, 0.0 equals -0.0 and NaN differs from itself.
-        elif id(part) in seen:
-            key.append(seen[id(part)][0])
+def state_of(
+    function: Any, args: Sequence[Any] = (), others: Iterable[Any] = (), weak: Iterable[Any] = ()
+) -> State:
+    """Guard what ``function(*args)`` can read, also through ``others``, without keeping ``weak`` alive."""
+    search = _Search({id(each): weakref.proxy(each) for each in weak})
+    search.call(function, tuple(args))
+    search.escape(*others)
+    search.finish()
+    return State(
+        search.guards.compile() if search.complete else None,
+        len(search.guards),
+        search.inspects or not search.complete,
+        search.uses_torch or not search.complete,
+        search.has_parameters,
+        search.guards.watched() | {key[0] for key in search.seen},
+        frozenset(search.arrays),
+        tuple(search.generators),
+    )
+
+
+def owner_of(array: np.ndarray) -> np.ndarray:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+class _Search:
+    def __init__(self, proxies: Mapping[int, Any]) -> None:
+        self.guards, self.proxies = Guards(), proxies
+        self.complete, self.inspects, self.uses_torch, self.has_parameters = True, False, False, False
+        self.arrays: set[int] = set()
+        self.generators: list[Any] = []
+        self.names: set[str] = set()
+        self.pending: list[Callable[[], None]] = []
+        self.seen: dict[tuple[int, ...], Any] = {}
+        self.escaped: list[tuple[Any, set[str]]] = []
+        """Each object with attributes, and the names that have been looked up on it."""
+
+    def finish(self) -> None:
+        steps = _MOST_STEPS
+        while steps:
+            # Once there can be no guards, only the nearest arrays and generators are still of use.
+            steps = steps - 1 if self.complete else min(steps - 1, _MOST_IDLE_STEPS)
+            if not self.pending:
+                self.pending = [
+                    functools.partial(self.look_up, owner, self.names - done, done)
+                    for owner, done in self.escaped
+                    if not self.names <= done
+                ]
+            if not self.pending:
+                return
+            self.pending.pop(0)()
+        self.complete = False
+
+    def is_new(self, *values: Any) -> bool:
+        key = tuple(map(id, values))
+        return key not in self.seen and self.seen.setdefault(key, values) is values
+
+    def escape(self, *values: Any) -> None:
+        for value in values:
+            if type(value) not in ATOMS and value is not MISSING and self.is_new(value):
+                self.pending.append(functools.partial(self.visit, value))
+
+    def call(self, callee: Any, args: tuple[Any, ...]) -> None:
+        """Follow a call, whose first arguments are ``args``."""
+        kind = type(callee)
+        if kind is types.MethodType:
+            self.call(callee.__func__, (callee.__self__, *args))
+        elif kind is functools.partial:
+            self.escape(callee.keywords)
+            self.call(callee.func, (*callee.args, *args))
+        elif kind is types.FunctionType:
+            if self.is_new(self, callee, *args):
+                self.pending.append(functools.partial(self.run, callee, args))
+        elif kind.__module__.startswith("tedsl.") and "__wrapped__" in _own_attributes(callee):
+            self.call(callee.__wrapped__, args)
         else:
-            seen[id(part)] = len(key), part
-            own, children, mutable = _opened(part)
-            key.append((type(part), own, len(children)))
-            pending += children
-            may_change |= mutable
-    return State(tuple(key), may_change)
+            self.escape(callee, *args)
+
+    def run(self, function: types.FunctionType, args: tuple[Any, ...]) -> None:
+        code = function.__code__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        if self.is_library(function):
+            # It may wrap a function of the user's.
+            self.escape(*args, *filter(_may_hold_code, map(_cell_contents, cells.values())))
+            return
+        reads = reads_of(code)
+        self.names |= reads.attributes
+        self.complete &= reads.attributes.isdisjoint(_REFLECTION)
+        self.inspects |= reads.inspects
+        self.evaluate(function, "__code__")
+        if code.co_argcount and function.__defaults__:
+            self.escape(self.evaluate(function, "__defaults__"))
+        if function.__kwdefaults__:
+            self.escape(self.evaluate(function, "__kwdefaults__"))
+        bound = dict(zip(code.co_varnames[: code.co_argcount], args, strict=False))
+        self.escape(*args[len(bound) :])
+        if "super" in code.co_names:
+            self.escape(*args[:1])
+        for path in reads.paths:
+            if path.scope == "import":
+                self.imported(path.name, function.__globals__.get("__package__"))
+            elif path.scope == "global":
+                value = self.item(function.__globals__, path.name)
+                self.follow(self.item(function.__builtins__, path.name) if value is MISSING else value, path)
+            elif path.name in bound:
+                self.follow(bound[path.name], path)
+            elif path.name in cells and path.name != "__class__":
+                value = _cell_contents(cells[path.name])
+                self.guards.cell(cells[path.name], value)
+                self.follow(value, path)
+
+    def is_library(self, value: Any) -> bool:
+        if not is_pure(value):
+            return False
+        self.inspects |= is_inspector(value)
+        self.uses_torch |= is_torch_operator(value)
+        if value is type or getattr(value, "__name__", "") == "replace":
+            self.names |= _CONSTRUCTORS
+        return True
+
+    def imported(self, name: str, package: str | None) -> None:
+        name = importlib.util.resolve_name(name, package) if package else name
+        modules = [self.item(sys.modules, each) for each in (name, name.partition(".")[0])]
+        self.escape(*modules)
+
+    def follow(self, value: Any, path: Path) -> None:
+        for position, (kind, key) in enumerate(path.steps):
+            if kind == "item" and type(value) is dict:
+                value = self.item(value, key)
+            elif (kind, key) == ("attribute", "append") and type(value) is list:
+                return  # A log of what was traced is not read.
+            elif kind == "attribute" and self.has_plain_attribute(value, key):
+                value = self.evaluate(value, key)
+            else:
+                if kind == "attribute" and self.call_member(value, key):
+                    value, position = MISSING, position + 1
+                self.names.update(step.key for step in path.steps[position:] if step.kind == "attribute")
+                break
+        self.escape(value)
+
+    def has_plain_attribute(self, owner: Any, name: str) -> bool:
+        """Whether to guard the attribute by getting it, which may run a ``__getattr__``."""
+        if owner is MISSING or type(owner) in ATOMS or isinstance(owner, _arrays()):
+            return False
+        if isinstance(owner, type | types.ModuleType):
+            return True
+        member = _member(type(owner), name)
+        if isinstance(member, (types.FunctionType, _CachedProperty, *_C_METHODS)):
+            return name in _own_attributes(owner)
+        return not isinstance(member, property)
+
+    def call_member(self, owner: Any, name: str) -> bool:
+        """Follow a method or a property that is written in Python, to which ``owner`` need not escape."""
+        kind = type(owner)
+        member = _member(kind, name)
+        function = _getter(member)
+        if type(function) is not types.FunctionType or isinstance(owner, _arrays()):
+            return False
+        self.evaluate(owner, "__class__")
+        self.evaluate(kind, name)
+        if hasattr(owner, "__dict__"):
+            self.guards.absent(self.evaluate(owner, "__dict__"), [name])
+        self.call(function, (owner,))
+        return True
+
+    def item(self, mapping: Mapping[Any, Any], key: Any) -> Any:
+        value = mapping.get(key, MISSING)
+        self.guards.item(mapping, key, value)
+        return value
+
+    def evaluate(self, owner: Any, name: str) -> Any:
+        try:
+            value = getattr(owner, name, MISSING)
+        except Exception:
+            self.complete = False
+            return MISSING
+        self.guards.attribute(self.proxies.get(id(owner), owner), name, value)
+        return value
+
+    def visit(self, value: Any) -> None:
+        kind = type(value)
+        if isinstance(value, _arrays()):
+            self.array(value)
+        elif kind in (types.MethodType, functools.partial):
+            self.call(value, ())
+        elif kind is types.FunctionType:
+            self.call(value, ())
+            if not is_pure(value):
+                self.escaped.append((value, set()))
+        elif kind in (types.BuiltinFunctionType, types.MethodWrapperType, *_C_METHODS):
+            owner = getattr(value, "__self__", None)
+            if owner is None or isinstance(owner, types.ModuleType) or is_torch_operator(value):
+                self.complete &= self.is_library(value) and value.__name__ not in _REFLECTION
+            else:
+                self.names.add(value.__name__)
+                self.escape(owner)
+        elif kind is slice:
+            self.escape(value.start, value.stop, value.step)
+        elif isinstance(value, types.ModuleType):
+            self.escaped.append((value, set()))
+        elif not isinstance(value, type) or not self.is_library(value):
+            self.instance(value)
+
+    def array(self, value: Any) -> None:
+        if isinstance(value, np.ndarray):
+            self.arrays.add(id(owner_of(value)))
+            if value.nbytes > LARGEST_COMPARED or value.dtype.hasobject or type(value) is not np.ndarray:
+                self.complete = False
+            else:
+                self.guards.elements(value)
+                self.guards.equal_attribute(value, "shape")
+                self.guards.equal_attribute(value, "dtype")
+        elif isinstance(value, torch_class("Tensor")):
+            self.uses_torch = True
+            self.has_parameters |= value.requires_grad or isinstance(value, torch_class("Parameter"))
+            for name in "shape", "dtype", "device":
+                self.guards.equal_attribute(value, name)
+            if vars(value):
+                self.escaped.append((value, set()))
+
+    def instance(self, value: Any) -> None:
+        """Let an object or a class escape."""
+        kind, own = type(value), _own_attributes(value)
+        if isinstance(value, _generators()):
+            self.generators.append(value)
+            self.complete = False
+            return
+        if value is os.environ:
+            self.contents(vars(value)["_data"])
+            return
+        if isinstance(value, CONTAINERS):
+            self.contents(value)
+            if kind in CONTAINERS:
+                return
+        if isinstance(value, torch_class("Module")):
+            self.names.add("forward")
+            self.escape(*(own.get(name) for name in _MODULE_HOOKS))
+            hooks = vars(sys.modules["torch.nn.modules.module"])
+            self.escape(*(hooks.get(f"_global{name}") for name in _MODULE_HOOKS))
+        elif kind.__module__.partition(".")[0] in ("tedsl", "numpy") and is_plain_class(kind):
+            if "__wrapped__" in own and kind.__module__.startswith("tedsl."):
+                self.call(value, ())
+            elif callable(value) and hasattr(value, "__name__") and not hasattr(value, "pyfunc"):
+                self.complete &= self.is_library(value) or kind.__module__.startswith("tedsl.")
+            elif not isinstance(value, Operation):
+                self.escape(*filter(_may_hold_code, own.values()))
+            return
+        classes = self.classes(value)
+        names = {name for each in classes for name, member in vars(each).items() if _is_special(name, member)}
+        names |= _CONSTRUCTORS if isinstance(value, type) else set(getattr(kind, "__dataclass_fields__", ()))
+        if kind is types.SimpleNamespace:
+            names.add("__dict__")  # Its text and its comparisons are written in C.
+        self.evaluate(value, "__class__")
+        self.escaped.append((value, done := set[str]()))
+        self.look_up(value, names, done)
+
+    def contents(self, container: Any) -> None:
+        if len(container) > _MOST_STEPS:
+            self.complete = False
+            return
+        base: Any = next(each for each in CONTAINERS if isinstance(container, each))
+        is_mapping = base in (dict, types.MappingProxyType)
+        self.inspects |= hasattr(container, "__missing__")
+        self.escape(
+            getattr(container, "default_factory", None) if hasattr(container, "__missing__") else None
+        )
+        for view in (container, base.values(container)) if is_mapping else (container,):
+            items = tuple(view)
+            if base not in (tuple, frozenset):
+                self.guards.contents(view, items)
+            self.escape(*items)
+
+    def classes(self, value: Any) -> list[type]:
+        """Return the classes in which attributes of ``value`` are looked up, but for plain ones."""
+        if isinstance(value, (types.ModuleType, *_arrays())):
+            return []
+        own = value.__mro__ if isinstance(value, type) else ()
+        is_module = isinstance(value, torch_class("Module"))
+        return [
+            each
+            for each in (*own, *type(value).__mro__)
+            if not is_plain_class(each) or (is_module and each.__module__.startswith("tedsl."))
+        ]
+
+    def look_up(self, owner: Any, names: set[str], done: set[str]) -> None:
+        """Follow each of ``names`` in every namespace of an escaped object, since ``super`` skips some."""
+        done |= names
+        namespaces: list[Mapping[str, Any]] = []
+        if not isinstance(owner, type) and hasattr(owner, "__dict__"):
+            namespaces.append(own := self.evaluate(owner, "__dict__"))
+            self.escape(own if "__dict__" in names else None)
+            if isinstance(owner, torch_class("Module")):
+                namespaces += [self.item(own, each) for each in _MODULE_MEMBERS]
+        if "__class__" in names:
+            self.escape(type(owner))
+        if "__match_args__" in names:
+            self.names.update(getattr(type(owner), "__match_args__", ()))
+        for namespace in namespaces:
+            self.guards.absent(namespace, names - namespace.keys())
+            self.escape(*(self.item(namespace, name) for name in sorted(names & namespace.keys())))
+        classes = self.classes(owner)
+        if isinstance(owner, torch_class("Module")):  # Only its special methods are known.
+            ordinary = {name for name in names if not name.startswith("__")}
+            self.members(owner, torch_class("Module"), ordinary - {"forward"})
+        for each in classes:
+            self.members(owner, each, names)
+
+    def members(self, owner: Any, kind: type, names: set[str]) -> None:
+        namespace = vars(kind)
+        self.guards.absent(namespace, names - namespace.keys())
+        is_instance = kind in type(owner).__mro__
+        for name in sorted(names & namespace.keys()):
+            member = self.item(namespace, name)
+            if isinstance(member, classmethod):
+                self.call(member.__func__, (type(owner) if is_instance else owner,))
+            elif isinstance(member, staticmethod):
+                self.call(member.__func__, ())
+            elif isinstance(function := _getter(member), types.FunctionType):
+                self.call(function, (owner,) if is_instance else ())
+                self.escape(
+                    member.fset if isinstance(member, property) and "__setattr__" in self.names else None
+                )
+            elif isinstance(member, (types.BuiltinFunctionType, *_C_METHODS)):
+                self.complete = False
+            elif hasattr(type(member), "__get__") and not callable(member) and is_instance:
+                self.escape(self.evaluate(owner, name))
+            elif not isinstance(member, types.GetSetDescriptorType | types.MemberDescriptorType):
+                self.escape(member)
 
 
-class _Same:
-    """Stands in a key for one object, whatever its own hash is or becomes."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+def _arrays() -> tuple[Any, ...]:
+    """The kinds of array, of which a symbolic tensor, a NumPy scalar and one of JAX cannot change."""
+    of_jax = getattr(sys.modules.get("jax"), "Array", ())
+    return np.ndarray, torch_class("Tensor"), Tensor, Expr, np.number, np.bool_, of_jax
 
 
-def _opened(value: Any) -> tuple[Hashable, list[Any], bool]:
-    """Return what is particular to ``value``, what it holds, and whether it can be changed."""
-    kind = type(value)
-    if isinstance(value, _CODE):
-        return _Same(value), [], False
-    if isinstance(value, np.generic):
-        return (value.dtype, value.tobytes()), [], False
-    if isinstance(value, np.ndarray) and value.size <= MOST_CONSTANTS:
-        return (value.dtype, value.shape, value.tobytes()), [], True
-    if isinstance(value, np.ndarray):
-        # Too large to be a constant whole, and to be read at each call.
-        return (_Same(value), value.dtype, value.shape), [], True
-    if isinstance(value, types.MethodType):
-        return None, [value.__func__, value.__self__], False
-    if isinstance(value, functools.partial):
-        return None, [value.func, value.args, *value.keywords.items()], False
-    if isinstance(value, (*_COLLECTIONS, Mapping)):
-        items = [*value.items()] if isinstance(value, Mapping) else [*value]
-        return None, [*items, *_attributes(value)], not isinstance(value, tuple | frozenset)
-    if is_array(value):
-        return (_Same(value), getattr(value, "_version", None)), [], True  # PyTorch counts its writes.
-    attributes = _attributes(value)
-    by_identity = kind.__eq__ is object.__eq__
-    if options := getattr(kind, "__dataclass_params__", None):
-        return _Same(value) if by_identity else None, attributes, not options.frozen
-    is_open = hasattr(value, "__dict__") or hasattr(kind, "__slots__")
-    if not is_open or kind.__module__.partition(".")[0] in _NOT_THE_USERS:
-        return _Same(value) if by_identity or not isinstance(value, Hashable) else value, [], False
-    if by_identity or not isinstance(value, Hashable):
-        return _Same(value) if by_identity else None, attributes, True
-    # A base class that is written in C may hold more than the attributes.
-    return hash(value) if attributes else value, attributes, True
+def _generators() -> tuple[Any, ...]:
+    of_numpy = [getattr(sys.modules.get("numpy.random"), name, ()) for name in ("RandomState", "Generator")]
+    return random.Random, *of_numpy
 
 
-def _attributes(value: Any) -> list[Any]:
-    """Return the names and values in its ``__dict__`` and its slots."""
-    state: Any = object.__getstate__(value)
-    tables = state if isinstance(state, tuple) else (state,)
-    return [each for table in tables if table for pair in table.items() for each in pair]
+def _own_attributes(value: Any) -> Mapping[str, Any]:
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(value, "__dict__")
+    return {}
+
+
+def _member(kind: type, name: str) -> Any:
+    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), MISSING)
+
+
+def _getter(member: Any) -> Any:
+    if isinstance(member, _CachedProperty):
+        return member.func
+    return member.fget if isinstance(member, property) else member
+
+
+def _is_special(name: str, member: Any) -> bool:
+    """Whether Python may call ``member`` unasked. Those that a dataclass generates read only its fields."""
+    if not name.startswith("__") or name in _ONLY_BY_NAME or not callable(_getter(member)):
+        return False
+    code = getattr(getattr(member, "__wrapped__", member), "__code__", None)
+    return not (
+        name in ("__repr__", "__eq__", "__hash__") and code and code.co_qualname.startswith("__create_fn__")
+    )
+
+
+def _may_hold_code(value: Any) -> bool:
+    return callable(value) or type(value).__module__.startswith("tedsl.")
+
+
+def _cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tedsl.driver.calls import Array, Call, Constant, Kind, Scalar
+from tedsl.driver.calls import Array, Call, Constant, Integer, Kind, Scalar, Symbol
+from tedsl.driver.captures import Captures
 from tedsl.driver.pytree import Branch, flatten, leaf_names, unflatten
+from tedsl.driver.state import State
 from tedsl.errors import DTypeError, user_location
 from tedsl.ir.dtypes import BITS
-from tedsl.ir.expr import Expr, Var
+from tedsl.ir.expr import Expr, Role, Var
 from tedsl.lang import tag
-from tedsl.lang.compute import compute
+from tedsl.lang.compute import compute, define
 from tedsl.lang.declare import placeholder, var
 from tedsl.lang.limits import LATE_LIMITS, Limit
-from tedsl.lang.tensor import PlaceholderOp, Tensor
-from tedsl.ops._creation import arrays_as_constants
+from tedsl.lang.tensor import PlaceholderOp, Tensor, captured
+from tedsl.ops import transpose
 
 
 class Answer(NamedTuple):
@@ -34,59 +36,104 @@ class Answer(NamedTuple):
         return unflatten(self.structure, leaves)
 
 
-class Trace(NamedTuple):
+class Graph(NamedTuple):
     inputs: tuple[Tensor | Var, ...]
+    """The arrays and floats among the arguments, the captured arrays, and then any further numbers."""
     outputs: tuple[Tensor, ...]
-    donated: tuple[Tensor, ...]
-    answer: Answer
+    donated: tuple[Tensor, ...] = ()
+
+    @property
+    def sizes(self) -> list[Var]:
+        extents = (n for each in self.inputs for n in (each.shape if isinstance(each, Tensor) else (each,)))
+        return list(dict.fromkeys(n for n in extents if isinstance(n, Var) and n.role is Role.SIZE))
+
+
+class Options(NamedTuple):
+    """The options that are made of run-time scalars, which only a call can check."""
+
+    scalars: dict[Var, int]
+    """The position of each among the inputs."""
     limits: tuple[tuple[Expr, Limit], ...]
-    """The options that only a call can check."""
-    inspects_sizes: bool
-    """Whether the function may do something else when it is given numbers for its size variables."""
+
+
+class Trace(NamedTuple):
+    graph: Graph
+    answer: Answer
+    options: Options
 
 
 def trace(
-    function: Callable[..., Any], call: Call, kinds: Sequence[Kind], sizes: Iterable[Var] = ()
-) -> Trace:
-    """Trace ``function`` for ``call``, whose leaves ``kinds`` describes, with ``sizes`` in the shapes."""
+    function: Callable[..., Any],
+    call: Call,
+    state: State,
+    kinds: Sequence[Kind] = (),
+    *,
+    true_floats: bool = False,
+    differentiable: bool = False,
+) -> tuple[Trace, Captures]:
+    """Trace ``function`` for ``call``. ``kinds`` may describe its leaves, and then its captures, otherwise.
+
+    With ``true_floats`` the function gets the floats themselves, and the graph's scalars go unused. A graph
+    that is ``differentiable`` holds its custom gradients.
+    """
     inputs: list[Any] = []
     donated: list[Tensor] = []
-    values, variables = [], list(sizes)
-    leaves = iter(zip(call.leaves, kinds, strict=True))
+    integers: dict[Var, None] = {}
+    values = []
+    leaves = iter(zip(call.leaves, kinds or call.kinds, strict=False))
     for argument in call.arguments:
-        stand_ins = []
+        given = []
         for name in leaf_names(argument.structure, argument.name):
             leaf, kind = next(leaves)
-            stand_ins.append(_stand_in(leaf, kind, name))
-            if not isinstance(kind, Constant):
-                inputs.append(stand_ins[-1])
-            if isinstance(kind, Scalar):
-                variables.append(stand_ins[-1])
-            if argument.donated and isinstance(stand_ins[-1], Tensor):
-                donated.append(stand_ins[-1])
-        values.append(unflatten(argument.structure, stand_ins))
+            match kind:
+                case Array():
+                    own, leaf = _stand_in(kind, name)
+                    inputs.append(own)
+                case Scalar():
+                    inputs.append(var(name, "float64"))
+                    leaf = leaf if true_floats else inputs[-1]
+                case Symbol():
+                    inputs.append(leaf)
+                case Integer(variable):
+                    leaf, integers[variable] = variable, None
+            if (
+                argument.donated
+                and not isinstance(kind, Constant | Integer)
+                and isinstance(inputs[-1], Tensor)
+            ):
+                donated.append(inputs[-1])
+            given.append(leaf)
+        values.append(unflatten(argument.structure, given))
     positional = len(values) - len(call.keywords)
     keywords = dict(zip(call.keywords, values[positional:], strict=True))
-    with arrays_as_constants(), _late_limits() as limits, _watching(variables) as watch:
-        returned = function(*values[:positional], **keywords)
+    captures = Captures(state, _stand_in, [each.shape for each in kinds[len(call.kinds) :]])  # type: ignore[union-attr]
+    with _late_limits() as limits, captures.active():
+        outputs, answer = _results(function(*values[:positional], **keywords))
+        if differentiable:
+            from tedsl.driver.backward import trace_backward_functions
 
+            trace_backward_functions(outputs)
+    scalars = {each: k for k, each in enumerate(inputs) if isinstance(each, Var) and each.role is Role.SCALAR}
+    graph = Graph((*inputs, *captures.placeholders, *integers), outputs, tuple(donated))
+    return Trace(graph, answer, Options(scalars, tuple(limits))), captures
+
+
+def _results(returned: Any) -> tuple[tuple[Tensor, ...], Answer]:
     results: list[Any] = []
     structure = flatten(returned, results)
-    outputs: dict[Tensor, None] = {}
+    outputs = []
     constants = {}
     for position, result in enumerate(results):
-        if isinstance(result, (Tensor, Expr)):
-            outputs[_own_stage(result, outputs)] = None
-        elif result is None or isinstance(result, (bool, int, float, str)):
+        if result is None or isinstance(result, (bool, int, float, str)):
             constants[position] = result
+        elif (own := result if isinstance(result, (Tensor, Expr)) else captured(result)) is not None:
+            outputs.append(own)
         else:
             raise DTypeError(
                 "a jitted function must return tensors, numbers, or tuples, lists and dicts of them, "
                 f"not {type(result).__name__}"
             )
-    answer = Answer(structure, constants, len(outputs))
-    noticed = watch is not None and watch.noticed
-    return Trace(tuple(inputs), tuple(outputs), tuple(donated), answer, tuple(limits), noticed)
+    return own_stages(outputs), Answer(structure, constants, len(outputs))
 
 
 @contextlib.contextmanager
@@ -102,28 +149,22 @@ def _late_limits() -> Iterator[list[tuple[Expr, Limit]]]:
             limits[position] = option, limit._replace(location=None)
 
 
-def _watching(variables: Sequence[Var]) -> contextlib.AbstractContextManager[Any]:
-    if not variables:
-        return contextlib.nullcontext()
-    from tedsl.driver.watching import watching
-
-    return watching(variables)
-
-
-def _stand_in(leaf: Any, kind: Kind, name: str) -> Any:
-    if isinstance(kind, Array):
-        if kind.dtype not in BITS:
-            raise DTypeError(f"argument {name!r} is {kind.dtype}; convert it to one of {', '.join(BITS)}")
-        return placeholder(kind.shape, kind.dtype, name)
-    return var(name, "float64") if isinstance(kind, Scalar) else leaf
+def _stand_in(kind: Array, name: str) -> tuple[Tensor, Tensor]:
+    """Return the placeholder for an array, and the tensor that the function gets."""
+    if kind.dtype not in BITS:
+        raise DTypeError(f"{name!r} is {kind.dtype}; convert it to one of {', '.join(BITS)}")
+    own = placeholder(kind.shape, kind.dtype, name)
+    widened = own.astype("float32") if kind.widened else own
+    return own, transpose(widened, kind.axes) if kind.axes else widened
 
 
-def _own_stage(result: Tensor | Expr, taken: dict[Tensor, None]) -> Tensor:
-    """Return a computed tensor for ``result``: no two results, and no result and input, share memory."""
-    if isinstance(result, Expr):
-        stage: Tensor = compute((), lambda: result, name="result")
-    elif isinstance(result.op, PlaceholderOp) or result in taken:
-        stage = compute(result.shape, lambda *at: result(*at), f"{result.name}_copy", tag.ELEMWISE)
-    else:
-        stage = result
-    return stage
+def own_stages(results: Sequence[Tensor | Expr]) -> tuple[Tensor, ...]:
+    """Return a computed tensor for each result: no two of them, and no result and input, share memory."""
+    stages: dict[Tensor, None] = {}
+    for result in results:
+        if isinstance(result, Expr):
+            result = define((), (result,), "result").output(0)
+        elif isinstance(result.op, PlaceholderOp) or result in stages:
+            result = compute(result.shape, result.__call__, f"{result.name}_copy", tag.ELEMWISE)
+        stages[result] = None
+    return tuple(stages)

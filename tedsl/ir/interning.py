@@ -12,8 +12,6 @@ import threading
 import weakref
 from typing import Any
 
-from tedsl.errors import WATCHER
-
 
 class _Entry(weakref.ref[Any]):
     __slots__ = ("key",)
@@ -57,8 +55,6 @@ class Interning(type):
             entry = _Entry(node, _dead.append)
             entry.key = key
             _entries[key] = entry
-        if watcher := WATCHER.get():
-            watcher(node)
         return node
 
 

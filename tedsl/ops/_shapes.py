@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tedsl.errors import WATCHER, ShapeError, located
+from tedsl.errors import ShapeError, located
 from tedsl.ir import fold
-from tedsl.ir.expr import TRUE, ZERO, Expr, Var
+from tedsl.ir.expr import TRUE, ZERO, Expr
 from tedsl.ir.simplify import simplify
 from tedsl.lang import reducers, tag
 from tedsl.lang.broadcast import broadcast_read
@@ -197,9 +197,6 @@ def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
     """Return ``x`` without the axes ``axis``, of length 1: by default, without all such axes."""
     x = as_tensor(x, "the input of squeeze")
     units = [each for each, extent in enumerate(x.shape) if same_extent(extent, 1)]
-    may_be_one = [extent for extent in x.shape if isinstance(extent, Expr) and not isinstance(extent, Var)]
-    if axis is None and may_be_one and (watcher := WATCHER.get()):
-        watcher("squeeze")  # The batch is at least 2, but half of it may be 1.
     dropped = units if axis is None else several_axes(axis, x)
     for each in dropped:
         if each not in units and not isinstance(x.shape[each], Expr):

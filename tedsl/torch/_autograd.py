@@ -10,28 +10,25 @@ import torch
 
 from tedsl.runtime.cuda.scale import scale_in_place
 from tedsl.torch._dispatch import evaluate, is_eager, launch, merged, run
-from tedsl.torch._formulas import Formula, Layout, formula_from, is_float
+from tedsl.torch._formulas import Formula, formula_from
 
 
-def apply(
-    formula: Formula, inputs: Sequence[Any], layout: Layout, overwrites: bool
-) -> Sequence[torch.Tensor]:
+def apply(formula: Formula, inputs: Sequence[Any], overwrites: bool) -> Sequence[torch.Tensor]:
     """Return a formula's outputs. With ``overwrites``, the first input's gradient may take its memory."""
     wanted = _requiring_gradients(inputs) if torch.is_grad_enabled() else ()
     eager = is_eager(inputs)
     if not wanted and eager:
-        return launch(formula.kernel, inputs)
+        return launch(formula, inputs)
     if eager:
         # Autograd saves no tensor from inference mode, since it could not see that one change.
         inputs = [
             each.clone() if type(each) is not float and each.is_inference() else each for each in inputs
         ]
-    if not wanted or not _can_fuse([inputs[k] for k in wanted], layout):
+    if not wanted or not formula.is_loss or not can_fuse([inputs[k] for k in wanted]):
         return Evaluate.apply(formula, *inputs)
     overwrites = overwrites and eager and wanted[0] == 0 and inputs[0].is_contiguous()
     fused = formula.derived(("with gradients", wanted))
-    kernel = (fused.overwriting_kernel if overwrites else fused.kernel) if eager else None
-    loss = Loss.apply((formula, wanted, fused, kernel), *inputs)
+    loss = Loss.apply((formula, wanted, fused, eager, overwrites), *inputs)
     if overwrites:
         # After autograd has noted the old version, so that whatever needs the old values raises.
         torch.autograd.graph.increment_version(inputs[0])
@@ -42,14 +39,11 @@ def _requiring_gradients(inputs: Sequence[Any]) -> tuple[int, ...]:
     return tuple([k for k, each in enumerate(inputs) if type(each) is not float and each.requires_grad])
 
 
-def _can_fuse(variables: Sequence[torch.Tensor], layout: Layout) -> bool:
+def can_fuse(variables: Sequence[torch.Tensor]) -> bool:
     """Whether to form the gradients with the loss, before the upstream gradient is known."""
     return (
-        len(layout.outputs) == 1
-        and not layout.outputs[0][0]
-        and is_float(layout.outputs[0])
         # A loss scale is there to lift float16 gradients clear of underflow, so it cannot come after.
-        and torch.float16 not in [each.dtype for each in variables]
+        torch.float16 not in [each.dtype for each in variables]
         # Checkpointing and offloading ask to keep nothing between the passes.
         and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
         and not torch._C._are_functorch_transforms_active()
@@ -76,7 +70,7 @@ def _pull_back(context: Any, needed: Sequence[bool], upstream: Sequence[Any]) ->
     inputs = [*_saved(context), *heads.values()]
     if torch.is_grad_enabled() or not is_eager(inputs):
         return _spread(Evaluate.apply(formula, *inputs), wanted, len(needed))
-    return _spread(launch(formula.kernel, inputs), wanted, len(needed))
+    return _spread(launch(formula, inputs), wanted, len(needed))
 
 
 def _spread(values: Sequence[Any], positions: Sequence[int], count: int) -> list[Any]:
@@ -147,10 +141,10 @@ class Loss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, how: tuple[Formula, tuple[int, ...], Formula, Any], *inputs: Any) -> Any:
-        """``how`` ends in the formula with its gradients, and that one's kernel if the call is eager."""
-        formula, wanted, fused, kernel = how
-        loss, *gradients = launch(kernel, inputs) if kernel else run(fused, inputs)
+    def forward(context: Any, how: tuple[Formula, tuple[int, ...], Formula, bool, bool], *inputs: Any) -> Any:
+        """``how`` ends in the formula with its gradients, and whether the call is eager and overwrites."""
+        formula, wanted, fused, eager, overwrites = how
+        loss, *gradients = launch(fused, inputs, overwrites) if eager else run(fused, inputs)
         context.wanted, context.gradients = wanted, [each.detach() for each in gradients]
         _save(context, formula, inputs)
         return loss

@@ -22,8 +22,9 @@ from tedsl.nn._cross_entropy import capped
 from tedsl.nn._reduction import reduced
 from tedsl.ops._elementwise import times
 from tedsl.ops._reductions import reduce_over
+from tedsl.torch._dispatch import is_autocast
 from tedsl.torch._errors import TorchBoundsError, TorchDTypeError, TorchShapeError
-from tedsl.torch._operators import is_autocast, op
+from tedsl.torch._operators import op
 
 
 def vocab_parallel_cross_entropy(

@@ -1,185 +1,115 @@
-"""A function of flat inputs, with its kernels and its derivatives of every order."""
+"""A traced graph, with its kernels and its derivatives of every order.
+
+All of them come from the graph, and none from the function again, so a gradient belongs to its forward pass.
+"""
 
 from __future__ import annotations
 
 import ast
 import functools
-import inspect
+import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from tedsl.autodiff import gradient
-from tedsl.autodiff.controls import copy
-from tedsl.driver.jit import jit
-from tedsl.driver.pytree import flatten
-from tedsl.errors import DTypeError, ShapeError, located
+from tedsl.driver.calls import default_target
+from tedsl.driver.graphs import Table, from_json
+from tedsl.driver.program import Program
+from tedsl.driver.self_check import build_trusted
+from tedsl.driver.targets import resolve_target
+from tedsl.driver.tracing import Graph, own_stages
+from tedsl.errors import TargetError
 from tedsl.ir.cached import cached_property
-from tedsl.ir.dtypes import BITS, FLOATS, HALVES
-from tedsl.ir.expr import Expr
-from tedsl.ir.names import Names
-from tedsl.lang.compute import compute
+from tedsl.ir.dtypes import FLOATS
+from tedsl.ir.expr import Role, Var
 from tedsl.lang.declare import placeholder
 from tedsl.lang.tensor import Tensor
 from tedsl.ops import sum as total
-from tedsl.ops._creation import arrays_as_constants
-from tedsl.torch._templates import Template, filled, input_kinds
+from tedsl.runtime.kernel import Kernel
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
-"""The array-level functions, by the names under which traced graphs know them."""
+"""The library's array-level losses, by name."""
 
 Step = tuple[Any, ...]
 """``("pullback", wanted, heads)`` or ``("with gradients", wanted)``: how a formula came from another."""
-_CALL_FIELDS = 4
-"""A formula's origin is the arguments of ``formula_of``, and then its steps."""
-
-
-class Layout(NamedTuple):
-    """What a formula returns: how its outputs nest, and each one's shape and dtype."""
-
-    structure: Any
-    outputs: tuple[tuple[tuple[Any, ...], str], ...]
+Builder = Callable[[Graph, bool], Kernel]
+"""Compiles a graph, for a GPU or not."""
 
 
 class Formula:
-    """``function`` takes tensors and floats, one for each of ``names``, and returns some tensors."""
+    """Takes a tensor or a float for each input of ``graph``, and returns some tensors."""
 
     def __init__(
-        self, function: Callable[..., Any], names: Sequence[str], is_tensor: Sequence[bool], origin: Template
+        self,
+        name: str,
+        graph: Graph,
+        build: Builder | None = None,
+        origin: tuple[Graph, tuple[Step, ...]] | None = None,
     ) -> None:
-        self.function, self.origin, self.is_tensor = function, origin, tuple(is_tensor)
-        fresh = Names()
-        self.names = [fresh.fresh(name) for name in names]
+        self.name, self.graph, self._build = name, graph, build
+        self._origin = origin or (graph, ())
+        self.is_tensor = tuple(isinstance(each, Tensor) for each in graph.inputs)
+        self._integers = [k for k, x in enumerate(graph.inputs) if isinstance(x, Var) and x.role is Role.SIZE]
+        first, *others = graph.outputs
+        self.is_loss = not others and not first.shape and first.dtype in FLOATS
         self._derived: dict[Step, Formula] = {}
-        self.layout = functools.lru_cache(maxsize=1024)(self.trace_layout)
+        self._kernels: dict[tuple[bool, bool], Kernel] = {}
 
-        def flat(*inputs: Any) -> tuple[Tensor, ...]:
-            return self._traced(inputs)[1]
+    def run(self, inputs: Sequence[Any], overwrites: bool = False) -> tuple[Any, ...]:
+        """Launch the kernel. With ``overwrites``, a result may take the memory of the first input."""
+        key = any([each.is_cuda for each in inputs if type(each) is not float]), overwrites
+        kernel = self._kernels.get(key) or self._kernels.setdefault(key, self._compile(*key))
+        if self._integers:
+            inputs = [int(each) if k in self._integers else each for k, each in enumerate(inputs)]
+        outputs = kernel(*inputs)
+        return outputs if type(outputs) is tuple else (outputs,)
 
-        flat.__name__ = origin[0].rpartition(".")[2].partition("#")[0]
-        flat.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-            [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in self.names]
-        )
-        self.kernel = jit(flat)
-        self.overwriting_kernel = jit(flat, donate_argnums=(0,) if names else ())
-
-    def _traced(self, inputs: Sequence[Any]) -> tuple[Any, tuple[Tensor, ...]]:
-        leaves: list[Any] = []
-        structure = flatten(self.function(*inputs), leaves)
-        if not leaves or not all(isinstance(leaf, Tensor | Expr) for leaf in leaves):
-            message = f"{self.origin[0]} must return tedsl tensors, or tuples, lists and dicts of them"
-            raise DTypeError(located(f"{message}, not {[type(leaf).__name__ for leaf in leaves]}"))
-        return structure, tuple(leaf if isinstance(leaf, Tensor) else _stage(leaf) for leaf in leaves)
-
-    def trace_layout(self, *inputs: Any) -> Layout:
-        """Check the arguments, and say what they give. A tensor is described by its shape and dtype."""
-        stand_ins = [
-            placeholder(tuple(each[0]), _dtype_name(each[1], name), name) if is_tensor else each
-            for each, name, is_tensor in zip(inputs, self.names, self.is_tensor, strict=True)
-        ]
-        structure, outputs = self._traced(stand_ins)
-        return Layout(structure, tuple((each.shape, each.dtype) for each in outputs))
-
-    @property
-    def step(self) -> Step | None:
-        """How this formula came from another, if it did."""
-        return self.origin[-1] if len(self.origin) > _CALL_FIELDS else None
+    def _compile(self, on_gpu: bool, overwrites: bool) -> Kernel:
+        graph = self.graph._replace(donated=self.graph.inputs[:1] if overwrites else ())  # type: ignore[arg-type]
+        if self._build:
+            return self._build(graph, on_gpu)
+        target = resolve_target(default_target(on_gpu))
+        return build_trusted(Program(self.name, graph.inputs, graph.outputs, target, graph.donated))
 
     @cached_property
     def text(self) -> str:
-        """Return what ``formula_from`` reads, in any process that has defined the same operators."""
-        text = repr(self.origin)
-        try:
-            ast.literal_eval(text)
-        except (ValueError, SyntaxError):
-            raise DTypeError(
-                f"to be traced or transformed, {self.origin[0]} needs options that are numbers, strings, "
-                "None, or tuples of them; bind the others with functools.partial before calling op"
-            ) from None
-        return text
+        """What ``formula_from`` reads, in any process: the graph itself, and how this comes from it."""
+        graph, steps = self._origin
+        return f"{(self.name, steps)!r}\n{Table(graph).to_json()}"
 
     def derived(self, step: Step) -> Formula:
         if step not in self._derived:
-            heads = len(step[2]) if step[0] == "pullback" else 0
-            self._derived[step] = Formula(
-                functools.partial(self._pullback if heads else self._with_gradients, *step[1:]),
-                [*self.names, *["upstream"] * heads],
-                [*self.is_tensor, *[True] * heads],
-                (*self.origin, step),
-            )
+            graph = (_pullback if step[0] == "pullback" else _with_gradients)(self.graph, *step[1:])
+            origin = self._origin[0], (*self._origin[1], step)
+            self._derived.setdefault(step, Formula(self.name, graph, self._build, origin))
         return self._derived[step]
 
-    def _with_gradients(self, wanted: Sequence[int], *inputs: Any) -> tuple[Tensor, ...]:
-        """Return the one output, which has no axes, and then its gradients."""
-        own = _with_own_variables(inputs, wanted)
-        (loss,) = self._traced(own)[1]
-        return loss, *gradient(loss, [own[k] for k in wanted])
 
-    def _pullback(self, wanted: Sequence[int], heads: Sequence[int], *inputs: Any) -> tuple[Tensor, ...]:
-        """After the inputs come the upstream gradients of the outputs at ``heads``."""
-        own, upstream = _with_own_variables(inputs[: len(self.names)], wanted), inputs[len(self.names) :]
-        outputs, variables = self._traced(own)[1], [own[k] for k in wanted]
-        if len(heads) == 1:
-            return tuple(gradient(outputs[heads[0]], variables, upstream[0]))
-        first, *others = (total(outputs[k] * head) for k, head in zip(heads, upstream, strict=True))
-        return tuple(gradient(sum(others, first), variables))
+def _with_gradients(graph: Graph, wanted: Sequence[int]) -> Graph:
+    """Give the one output, which has no axes, and then its gradients."""
+    (loss,) = graph.outputs
+    return Graph(graph.inputs, own_stages([loss, *gradient(loss, [graph.inputs[k] for k in wanted])]))
 
 
-def _with_own_variables(inputs: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
-    return [copy(each) if position in wanted else each for position, each in enumerate(inputs)]
-
-
-def _stage(value: Expr) -> Tensor:
-    stage: Tensor = compute((), lambda: value, "result")
-    return stage
-
-
-def _dtype_name(dtype: torch.dtype, name: str) -> str:
-    text = str(dtype).removeprefix("torch.")
-    if text not in BITS:
-        raise DTypeError(located(f"{name!r} is {text}; convert it to one of {', '.join(BITS)}"))
-    return text
-
-
-def is_float(output: tuple[Any, str]) -> bool:
-    return output[1] in FLOATS
-
-
-@functools.lru_cache(maxsize=256)
-def formula_of(name: str, positional: Template, keywords: Template, widens: bool) -> Formula:
-    """Return the formula for calls of one function with these templates. Autocast ``widens`` half inputs."""
-    if name not in FUNCTIONS:
-        raise ShapeError(f"this graph calls {name}, which no tedsl.torch.op defines; import its module first")
-    function = FUNCTIONS[name]
-
-    @arrays_as_constants()
-    def call(*inputs: Any) -> Any:
-        remaining = (
-            each.astype("float32") if widens and isinstance(each, Tensor) and each.dtype in HALVES else each
-            for each in inputs
-        )
-        return function(*filled(positional, remaining), **filled(keywords, remaining))
-
-    labels = [*parameter_names(function, len(positional) - 2), *keywords[1]]
-    kinds = [
-        (label, kind)
-        for label, template in zip(labels, (*positional[2:], *keywords[2:]), strict=True)
-        for kind in input_kinds(template)
-    ]
-    origin = (name, positional, keywords, widens)
-    return Formula(call, [label for label, _ in kinds], [kind for _, kind in kinds], origin)
-
-
-def parameter_names(function: Callable[..., Any], count: int) -> list[str]:
-    """Return the names of the first ``count`` positional arguments."""
-    parameters = inspect.signature(function).parameters.values()
-    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "argument")
-    return [*names, *[rest] * count][:count]
+def _pullback(graph: Graph, wanted: Sequence[int], heads: Sequence[int]) -> Graph:
+    """Take, after the inputs, the upstream gradients of the outputs at ``heads``."""
+    outputs, variables = [graph.outputs[k] for k in heads], [graph.inputs[k] for k in wanted]
+    upstream = [placeholder(each.shape, each.dtype, "upstream") for each in outputs]
+    if len(heads) == 1:
+        gradients = gradient(outputs[0], variables, upstream[0])
+    else:
+        first, *others = (total(output * head) for output, head in zip(outputs, upstream, strict=True))
+        gradients = gradient(sum(others, first), variables)
+    return Graph((*graph.inputs, *upstream), own_stages(gradients))
 
 
 @functools.lru_cache(maxsize=256)
 def formula_from(text: str) -> Formula:
-    origin = ast.literal_eval(text)
-    return functools.reduce(Formula.derived, origin[_CALL_FIELDS:], formula_of(*origin[:_CALL_FIELDS]))
+    head, _, table = text.partition("\n")
+    importlib.import_module("tedsl.driver.backward")  # Its class may be in the table.
+    try:
+        name, steps = ast.literal_eval(head)
+        base = formula_from(f"{(name, ())!r}\n{table}") if steps else Formula(name, from_json(table))
+    except (ValueError, SyntaxError) as error:
+        raise TargetError("another version of tedsl wrote this graph; export or trace it again") from error
+    return functools.reduce(Formula.derived, steps, base)

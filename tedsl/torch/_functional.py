@@ -16,10 +16,10 @@ from tedsl.nn._linear import output_layer
 from tedsl.nn._reduction import chosen
 from tedsl.torch._calls import stands_in
 from tedsl.torch._conventions import as_in_pytorch
-from tedsl.torch._dispatch import is_eager
+from tedsl.torch._dispatch import is_autocast, is_eager
 from tedsl.torch._errors import TorchBoundsError, TorchDTypeError, TorchShapeError
 from tedsl.torch._formulas import FUNCTIONS
-from tedsl.torch._operators import call, is_autocast
+from tedsl.torch._operators import call
 
 FUNCTIONS.update({f"tedsl.nn.{name}": as_in_pytorch(getattr(nn, name)) for name in nn.__all__})
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -13,14 +13,12 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols
 
-from tedsl.torch._formulas import Layout
-
 _MOST_ATTEMPTS = 200
 
 
 def assume_equalities(
-    shapes: Sequence[Sequence[Any]], trace: Callable[[list[list[Any]], list[int]], Layout | None]
-) -> Layout | None:
+    shapes: Sequence[Sequence[Any]], trace: Callable[[list[list[Any]], list[int]], Any]
+) -> Any:
     """Assert the fewest equalities under which ``trace`` gives a layout, if there are any, and return that.
 
     A number that is equated with an unknown size is traced as a variable too. Otherwise any number would do

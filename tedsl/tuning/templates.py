@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from tedsl.driver.build import build
-from tedsl.driver.calls import Call, Convention, Symbol
+from tedsl.driver.calls import Call, Constant, Convention, Symbol
+from tedsl.driver.captures import Captures
 from tedsl.driver.scheduling import or_default, recorded_choices
+from tedsl.driver.sharing import remember
+from tedsl.driver.state import State, state_of
 from tedsl.driver.targets import resolve_target
 from tedsl.driver.tracing import trace
 from tedsl.errors import DTypeError, ScheduleError, located
@@ -118,7 +121,7 @@ class Template:
         self._name = str(getattr(function, "__name__", "template")).strip("<>")
         self._target = None if target is None else parse_target(target)
         self._convention = Convention(without_knobs, static_argnames, ())
-        self._kernels: dict[tuple[Any, ...], Kernel] = {}
+        self._kernels: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         call = self._convention.sort(args, keywords)
@@ -126,14 +129,25 @@ class Template:
             space = self._space(call)
             plan = or_default(self._recorded(space), lambda chosen: space.plans(Choices(chosen))[0])
             return plan.schedule(), plan.args
-        key = call.arguments, call.keywords, tuple((type(kind), kind) for kind in call.kinds)
-        kernel = self._kernels.get(key)
-        if kernel is None:
-            space = self._space(call)
-            kernel = self._kernels[key] = or_default(self._recorded(space), space.build)
-            if len(self._kernels) > _MOST_KERNELS:
-                self._kernels.pop(next(iter(self._kernels)), None)
-        return kernel(*call.inputs)
+        key = call.arguments, call.keywords, tuple(call.kinds)
+        entry: Any = self._kernels.get(key, (None,) * 4)
+        state, replay, kernel, _ = entry
+        captured = replay() if replay and state.unchanged and state.unchanged() else None
+        if captured is None:
+            made: list[tuple[State, Captures]] = []
+            space = self._space(call, observe=lambda *each: made.append(each))
+            kernel = or_default(self._recorded(space), space.build)
+            state, captures = made[-1]
+            # The entry keeps the objects among the arguments alive, since its key has their identities.
+            remember(self._kernels, key, (state, captures.replay(), kernel, call.identities), _MOST_KERNELS)
+            captured = captures.values
+        return kernel(*call.inputs, *captured)
+
+    def kernel_inputs(self, /, *args: Any, **keywords: Any) -> list[Any]:
+        """Return what the kernel takes: the arrays and floats among these, and the captured arrays."""
+        call, made = self._convention.sort(args, keywords), []
+        self._space(call, observe=lambda _, captures: made.append(captures))
+        return [*call.inputs, *made[-1].values]
 
     def build(self, choices: Mapping[str, Any], /, *args: Any, **keywords: Any) -> Kernel:
         """Return the kernel for these arguments with the knobs set by hand. The rest keep their defaults."""
@@ -159,8 +173,18 @@ class Template:
     def _recorded(space: Space) -> Mapping[str, Any] | None:
         return recorded_choices(lambda: space.computation, space.target)
 
-    def _space(self, call: Call, machine: Target | None = None) -> Space:
+    def _space(
+        self,
+        call: Call,
+        machine: Target | None = None,
+        observe: Callable[[State, Captures], None] | None = None,
+    ) -> Space:
         target = machine or resolve_target(self._target or call.default_target)
+        state = state_of(
+            self._function,
+            (),
+            [leaf for leaf, kind in zip(call.leaves, call.kinds, strict=True) if type(kind) is Constant],
+        )
 
         def run(choices: Choices) -> tuple[Schedule, list[Tensor | Var]]:
             made: list[Schedule] = []
@@ -168,7 +192,10 @@ class Template:
             def record(*args: Any, **keywords: Any) -> None:
                 made.append(self._function(Knobs(choices, target), *args, **keywords))
 
-            inputs = trace(record, call, call.kinds).inputs
+            traced, captures = trace(record, call, state)
+            inputs = traced.graph.inputs
+            if observe:
+                observe(state, captures)
             if not isinstance(made[0], Schedule):
                 raise DTypeError(
                     f"the template {self._name} must return its schedule, as te.create_schedule made it, "

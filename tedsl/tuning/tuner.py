@@ -76,7 +76,7 @@ def tune(
                 space = program_space(dataclasses.replace(program, target=workers.machine.target))
             inputs = [
                 float(each) if isinstance(each, float | np.floating) else on_host(each)
-                for each in call.inputs
+                for each in subject.kernel_inputs(*example_arrays, **kwargs or {})
             ]
             with Progress(space.name, budget.trials, budget.seconds, progress) as bar:
                 session = Session(space, workers, store, budget, bar, None if seed is None else int(seed))

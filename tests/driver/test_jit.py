@@ -11,6 +11,7 @@ import tedsl as te
 from tedsl import ops
 from tests.runtime.cpu.test_plans import python_frames
 
+GUARDS_ONLY = ["guarded", "guards_hold"]
 X = np.array([[1, 2, 4], [0, -1, 3]], np.float32)
 
 
@@ -30,11 +31,11 @@ def test_floats_are_run_time_values_and_keep_the_arrays_dtype():
     assert f.compile_count == 1
 
 
-def test_a_repeated_call_runs_no_python_even_with_keywords_and_constants():
+def test_a_repeated_call_runs_only_its_guards_even_with_keywords_and_constants():
     f = te.jit(lambda x, flags, factor: (x * factor, (x * factor,) if flags[0] else ()))
     flags = (True, "mean")
     f(X, flags, factor=1.0)
-    assert python_frames(lambda: f(X, flags, factor=2.0)) == []
+    assert python_frames(lambda: f(X, flags, factor=2.0)) == GUARDS_ONLY
     first, (second,) = f(X, flags, factor=3.0)
     assert first.tolist() == second.tolist() == (3 * X).tolist() and not np.shares_memory(first, second)
 
@@ -58,26 +59,32 @@ def test_a_list_of_constants_may_change_between_calls():
     assert f(X, options)[1] == 2
 
 
-def test_branching_on_a_float_names_the_fix_and_the_fix_works():
+def test_python_may_branch_on_a_float():
     def either(x, limit):
         return x * 2.0 if limit > 0 else x
 
-    with pytest.raises(te.TedslError, match="static_argnames"):
-        te.jit(either)(X, 1.0)
-    f = te.jit(static_argnames=["limit"])(either)
-    assert [f(X, limit)[0, 2] for limit in (1.0, -1.0, 1.0)] == [8, 4, 8]
+    for f in te.jit(either), te.jit(static_argnames=["limit"])(either):
+        assert [f(X, limit)[0, 2] for limit in (1.0, -1.0, 1.0, 2.0)] == [8, 4, 8, 8]
+        assert f.compile_count == 2
 
 
-def test_a_run_time_float_says_that_it_is_one_and_is_no_key():
-    def checked(x, factor):
-        assert isinstance(factor, numbers.Real) and not isinstance(factor, int | te.Tensor)
-        return x * factor if isinstance(factor / 2, float) else x
-
-    f = te.jit(checked)
-    assert [f(X[:n], 3.0)[0, 2] for n in (1, 2)] == [12, 12]
-    for lookup in lambda x, k: x * {0.5: 7}.get(k, 1), lambda x, k: x * (2 * k in {1.0}):
-        with pytest.raises(te.DTypeError, match=r"dict or a set.*static_argnames"):
-            te.jit(lookup)(X, 0.5)
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda k: 0.1 ** ((k >= 30) + (k >= 60)),
+        lambda k: 2 ** -((k > 5) + (k > 50)),
+        lambda k: k if isinstance(k, numbers.Real) else 0,
+        lambda k: 2 if type(k) is float and k > 50 else 1,
+        lambda k: {70.0: 7}.get(k, 1),
+        lambda k: 3 + (2 * k in {140.0}),
+        lambda k: len(f"{k}"),
+        np.sqrt,
+    ],
+)
+def test_python_sees_the_true_value_of_a_float(factor):
+    f = te.jit(lambda x, k: x * factor(k))
+    for k in 1.0, 40.0, 70.0, 1.0, 70.0:
+        np.testing.assert_allclose(f(X, k), X * factor(k), rtol=1e-6)
 
 
 def test_a_tensors_dtype_equals_the_types_of_that_name():

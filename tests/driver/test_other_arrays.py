@@ -11,7 +11,7 @@ W = np.array([0.5, 2, 3], np.float32)
 LABELS = np.array([-100, 2])
 
 
-def test_a_numpy_array_in_a_default_or_a_closure_is_a_constant(target):
+def test_a_numpy_array_in_a_default_or_a_closure_may_meet_tensors(target):
     def mixed(x, w=W):
         return x * w, W - x, x > W, w >= x, W[:2] @ x, np.float32(2) ** x, x[np.arange(2), np.array([2, 0])]
 
@@ -25,10 +25,9 @@ def test_the_checker_takes_such_a_constant_too():
         te.testing.check_function(lambda x: x * W, lambda x: x, values=[X], only_targets=["llvm"])
 
 
-def test_a_large_array_must_be_an_argument_and_none_is_taken_outside_a_trace():
+def test_an_array_of_any_size_is_captured_but_none_outside_a_trace():
     large = np.ones((2000, 1, 1), np.float32)
-    with pytest.raises(te.DTypeError, match="as an argument"):
-        te.jit(lambda x: x + large)(X)
+    np.testing.assert_array_equal(te.jit(lambda x: x + large)(X), X + large)
     with pytest.raises(te.DTypeError, match=r"under te\.jit"):
         ops.exp(X)
 
@@ -45,13 +44,11 @@ def test_a_numpy_function_on_a_tensor_points_to_ops(function):
         function(te.placeholder((2, 3)))
 
 
-def test_a_run_time_scalar_meets_numpys_scalars_but_not_its_functions():
+def test_a_run_time_scalar_meets_numpys_scalars():
     def scaled(x, k):
         return x * (np.float32(3) * k) + (np.float64(1) < k) * 1.0
 
     np.testing.assert_array_equal(te.jit(scaled)(X, 2.0), 6 * X + 1)
-    with pytest.raises(te.DTypeError, match=r"NumPy's sqrt cannot take.*static_argnames"):
-        te.jit(lambda x, k: x / np.sqrt(k))(X, 2.0)
 
 
 def test_numpy_may_ask_for_a_tensors_shape():

@@ -3,8 +3,10 @@
 import dataclasses
 import enum
 import functools
+import gc
 import logging
 import operator
+import weakref
 
 import numpy as np
 import pytest
@@ -75,7 +77,7 @@ def test_a_change_anywhere_inside_a_constant_is_seen(make, read, write):
         assert f(X, constant).tolist() == f(X, constant).tolist() == [value] * 2
 
 
-def test_a_method_sees_its_object_change_and_is_traced_once_for_each_state():
+def test_a_method_sees_its_object_change_and_needs_no_kernel_for_an_old_state():
     model, before = Plain(2.0), Plain.apply.compile_count
     for model.value in 2.0, 3.0, 2.0, 3.0:
         assert model.apply(X)[0] == model.value
@@ -100,15 +102,28 @@ def test_fields_that_compare_equal_are_still_different_programs():
         assert f(X, Frozen(value)) == repr(value)
 
 
-def test_a_constant_that_cannot_change_keeps_the_call_that_runs_no_python():
+def test_a_constant_that_cannot_change_keeps_the_call_that_runs_only_guards():
     f = te.jit(lambda x, c: x * 2)
     constant = Frozen((1.0, "mean", enum.Enum("Mode", "A").A, np.dtype("float32"), np.int64(3), assign, abs))
     f(X, constant)
-    assert python_frames(lambda: f(X, constant)) == []
+    assert python_frames(lambda: f(X, constant)) == ["guarded", "guards_hold"]
     f(X, dataclasses.replace(constant))
     assert f.compile_count == 1
 
 
-def test_a_constant_too_large_to_watch_is_refused():
-    with pytest.raises(te.DTypeError, match=r"'self' .* this Plain holds over 10,000 values.*partial"):
-        Plain(list(range(20_000))).apply(X)
+def test_only_what_is_read_of_an_object_counts():
+    model, traces = Plain(2.0), []
+    f = te.jit(lambda x, model: traces.append(1) or x * model.value)
+    for model.history in [0] * 20_000, [1]:
+        assert f(X, model)[0] == 2
+    assert len(traces) == 1
+
+
+def test_an_object_that_was_passed_is_not_kept_alive():
+    model = Slotted.__new__(type("Model", (Slotted,), {}))
+    model.value, reference = 2.0, weakref.ref(model)
+    f = te.jit(lambda x, model: x * model.value)
+    assert f(X, model)[0] == f(X, model)[0] == 2
+    del model
+    gc.collect()
+    assert reference() is None

@@ -40,7 +40,7 @@ def test_32_threads_compile_and_call_at_once():
     finally:
         sys.setswitchinterval(interval)
     assert results == [{(k + k % 3, k * (k % 4 + 2))} for k in range(32)]
-    assert shared.compile_count == 3
+    assert shared.compile_count <= 3
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -160,8 +160,6 @@ def test_op_refuses_what_it_cannot_run():
         T.op(ops.exp)(1.0)
     with pytest.raises(te.DTypeError, match="must return tedsl tensors"):
         T.op(lambda x: None)(X)
-    with pytest.raises(te.DTypeError, match="static_argnames"):
-        T.op(lambda x, power: x if power > 1 else -x)(X, 2.5)
 
 
 def test_vmap_over_no_samples_gives_no_results():

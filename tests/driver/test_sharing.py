@@ -1,4 +1,4 @@
-"""One kernel serves a changing batch size, but only if the function cannot tell."""
+"""Python sees true numbers, and kernels are shared between the traces that allow it."""
 
 import contextlib
 import numbers
@@ -46,6 +46,8 @@ FACTORS = {
     "caught branch": lambda n: caught(lambda: 2 if n > 8 else 1, 1),
     "attribute": lambda n: 2 if hasattr(n, "bit_length") and n.bit_length() > 4 else 1,
     "negative power": lambda n: n**-1,
+    "type and value": lambda n: 2 if type(n) is int and n > 8 else 1,
+    "sum of comparisons": lambda n: (n > 5) + (n > 8),
 }
 
 
@@ -84,22 +86,73 @@ def test_a_function_whose_meaning_changes_with_the_batch_size_keeps_it(function,
         np.testing.assert_array_equal(f(np.ones(n)), expected(np.ones(n)), strict=True)
 
 
-def test_sizes_and_run_time_floats_are_watched_together():
+def test_sizes_and_floats_may_vary_together():
     f = te.jit(lambda x, k: x * (k / x.shape[0] if isinstance(k, float) else 0))
-    assert [f(np.ones(n), 2.0)[0] for n in (2, 4, 8)] == [1, 0.5, 0.25] and f.compile_count == 2
+    assert [f(np.ones(n), 2.0)[0] for n in (2, 4, 8)] == [1, 0.5, 0.25] and f.compile_count <= 3
 
 
-def test_a_new_batch_size_is_neither_traced_nor_seen_by_python():
-    shapes = []
+def test_arithmetic_on_a_size_does_not_wrap():
+    f = te.jit(lambda x: ops.sum(x) / x.shape[0] ** 4)
+    for n in 50_000, 50_001, 60_000:
+        assert f(np.ones(n)) == pytest.approx(n**-3.0, rel=1e-9, abs=0)
 
-    def loss(x):
-        shapes.append(x.shape)
-        return ops.sum(te.compute(x.shape, lambda i: x[i] ** 2)) / x.shape[0]
 
-    step, x = te.jit(te.grad(loss)), np.ones(40)
-    step(x[:4]), step(x[:5])
-    assert python_frames(lambda: step(x)) == [] and step(x)[0] == pytest.approx(2 / 40)
-    assert len(shapes) == 2 and type(shapes[1][0]) is Var
+def test_a_size_that_was_seen_is_not_traced_again():
+    step, x = te.jit(te.grad(lambda x: ops.sum(x * x) / x.shape[0])), np.ones(40)
+    step(x[:4]), step(x[:5]), step(x)
+    assert python_frames(lambda: step(x)) == ["guarded", "guards_hold"]
+    assert [step(x[:n])[0] for n in (40, 20)] == pytest.approx([2 / 40, 2 / 20]) and step.compile_count == 2
+
+
+SETTINGS = {"scale": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, k: x * k, lambda x, k: x * k),
+        (lambda x, k: x * 0.9**k, lambda x, k: x * 0.9**k),
+        (lambda x, k: x.astype("int32") * -k, lambda x, k: x.astype("int32") * -k),
+        (lambda x, k: x / SETTINGS["scale"], lambda x, k: x / k),
+        (lambda x, k: x[:k], lambda x, k: x[:k]),
+        (lambda x, k: x[k], lambda x, k: x[k]),
+    ],
+    ids=["factor", "exponent", "integers", "captured", "extent", "index"],
+)
+def test_a_changing_number_needs_a_few_kernels(function, expected):
+    f, x = te.jit(function), np.arange(50.0)
+    for k in range(3, 20):
+        SETTINGS["scale"] = float(k)
+        np.testing.assert_allclose(f(x, k), expected(x, k), strict=True)
+    assert f.compile_count <= 4
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: ops.mean(x, (0, 2)), lambda x: x.mean((0, 2))),
+        (lambda x: x[:, 1:] / len(x.T), lambda x: x[:, 1:] / len(x.T)),
+        (lambda x: x * np.linspace(0, 1, x.shape[2]), lambda x: x * np.linspace(0, 1, x.shape[2])),
+    ],
+    ids=["mean", "len", "captured"],
+)
+def test_a_changing_last_extent_needs_a_few_kernels(function, expected):
+    f = te.jit(function)
+    for n in range(10, 20):
+        x = np.arange(6.0 * n).reshape(2, 3, n)
+        np.testing.assert_allclose(f(x), expected(x), strict=True)
+    assert f.compile_count <= 4
+
+
+def test_a_kernel_for_all_sizes_is_scheduled_with_one_that_was_seen(monkeypatch):
+    hints, build = [], Program.build
+    monkeypatch.setattr(
+        Program, "build", lambda p: hints.append(getattr(p.inputs[0].shape[0], "hint", 0)) or build(p)
+    )
+    f = te.jit(lambda x: x + 1)
+    for n in 4, 5, 6, 7000, 7001, 7:
+        assert f(np.ones(n)).sum() == 2 * n
+    assert hints == [0, 5, 7000]
 
 
 def generalises(function, arrays, monkeypatch):
@@ -110,7 +163,7 @@ def generalises(function, arrays, monkeypatch):
     for more in 0, 2:
         rows = len(arrays[0])
         grown = [np.resize(x, (rows + more, *x.shape[1:])) if x.shape[:1] == (rows,) else x for x in arrays]
-        with contextlib.suppress(StopIteration):  # There is no kernel to give results.
+        with contextlib.suppress(TypeError):  # There is no kernel to call.
             f(*grown)
     assert len(programs) == 2
     return isinstance(programs[1].inputs[0].shape[0], Var)
