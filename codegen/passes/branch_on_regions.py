@@ -50,6 +50,7 @@ class _Case(NamedTuple):
     low: float
     high: float
     value: Expr
+    is_final: bool = False
 
 
 class _Branch(If):
@@ -213,17 +214,20 @@ class _Splitter:
         much_smaller = len(open_edges) >= _MANY_TESTS and max(sizes) <= 0.75 * size
         if sum(sizes) - repeated > _MOST_GROWTH * size or not (fewer_loads or much_smaller):
             return []
-        return [*before, *case(pivot.first, pivot.last), *after]
+        # With symbolic sizes a straddling vector may hold any piece, and splitting it multiplies code.
+        within = [
+            each._replace(is_final=_size(_outside_loads(each.value)) >= size)
+            for each in case(pivot.first, pivot.last)
+        ]
+        return [*before, *within, *after]
 
     def _branches(self, cases: list[_Case], position: Expr, sink: Sink, bounds: Bounds, depth: int) -> Body:
         names = {node: Var("common", node.dtype) for node in self._common(cases, position)}
         first = [each for node, name in names.items() for each in self.named(name, node, bounds, depth + 1)]
-        bodies = [
-            self.evaluate(
-                rewrite(value, done=dict(names)), sink, {**bounds, position: (low, high)}, depth + 1
-            )
-            for low, high, value in cases
-        ]
+        bodies: list[Body] = []
+        for low, high, value, is_final in cases:
+            value, inside = rewrite(value, done=dict(names)), {**bounds, position: (low, high)}
+            bodies.append((sink(value),) if is_final else self.evaluate(value, sink, inside, depth + 1))
         body = bodies[-1]
         for each, inner in zip(cases[-2::-1], bodies[-2::-1], strict=True):
             body = (_Branch(position < int(each.high) + 1, inner, body),)
