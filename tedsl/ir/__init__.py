@@ -1,3 +1,3 @@
 """Expressions, statements, dtypes, index arithmetic, traversal and the printer."""
 
-from tedsl.ir import methods  # noqa: F401
+from tedsl.ir import functions, methods  # noqa: F401

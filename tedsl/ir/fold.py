@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,12 +27,15 @@ from tedsl.ir.dtypes import (
     working_dtype,
 )
 from tedsl.ir.expr import COMPARISONS, FALSE, TRUE, Binary, Call, Cast, Const, Expr, Has, Select
-from tedsl.ir.functions import FUNCTIONS
 from tedsl.ir.signature import SIZE_OPERATORS
+
+if TYPE_CHECKING:
+    from tedsl.ir.functions import ScalarFunction
 
 SCALAR_TYPES = (Expr, int, float, np.generic)
 
-FLOAT_FUNCTIONS = frozenset(name for name, function in FUNCTIONS.items() if function.takes == "floats")
+FUNCTIONS: dict[str, ScalarFunction] = {}
+"""The table of ``tedsl.ir.functions``, whose derivatives are written with this module."""
 ROUNDING_FUNCTIONS = frozenset({"floor", "ceil", "trunc", "round"})
 
 _ON_BOOL = {"+": "|", "max": "|", "*": "&", "min": "&"}
@@ -270,7 +273,7 @@ def _integer_power(base: Expr, exponent: Expr) -> Expr:
 
 def call(function: str, *arguments: Any) -> Expr:
     """Apply a function of ``FUNCTIONS``. One that needs floats takes integers as float32."""
-    operands = unify(*arguments, floating=function in FLOAT_FUNCTIONS)
+    operands = unify(*arguments, floating=FUNCTIONS[function].takes == "floats")
     first = operands[0]
     floating = first.dtype in FLOATS
     if function in ROUNDING_FUNCTIONS and not floating:

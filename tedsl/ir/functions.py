@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from tedsl.ir import references
+from tedsl.ir import fold, references
 
 if TYPE_CHECKING:
     from tedsl.ir.expr import Expr
@@ -180,4 +180,4 @@ FUNCTIONS: dict[str, ScalarFunction] = {
 }
 # fmt: on
 
-from tedsl.ir import fold  # noqa: E402  (the derivatives and `fold` need each other)
+fold.FUNCTIONS.update(FUNCTIONS)

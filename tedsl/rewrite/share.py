@@ -14,7 +14,8 @@ from tedsl.lang.tensor import ComputeOp, Tensor
 from tedsl.rewrite.edit import Edit
 from tedsl.rewrite.keys import Keys, corresponding
 
-_EXPENSIVE = fold.FLOAT_FUNCTIONS - {"copysign", "fma", "multiply_no_nan", "round_to_storage", "sqrt"}
+_OF_FLOATS = {name for name, function in fold.FUNCTIONS.items() if function.takes == "floats"}
+_EXPENSIVE = _OF_FLOATS - {"copysign", "fma", "multiply_no_nan", "round_to_storage", "sqrt"}
 _LARGEST_SHARED_CALL = 32
 
 
