@@ -99,10 +99,15 @@ def solve_for(condition: Expr, variable: Var) -> tuple[bool, Expr] | None:
 def _common_guards(body: Body) -> tuple[list[Expr], Body]:
     """Return the index conditions that guard everything with an effect, and the body without them."""
     private = {statement.buffer for statement in body if isinstance(statement, Allocate)}
+    named = {statement.variable for statement in body if isinstance(statement, Let)}
     common: dict[Expr, None] | None = None
     for statement in body:
         if isinstance(statement, If) and not statement.otherwise:
-            own = {part: None for part in _conditions(statement) if not part.has & Has.READ}
+            own = {
+                part: None
+                for part in _conditions(statement)
+                if not part.has & Has.READ and named.isdisjoint(part.free)
+            }
             common = own if common is None else {part: None for part in common if part in own}
         elif not _is_preparation(statement, private):
             return [], body

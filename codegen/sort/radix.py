@@ -7,6 +7,7 @@ and those that still need 64 bits take two rounds. Threads take whole rows, or c
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 from tedsl.codegen.sort.rows import Array, Code, Rows, branch, let, lets, loop, shifted
@@ -16,13 +17,15 @@ from tedsl.ir.dtypes import BITS
 from tedsl.ir.expr import ONE, ZERO, Expr, Var
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Body, For, If, LoopKind
-from tedsl.target import Target
+from tedsl.target import LINE_BYTES, Target
 
 _LONG_ROW = 2**17
 _CHUNK, _MOST_CHUNKS = 2**16, 64
 _LEAST_PARALLEL_WORK = 2**13
-_RANKED_UP_TO = 96
-"""Items. To compare all pairs of so few, in vectors, is quicker than to clear and add up the counters."""
+_RANKED_UP_TO = 24
+"""Items, times the root of a vector's bytes. To compare all pairs of so few beats counting digits."""
+_SELECTED_FROM = 33
+_LINE = LINE_BYTES // 8
 _WIDE_DIGITS_FROM = 2**12
 _NARROW_DIGIT, _WIDE_DIGIT = 8, 11
 _COUNTERS = 2**_WIDE_DIGIT + 16
@@ -53,9 +56,9 @@ class _Row:
         self.items = Array("items", "uint64", 2, room)
         self.side = Array("side", "int64")
         """The half of ``items`` that holds them now."""
-        self.selects = (
-            simplify(2 * rows.count <= rows.length) is not fold.FALSE and rows.count is not rows.length
-        )
+        self.few = _RANKED_UP_TO * math.isqrt(target.vector_bytes)
+        pays = (2 * rows.count <= rows.length) & (rows.length >= _SELECTED_FROM)
+        self.selects = simplify(pays) is not fold.FALSE and rows.count is not rows.length
         self.size = rows.length
 
     def code(self) -> Code:
@@ -68,6 +71,8 @@ class _Row:
             yield from (kept.allocation, *selection.of_first(self.room, items, kept))
             definition, self.size = let("size", kept[()])
             yield definition
+        elif rows.code_type == "uint32" and simplify(rows.length <= self.few) is fold.TRUE:
+            yield from selection.unbounded()
         else:
             yield from selection.of_all()
         bounds, (least, span) = lets(least=selection.least[()], span=selection.high[()] - selection.least[()])
@@ -76,7 +81,7 @@ class _Row:
         def one_round(word: Expr) -> Code:
             named, left = let("left", shifted(fold.cast(span, "uint64"), ">>", 32 * word))
             by_digits = functools.partial(self._by_digits, left)
-            work = (*self._fill(word, least), *branch(self.size <= _RANKED_UP_TO, self._by_ranks, by_digits))
+            work = (*self._fill(word, least), *branch(self.size <= self.few, self._by_ranks, by_digits))
             return named, If((word == 0) | (left > 0), work)
 
         yield loop("word", BITS[rows.code_type] // 32, one_round)
@@ -181,9 +186,40 @@ class _Row:
             named, own = let("own", counters[chunk, value])
             return named, counters.put(chunk, value, total[()]), total.put(total[()] + own)
 
-        def move(chunk: Expr, item: Expr) -> Code:
-            named, place = let("place", counters[chunk, digit(item)])
-            return named, counters.put(chunk, digit(item), place + 1), items.put(1 - side, place, item)
+        def each_item(chunk: Expr, begin: Expr, end: Expr, put: Callable[[Expr, Expr], Code]) -> For:
+            def one(item: Expr) -> Code:
+                named, place = let("place", fold.index(counters[chunk, digit(item)]))
+                return named, counters.put(chunk, digit(item), place + 1), *put(item, place)
+
+            return serially(begin, end, one)
+
+        def move(chunk: Expr, begin: Expr, end: Expr) -> Code:
+            yield each_item(chunk, begin, end, lambda item, place: [items.put(1 - side, place, item)])
+
+        def move_by_lines(chunk: Expr, begin: Expr, end: Expr) -> Code:
+            """Gather a cache line for each digit first. Evenly spaced runs would evict each other."""
+            lines, starts = Array("lines", "uint64", _COUNTERS, _LINE), Array("starts", "uint32", _COUNTERS)
+
+            def flush(value: Expr, last: Expr) -> Code:
+                named, (first, own) = lets(first=last // _LINE * _LINE, own=fold.index(starts[value]))
+
+                def one(lane: Expr) -> Code:
+                    is_held = (first + lane >= own) & (first + lane <= last)
+                    yield If(is_held, (items.put(1 - side, first + lane, lines[value, lane]),))
+
+                return *named, loop("lane", _LINE, one, LoopKind.VECTOR)
+
+            def put(item: Expr, place: Expr) -> Code:
+                yield lines.put(digit(item), place % _LINE, item)
+                yield If(place % _LINE == _LINE - 1, tuple(flush(digit(item), place)))
+
+            def finish(value: Expr) -> Code:
+                named, last = let("last", fold.index(counters[chunk, value]) - 1)
+                return named, *flush(value, last)
+
+            yield from (lines.allocation, starts.allocation)
+            yield loop("value", values, lambda v: [starts.put(v, counters[chunk, v])], LoopKind.VECTOR)
+            yield from (each_item(chunk, begin, end, put), loop("value", values, finish))
 
         yield from (definition, counters.allocation, *self._in_chunks(size, count))
         # A digit that all items share moves nothing.
@@ -195,9 +231,7 @@ class _Row:
         moves = (
             total.put(0),
             loop("value", values, lambda value: [loop("chunk", chunks, lambda chunk: start(value, chunk))]),
-            *self._in_chunks(
-                size, lambda chunk, begin, end: [serially(begin, end, lambda x: move(chunk, x))]
-            ),
+            *self._in_chunks(size, move if chunks is ONE else move_by_lines),
             self.side.put(1 - side),
         )
         yield from (named, If(alike < size, moves))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tedsl.codegen.sort.rows import Array, Code, Rows, let, loop
+from tedsl.codegen.sort.rows import Array, Code, Rows, branch, let, loop
 from tedsl.ir import fold
-from tedsl.ir.dtypes import BITS
+from tedsl.ir.dtypes import BITS, integer_range
 from tedsl.ir.expr import Expr, Lanes, Var
 from tedsl.ir.stmt import Combine, If, LoopKind
 from tedsl.ir.walk import combine
@@ -24,7 +24,10 @@ class Selection:
         self.least, self.high = Array("least", self.dtype), Array("high", self.dtype)
 
     def of_all(self) -> Code:
-        return self._extremes(lambda i: self.rows.code(self.row, i))
+        return self._extremes(lambda i: self.rows.code(self.row, i), self.rows.length)
+
+    def unbounded(self) -> Code:
+        return *self.least.starting_at(0), *self.high.starting_at(integer_range(self.dtype)[1])
 
     def of_first(self, room: Expr, items: Array, kept: Array) -> Code:
         """Write to ``items`` the positions of the codes up to a threshold, which are a few more than wanted.
@@ -59,17 +62,30 @@ class Selection:
 
         yield from (codes.allocation, below.allocation, kept.put(length))
         yield loop("i", length, lambda i: [codes.put(i, rows.code(self.row, i))], LoopKind.VECTOR)
-        yield from (*self._extremes(codes.__getitem__), *low.starting_at(self.least[()]))
+        yield from (*self._extremes(codes.__getitem__, rows.count), *low.starting_at(self.least[()]))
         yield loop("step", BITS[dtype], bisect)
         named, threshold = let("threshold", high[()])
         yield from (named, kept.put(0), loop("block", self.blocks, compact))
 
-    def _extremes(self, code: Callable[[Expr], Expr]) -> Code:
-        yield from (self.least.allocation, *self._reduce(self.least, reducers.min, code))
-        yield from (self.high.allocation, *self._reduce(self.high, reducers.max, code))
+    def _extremes(self, code: Callable[[Expr], Expr], count: Expr) -> Code:
+        """Bound the first ``count`` codes. If each lane has one to give, the lanes' minima do."""
+        minima = Array("minima", self.dtype, self.lanes)
+        yield from (self.least.allocation, self.high.allocation)
+        yield from self._reduce(self.least, reducers.min, code, minima)
+        yield from branch(
+            (count <= self.lanes) & (self.lanes <= self.rows.length),
+            lambda: self._across_lanes(self.high, reducers.max, minima[Lanes(self.lanes)]),
+            lambda: self._reduce(self.high, reducers.max, code),
+        )
 
-    def _reduce(self, into: Array, reducer: reducers.CommReducer, term: Callable[[Expr], Expr]) -> Code:
-        partial, typed = Array("partial", self.dtype, self.lanes), reducer.typed((self.dtype,))
+    def _reduce(
+        self,
+        into: Array,
+        reducer: reducers.CommReducer,
+        term: Callable[[Expr], Expr],
+        lanes: Array | None = None,
+    ) -> Code:
+        partial, typed = lanes or Array("partial", self.dtype, self.lanes), reducer.typed((self.dtype,))
 
         def each_lane(body: Callable[[Expr], Code]) -> Code:
             yield loop("lane", self.lanes, body, LoopKind.VECTOR)

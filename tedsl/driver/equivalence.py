@@ -23,7 +23,17 @@ from tedsl.lang.compute import define
 from tedsl.lang.evaluate import evaluate
 from tedsl.lang.graph import topological_order
 from tedsl.lang.steps import step_axes
-from tedsl.lang.tensor import ComputeOp, Extent, LoopOp, Operation, PlaceholderOp, ScanOp, ScatterOp, Tensor
+from tedsl.lang.tensor import (
+    ComputeOp,
+    Extent,
+    LoopOp,
+    Operation,
+    PlaceholderOp,
+    ScanOp,
+    ScatterOp,
+    SortOp,
+    Tensor,
+)
 
 
 def specialises_to(general: Trace, sizes: Mapping[Var, int], exact: Trace) -> bool:
@@ -83,7 +93,9 @@ class _Normaliser:
         if isinstance(op, ScanOp):
             return "scan", op.dimension, *map(self.operand, (*op.state, *op.init, *op.update))
         if isinstance(op, ScatterOp):
-            return "scatter", self.operand(op.base), self.formulas(op, op.expressions)
+            return "scatter", op.operator, self.operand(op.base), self.formulas(op, op.expressions)
+        if isinstance(op, SortOp):
+            return "sort", op.descending, self.operand(op.keys)
         if isinstance(op, ComputeOp) and op.reduction is not None:
             return "reduce", self.reducer(op.reduction.reducer), self.formulas(op, op.reduction.operands)
         if isinstance(op, ComputeOp):

@@ -12,7 +12,7 @@ from tedsl.ir.interval import interval
 from tedsl.ir.paths import ALWAYS, Path, paths_to
 from tedsl.ir.simplify import simplify
 from tedsl.ir.walk import post_order, reads, substitute, with_operands
-from tedsl.lang.tensor import ComputeOp, SizeCondition, format_shape
+from tedsl.lang.tensor import ComputeOp, SizeCondition, SortOp, format_shape
 
 
 def guard_accesses(
@@ -55,6 +55,12 @@ def size_conditions(op: ComputeOp, axis: Axis, begin: Expr) -> tuple[SizeConditi
     return inherited + guard_accesses(at_stake, axes, op.name, op.location)[1]
 
 
+def is_sorted_position(index: Expr, extent: Expr) -> bool:
+    """Whether ``index`` comes from the sort of a row of that length, and so lies in it."""
+    op = index.tensor.op if isinstance(index, Read) else None
+    return isinstance(op, SortOp) and fold.index(op.keys.shape[-1]) is extent
+
+
 def plainly_inside(read: Read, dimension: int, domain: frozenset[Expr]) -> bool:
     """Whether an index is in range by its form alone, while the axes of ``domain`` are in theirs."""
     index, extent = read.indices[dimension], fold.index(read.tensor.shape[dimension])
@@ -63,6 +69,8 @@ def plainly_inside(read: Read, dimension: int, domain: frozenset[Expr]) -> bool:
             return index.dom.min is ZERO and index.extent is extent
         case Checked():
             return index.extent is extent
+        case Read():
+            return is_sorted_position(index, extent)
     return isinstance(index, Const) and isinstance(extent, Const) and 0 <= index.value < extent.value
 
 

@@ -8,18 +8,30 @@ from collections.abc import Sequence
 from tedsl.errors import Location, user_location
 from tedsl.ir import fold
 from tedsl.ir.dtypes import BITS, HALVES
-from tedsl.ir.expr import TRUE, Axis, Expr, Range, Read, Reduce
+from tedsl.ir.expr import TRUE, Axis, Const, Expr, Range, Read, Reduce
 from tedsl.ir.walk import substitute_all
 from tedsl.lang import reducers, tag
 from tedsl.lang.accesses import guard_accesses
 from tedsl.lang.compute import check_scope, define, spatial_axes
-from tedsl.lang.tensor import ScatterOp, Shape, Tensor
+from tedsl.lang.tensor import ScatterOp, Shape, SortOp, Tensor
 
 _REDUCERS = {"+": reducers.sum, "max": reducers.max, "min": reducers.min}
 
 
 def _identity(operator: str, dtype: str) -> Expr:
     return _REDUCERS[operator].typed((dtype,)).identities[0]
+
+
+def _collision_free(indices: Sequence[Expr]) -> set[Expr]:
+    """Return the axes that the indices determine: those that stand bare, or pick from one row of a sort."""
+    bare = {index for index in indices if isinstance(index, Axis)}
+    found: set[Expr] = set(bare)
+    for index in indices:
+        if isinstance(index, Read) and isinstance(index.tensor.op, SortOp):
+            *row, position = index.indices
+            if all(each in bare or isinstance(each, Const) for each in row):
+                found.add(position)
+    return found
 
 
 def scatter(
@@ -48,9 +60,9 @@ def scatter(
         if operator != "+" and wide == "int32":
             result = fold.binary(operator, result, fold.cast(_identity(operator, value.dtype), wide))
         return define(point, (fold.cast(result, value.dtype),), name, tag.ELEMWISE, location).output(0)
-    bare = set(indices)
+    apart = _collision_free(indices)
     fresh = {
-        axis: Axis(axis.name, Range(*axis.dom), "spatial" if axis in bare else "reduce") for axis in axes
+        axis: Axis(axis.name, Range(*axis.dom), "spatial" if axis in apart else "reduce") for axis in axes
     }
     where, value, *moved = substitute_all((where, value, *indices), fresh)
     start = _identity(operator, value.dtype)

@@ -35,7 +35,7 @@ def _size(shape: Sequence[Extent]) -> Extent:
     return as_extent(fold.product(shape), "reshape")
 
 
-def _stretches_to(small: Shape, large: Shape) -> bool:
+def stretches_to(small: Shape, large: Shape) -> bool:
     pairs = zip(small[::-1], large[::-1], strict=False)
     return len(small) <= len(large) and all(same_extent(a, 1) or same_extent(a, b) for a, b in pairs)
 
@@ -43,7 +43,7 @@ def _stretches_to(small: Shape, large: Shape) -> bool:
 def broadcast_to(x: Tensor, shape: Any) -> Tensor:
     """Return ``x`` repeated along new leading axes, and along those of length 1, to fill ``shape``."""
     x, shape = as_tensor(x, "the input of broadcast_to"), as_shape(shape, "broadcast_to")
-    if not _stretches_to(x.shape, shape):
+    if not stretches_to(x.shape, shape):
         raise ShapeError(
             located(
                 f"{shown(x)}, which does not broadcast to {format_shape(shape)}: counting from the last "
@@ -63,7 +63,7 @@ def broadcast_to_like(x: Tensor, like: Tensor) -> Tensor:
 
 
 def check_stretch(small: Tensor, large: Tensor) -> None:
-    if not _stretches_to(small.shape, large.shape):
+    if not stretches_to(small.shape, large.shape):
         raise ShapeError(
             located(
                 f"{shown(small)} and {shown(large)}, but the first must broadcast to the second: counting "
@@ -75,7 +75,7 @@ def check_stretch(small: Tensor, large: Tensor) -> None:
 def collapse_sum_to(x: Tensor, shape: Any) -> Tensor:
     """Return ``x`` summed over the axes along which ``shape`` would broadcast to it."""
     x, shape = as_tensor(x, "the input of collapse_sum_to"), as_shape(shape, "collapse_sum_to")
-    if not _stretches_to(shape, x.shape):
+    if not stretches_to(shape, x.shape):
         message = (
             f"{shown(x)}, and cannot be summed to {format_shape(shape)}, which does not broadcast to that"
         )
