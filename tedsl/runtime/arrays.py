@@ -14,6 +14,7 @@ from tedsl.ir.dtypes import numpy_dtype
 
 _DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
 _DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_UNUSED_ADDRESS = 64
 
 
 @functools.lru_cache(maxsize=128)
@@ -142,7 +143,8 @@ def _from_torch(tensor: Any) -> np.ndarray:
     dtype, code = _torch_dtype(tensor.dtype)
     interface = {
         "version": 3,
-        "data": (torch_address(tensor), is_copy),
+        # An empty tensor may be at address 0, which earlier releases of NumPy take for a scalar.
+        "data": (torch_address(tensor) or _UNUSED_ADDRESS, is_copy),
         "typestr": code,
         "shape": tensor.shape,
         "strides": None if tensor.is_contiguous() else tuple(n * dtype.itemsize for n in tensor.stride()),

@@ -34,7 +34,7 @@ def stands_in(function: _Loss) -> _Loss:
 
     @functools.wraps(function)
     def loss(*args: Any, **keywords: Any) -> Any:
-        given = dict(zip(names, args, strict=False))
+        given = dict(zip(names[: len(args)], args[: len(names)], strict=True))
         given.update(keywords)
         if theirs and _is_for_pytorch(name, given):
             shared = {key: value for key, value in keywords.items() if key in their_names}

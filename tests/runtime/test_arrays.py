@@ -8,6 +8,9 @@ from tedsl import DTypeError, ShapeError, TargetError
 from tedsl.runtime.arrays import host_view
 from tests.runtime.probes import flip_signs, scaled_gather
 
+NEEDS_VERSIONED_DLPACK = pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.2.5", reason="this NumPy imports every DLPack array read-only"
+)
 VALUES = np.arange(1, 7, dtype=np.float32).reshape(2, 3)
 
 
@@ -22,12 +25,14 @@ class OnlyDlpack:
         return self.device
 
 
+@NEEDS_VERSIONED_DLPACK
 def test_buffers_and_dlpack_arrays_are_used_in_place():
     y, u = array.array("f", [0, 0]), np.zeros(2, np.int64)
     scaled_gather()(memoryview(VALUES[1]), array.array("q", [2, 0]), 1.0, y, OnlyDlpack(u))
     assert (list(y), list(u)) == ([6, 4], [2, 0])
 
 
+@NEEDS_VERSIONED_DLPACK
 def test_an_output_that_dlpack_hands_over_as_a_copy_is_refused():
     class Copying(OnlyDlpack):
         def __dlpack__(self, **options):
@@ -100,6 +105,7 @@ def test_tensors_that_are_not_plain_host_memory_are_refused():
             flip_signs()(tensor)
 
 
+@NEEDS_VERSIONED_DLPACK
 def test_a_capsule_that_has_been_used_is_refused():
     class Stale(OnlyDlpack):
         def __dlpack__(self, **options):

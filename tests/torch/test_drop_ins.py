@@ -17,6 +17,7 @@ X, Y, Z = torch.randn(3, 5, 7, dtype=torch.float64)
 P, Q, W = X.sigmoid(), Y.sigmoid(), Z[0].abs()
 LABELS = torch.tensor([1, 6, 0, 3, 3])
 IGNORING = torch.tensor([1, -100, 0, 3, 6])
+NEEDS_LINEAR = pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this PyTorch lacks it")
 
 MODULES = {
     "CrossEntropyLoss": ((X, IGNORING), {"weight": W, "label_smoothing": 0.2}),
@@ -92,6 +93,7 @@ def test_cross_entropy_takes_what_pytorch_takes(arguments, options):
     torch.testing.assert_close(ours, theirs)
 
 
+@NEEDS_LINEAR
 @pytest.mark.parametrize("out_features, reduction", [((), "mean"), ((), "none"), ((2,), "sum")])
 def test_the_linear_module_takes_pytorchs_state_and_gives_its_gradients(out_features, reduction):
     options = {"out_features": out_features, "bias": True, "dtype": torch.float64, "weight": W}
@@ -134,7 +136,9 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("name", MISTAKES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[NEEDS_LINEAR] * ("linear" in each)) for each in MISTAKES]
+)
 def test_a_mistake_raises_pytorchs_kind_of_error(name):
     with warnings.catch_warnings(action="ignore"), pytest.raises(Exception) as theirs:
         MISTAKES[name](F)
@@ -166,7 +170,7 @@ CALLS = {
     "tie in a triplet": lambda f, x: f.triplet_margin_loss(
         (x - X)[:3, :1], ONES[:, None], 2 * ONES[:, None], p=1, eps=0
     ),
-    "integer input": lambda f, x: f.mse_loss(LABELS, x[:, 0]),
+    "integer input": lambda f, x: f.l1_loss(LABELS, x[:, 0]),
     "integers alone": lambda f, x: f.l1_loss(LABELS, IGNORING, reduction="sum") / x.sum(),
     "complex": lambda f, x: f.l1_loss(torch.complex(x, Y), torch.complex(Y, Z)),
     "sparse target": lambda f, x: f.l1_loss(x, Y.to_sparse()),
@@ -211,6 +215,7 @@ MASKED = {
 
 
 @pytest.mark.parametrize("name", MASKED)
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_sizes_that_depend_on_data_compile_as_one_graph(name):
     torch.compiler.reset()
     compiled = torch.compile(lambda x, y: MASKED[name](T, x, y), fullgraph=True, backend="aot_eager")

@@ -18,11 +18,11 @@ def stacked(x, scale):
 
 
 def step(library, own, module):
+    linear = getattr(library, "linear_cross_entropy", lambda x, w, y: F.cross_entropy(F.linear(x, w), y))
+
     def loss(x, w, labels):
         rows = library.cross_entropy(x, labels, reduction="none", label_smoothing=0.1)
-        head = library.linear_cross_entropy(x, w, labels) + library.binary_cross_entropy(
-            x.sigmoid(), x.sigmoid()
-        )
+        head = linear(x, w, labels) + library.binary_cross_entropy(x.sigmoid(), x.sigmoid())
         return rows.square().sum() + 2 * head + module(x, labels) + own(x, 0.5).square().mean()
 
     return loss

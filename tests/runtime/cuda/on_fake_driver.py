@@ -798,8 +798,8 @@ def test_a_c_program_runs_exported_kernels(tmp_path):
         assert Path(paths[0]).read_text() == program.source
     (tmp_path / "main.c").write_text(MAIN)
     headers = next(
-        Path(importlib.util.find_spec("nvidia.cu13").submodule_search_locations[0]).glob("include")
-    )
+        Path(importlib.util.find_spec("nvidia").submodule_search_locations[0]).glob("*/include/cuda.h")
+    ).parent
     flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-isystem", headers]
     subprocess.run(["gcc", *flags, *tmp_path.glob("*.c"), "-o", tmp_path / "main.so"], check=True)
 
