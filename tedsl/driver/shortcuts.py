@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import sys
 import types
@@ -25,7 +26,8 @@ from tedsl.runtime.staging import bind_arrays
 if TYPE_CHECKING:
     from tedsl.runtime.cuda.prepared import CallCache, PreparedCall
 
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_MISSED = object()
+_CODE = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
 class Shortcuts:
@@ -35,16 +37,25 @@ class Shortcuts:
         self._state, self._convention, self._miss = state, convention, miss
         self._dispatcher: Dispatcher | None = None
         self._gpu_calls: CallCache[_GpuCall] | None = None
+        self._tokens: dict[int, str] = {}
+        """What stands for each object among the arguments, by identity. The guards fail once it is gone."""
         self.entry = miss
 
     def add(
         self, args: Sequence[Any], keywords: dict[str, Any], call: Call, found: Found, kernel: Kernel
     ) -> None:
         # A shortcut keeps its arguments alive, and holds the addresses of the hidden inputs.
-        if not all(isinstance(each, _CODE) or hasattr(each, "_value_") for each in call.identities):
+        objects = {id(each) for each in call.identities if not isinstance(each, _CODE)}
+        positions = [k for k, each in enumerate(args) if id(each) in objects]
+        if len(positions) < sum(id(each) in objects for each in call.identities):
+            return
+        if not all(type(args[k]).__weakrefoffset__ for k in positions):
             return
         if not all(type(each) in (np.ndarray, int, float) for each in found.hidden):
             return
+        for position in positions:
+            self._tokens.setdefault(id(args[position]), f"\0object {position}")
+        args = [self._tokens.get(id(each), each) for each in args]
         if not isinstance(kernel, CpuKernel):
             self._add_on_gpu(args, keywords, call, found, kernel)
         elif plan := _plan(call, (*args, *keywords.values()), kernel, found):
@@ -54,14 +65,22 @@ class Shortcuts:
             self._dispatcher.add(plan)
 
     def _chain(self) -> None:
-        miss, unchanged = self._miss, self._state.unchanged
-        entry = miss if self._gpu_calls is None else self._on_gpu
+        miss, unchanged, tokens = self._miss, self._state.unchanged, self._tokens
+        assert unchanged is not None
+        entry = self._on_gpu if self._gpu_calls is not None else self._fall_back
         entry = entry if self._dispatcher is None else self._dispatcher.entry(entry)
 
         def guarded(*args: Any, **keywords: Any) -> Any:
-            return (entry if unchanged() else miss)(*args, **keywords)  # type: ignore[misc]
+            return (entry if unchanged() else miss)(*args, **keywords)
 
-        self.entry = guarded if self._state.guard_count else entry
+        def with_tokens(*args: Any, **keywords: Any) -> Any:
+            result = entry(*map(tokens.get, map(id, args), args), **keywords) if unchanged() else _MISSED
+            return miss(*args, **keywords) if result is _MISSED else result
+
+        self.entry = with_tokens if tokens else guarded if self._state.guard_count else entry
+
+    def _fall_back(self, /, *args: Any, **keywords: Any) -> Any:
+        return _MISSED if self._tokens else self._miss(*args, **keywords)
 
     def _add_on_gpu(
         self, args: Sequence[Any], keywords: dict[str, Any], call: Call, found: Found, kernel: Any
@@ -80,7 +99,7 @@ class Shortcuts:
     def _on_gpu(self, /, *args: Any, **keywords: Any) -> Any:
         repeat = self._gpu_calls.get(self._gpu_key(args, keywords))  # type: ignore[union-attr]
         result = None if repeat is None else repeat((*args, *keywords.values()))
-        return self._miss(*args, **keywords) if result is None else result
+        return self._fall_back(*args, **keywords) if result is None else result
 
     def _gpu_key(self, args: Sequence[Any], keywords: dict[str, Any]) -> Hashable:
         key = self._gpu_calls.key((*args, *keywords.values()))  # type: ignore[union-attr]

@@ -70,10 +70,12 @@ class State(NamedTuple):
 
 
 def state_of(
-    function: Any, args: Sequence[Any] = (), others: Iterable[Any] = (), weak: Iterable[Any] = ()
+    function: Any, args: Sequence[Any] = (), others: Iterable[Any] = (), weak: Sequence[Any] = ()
 ) -> State:
     """Guard what ``function(*args)`` can read, also through ``others``, without keeping ``weak`` alive."""
     search = _Search({id(each): weakref.proxy(each) for each in weak})
+    for each in weak:  # This guard fails once the object is gone, and its identity may be another's.
+        search.evaluate(each, "__class__")
     search.call(function, tuple(args))
     search.escape(*others)
     search.finish()

@@ -82,6 +82,8 @@ def test_a_method_sees_its_object_change_and_needs_no_kernel_for_an_old_state():
     for model.value in 2.0, 3.0, 2.0, 3.0:
         assert model.apply(X)[0] == model.value
     assert Plain.apply.compile_count == before + 2
+    assert python_frames(lambda: model.apply(X)) == ["__get__", "with_tokens", "guards_hold"]
+    assert [Plain(value).apply(X)[0] for value in (4.0, 5.0, 6.0)] == [4, 5, 6]
 
 
 def test_a_pytorch_operator_sees_a_change_too():
