@@ -21,7 +21,7 @@ from tedsl.driver.jit import Jitted, jit
 from tedsl.driver.program import Program
 from tedsl.driver.scheduling import auto_schedule
 from tedsl.driver.targets import resolve_target
-from tedsl.errors import BoundsError, RunTimeValueError
+from tedsl.errors import BoundsError
 from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import FLOATS
 from tedsl.ir.expr import Expr, Role, Var
@@ -208,16 +208,9 @@ class Workload:
         return _with_product(self.plain, wanted)
 
     def _trace(self) -> None:
-        """Floats are run-time scalars, as in a jitted call, unless the function branches on them."""
         with users_code(f"{self.name} refused its arguments"):
-            try:
-                self.jitted = jit(self.function, self.target)
-                program = self.jitted.program(*self._positional, **self._named)
-            except RunTimeValueError:
-                given = (*zip(self._names, self._positional, strict=True), *self._named.items())
-                static = [name for name, value in given if not isinstance(value, Tensor | list)]
-                self.jitted = jit(self.function, self.target, static)
-                program = self.jitted.program(*self._positional, **self._named)
+            self.jitted = jit(self.function, self.target)
+            program = self.jitted.program(*self._positional, **self._named)
         if not program.outputs:
             raise UsageError(f"{self.name} returns no tensor, so there is nothing to compile")
         self.program, self.args = program, program.args

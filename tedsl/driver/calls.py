@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -176,6 +177,12 @@ class Convention:
         if position < len(self._positional):
             return self._positional[position]
         return f"{self._rest or 'args'}.{position - len(self._positional)}"
+
+
+def function_name(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
 def _several(value: Any, kind: type, option: str) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tedsl.driver.calls import Array, array_kind
-from tedsl.driver.purity import torch_class
+from tedsl.driver.purity import RANDOM_NUMBER, torch_class
 from tedsl.driver.state import LARGEST_COMPARED, State, owner_of
 from tedsl.errors import DTypeError, located
 from tedsl.lang.tensor import CAPTURE, Tensor
@@ -18,11 +18,6 @@ from tedsl.runtime.arrays import is_array
 
 if TYPE_CHECKING:
     from tedsl.driver.recording import Recorder
-
-RANDOM_NUMBER = (
-    "the function draws a random number while it is traced, but a trace is reused and repeated at will; "
-    "draw the number outside, and pass it as an argument"
-)
 
 
 class Captures:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tedsl.autodiff.controls import global_name
-from tedsl.driver.calls import Call, Convention, Symbol, default_target
+from tedsl.driver.calls import Call, Convention, Symbol, default_target, function_name
 from tedsl.driver.program import Program
 from tedsl.driver.pytree import flatten, unflatten
 from tedsl.driver.scheduling import has_records
@@ -106,6 +107,9 @@ class Jitted:
         return f"<jitted function {function_name(self._function)}>"
 
     def _call(self, /, *args: Any, **keywords: Any) -> Any:
+        compiler: Any = "torch._dynamo" in sys.modules and sys.modules["torch"].compiler
+        if compiler and compiler.is_dynamo_compiling():
+            return compiler.disable(self._call)(*args, **keywords)  # Else it would compile this compiler.
         if any(map(is_foreign, args)) and not need_autograd(args):
             return self._call_with_views(args, keywords)
         call = self._convention.sort(args, keywords)
@@ -189,12 +193,6 @@ class Jitted:
         target = resolve_target(self._target or default_target(on_gpu))
         name = function_name(self._function)
         return Program(name, graph.inputs, graph.outputs, target, graph.donated, self._rewrites)
-
-
-def function_name(function: Any) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
 def _is_for_gpu(call: Call, hidden: Sequence[Any]) -> bool:

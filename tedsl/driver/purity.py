@@ -10,6 +10,10 @@ from typing import Any
 
 import numpy as np
 
+RANDOM_NUMBER = (
+    "the function draws a random number while it is traced, but a trace is reused and repeated at will; "
+    "draw the number outside, and pass it as an argument"
+)
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)})
 CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque, types.MappingProxyType)
 _PLAIN_CLASSES = {
@@ -60,6 +64,11 @@ def is_plain_class(kind: type) -> bool:
     if kind in _PLAIN_CLASSES or (issubclass(kind, BaseException) and kind.__module__ == "builtins"):
         return True
     return kind.__module__ != "builtins" and is_pure(kind) and not hasattr(kind, "__next__")
+
+
+def is_value_class(kind: type) -> bool:
+    """Whether its operators and conversions are pure, though a method such as ``read_text`` may not be."""
+    return kind.__module__.partition(".")[0] in ("pathlib", "datetime", "logging")
 
 
 def is_torch_operator(value: Any) -> bool:

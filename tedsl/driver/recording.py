@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tedsl.driver.captures import RANDOM_NUMBER
+from tedsl.driver.purity import RANDOM_NUMBER
 from tedsl.driver.pytree import Branch, flatten, unflatten
 from tedsl.errors import DTypeError, located
 

@@ -37,7 +37,7 @@ def remember(cache: dict[Any, _Value], key: Hashable, value: _Value, most: int) 
     cache.pop(key, None)
     cache[key] = value
     if len(cache) > most:
-        del cache[next(iter(cache))]
+        cache.pop(next(iter(cache)), None)
     return value
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tedsl.driver.calls import FLOAT_TYPES, Call, Constant, Kind, Scalar, Symbol
 from tedsl.driver.captures import Captures
 from tedsl.driver.purity import ATOMS
@@ -23,7 +25,7 @@ from tedsl.lang.graph import topological_order
 _MOST_OBJECTS = 64
 _MOST_STATES = 8
 _MOST_CALLS = 1024
-_MOST_CAPTURING_CALLS = 32
+_MOST_COPIED_BYTES = 16 << 20
 _LONGEST_WAIT = 256
 
 
@@ -119,12 +121,14 @@ class Specialiser:
             variant, numbers = self.variants.find(exact, kinds, retrace, lambda: is_tuned(exact.graph))
             found = Specialisation(variant, exact.answer, exact.options, replay, numbers, true_floats)
             if replay:
-                most = _MOST_CAPTURING_CALLS if captures.values else _MOST_CALLS
+                copied = sum(each.nbytes for each in captures.values if type(each) is np.ndarray)
+                most = min(_MOST_CALLS, 2 + _MOST_COPIED_BYTES // (copied + 1))
                 if true_floats:
                     remember(snapshot.calls, key, None, most)
                 remember(snapshot.calls, (key, _digits(call.inputs)) if true_floats else key, found, most)
+                # An old state keeps the arrays that it had alive.
                 others = [each for each in group.snapshots if each is not snapshot]
-                group.snapshots = [snapshot, *others][:_MOST_STATES]
+                group.snapshots = [snapshot, *others][: 2 if captures.values else _MOST_STATES]
             return Found(found, [*captures.values, *numbers], snapshot if replay else None)
 
     def forget_calls(self) -> None:

@@ -30,6 +30,7 @@ from tedsl.driver.purity import (
     is_plain_class,
     is_pure,
     is_torch_operator,
+    is_value_class,
     torch_class,
 )
 from tedsl.ir.expr import Expr
@@ -61,8 +62,10 @@ class State(NamedTuple):
     inspects: bool
     """Whether the function might tell a symbol from a number, other than by an error."""
     uses_torch: bool
-    has_parameters: bool
+    has_tensors: bool
+    """Whether it can reach any of PyTorch's."""
     watched: frozenset[int | str]
+    """The identities of the objects that it can reach, and the names that it looks up on them."""
     arrays: frozenset[int]
     """The identities of the NumPy arrays that own the memory of those that it can reach."""
     generators: tuple[Any, ...]
@@ -84,7 +87,7 @@ def state_of(
         len(search.guards),
         search.inspects or not search.complete,
         search.uses_torch or not search.complete,
-        search.has_parameters,
+        search.has_tensors,
         search.guards.watched() | {key[0] for key in search.seen},
         frozenset(search.arrays),
         tuple(search.generators),
@@ -100,7 +103,7 @@ def owner_of(array: np.ndarray) -> np.ndarray:
 class _Search:
     def __init__(self, proxies: Mapping[int, Any]) -> None:
         self.guards, self.proxies = Guards(), proxies
-        self.complete, self.inspects, self.uses_torch, self.has_parameters = True, False, False, False
+        self.complete, self.inspects, self.uses_torch, self.has_tensors = True, False, False, False
         self.arrays: set[int] = set()
         self.generators: list[Any] = []
         self.names: set[str] = set()
@@ -154,8 +157,11 @@ class _Search:
         code = function.__code__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if self.is_library(function):
-            # It may wrap a function of the user's.
-            self.escape(*args, *filter(_may_hold_code, map(_cell_contents, cells.values())))
+            # It may wrap a function of the user's. What a logger holds has no say in a result.
+            self.escape(
+                *args[function.__module__ == "logging" :],
+                *filter(_may_hold_code, map(_cell_contents, cells.values())),
+            )
             return
         reads = reads_of(code)
         self.names |= reads.attributes
@@ -286,7 +292,7 @@ class _Search:
                 self.guards.equal_attribute(value, "dtype")
         elif isinstance(value, torch_class("Tensor")):
             self.uses_torch = True
-            self.has_parameters |= value.requires_grad or isinstance(value, torch_class("Parameter"))
+            self.has_tensors = True
             for name in "shape", "dtype", "device":
                 self.guards.equal_attribute(value, name)
             if vars(value):
@@ -319,7 +325,7 @@ class _Search:
             elif not isinstance(value, Operation):
                 self.escape(*filter(_may_hold_code, own.values()))
             return
-        classes = self.classes(value)
+        classes = [each for each in self.classes(value) if not is_value_class(each)]
         names = {name for each in classes for name, member in vars(each).items() if _is_special(name, member)}
         names |= _CONSTRUCTORS if isinstance(value, type) else set(getattr(kind, "__dataclass_fields__", ()))
         if kind is types.SimpleNamespace:

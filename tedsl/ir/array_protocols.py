@@ -46,7 +46,6 @@ def _refusal(library: str, function: Any) -> DTypeError:
     return DTypeError(
         located(
             f"{library}'s {function.__name__} cannot take a tedsl tensor or scalar, which has a value only "
-            "when the kernel runs. Use the functions of tedsl.ops and tedsl.nn; for a float that is passed "
-            "to a jitted function, you may also name it in static_argnames"
+            "when the kernel runs. Use the functions of tedsl.ops and tedsl.nn"
         )
     )

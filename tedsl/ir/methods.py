@@ -53,8 +53,7 @@ def _known(self: Expr) -> Any:
     raise RunTimeValueError(
         located(
             f"Python cannot branch on or count with `{self}`: it has a value only when the kernel runs. "
-            "Use te.if_then_else, te.all and te.any (ops.where for tensors), or, if it is an argument "
-            "of a jitted function, name it in static_argnames"
+            "Use te.if_then_else, te.all and te.any (ops.where for tensors)"
         )
     )
 

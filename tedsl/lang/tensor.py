@@ -398,8 +398,7 @@ class Tensor(RefusesOtherLibraries):
         raise RunTimeValueError(
             located(
                 f"Python cannot branch on or convert {self.name!r}: it has values only when the kernel runs. "
-                "Use ops.where and the other functions of tedsl.ops, or, if it is an argument of a jitted "
-                "function that never changes, name it in static_argnames"
+                "Use ops.where and the other functions of tedsl.ops"
             )
         )
 

@@ -122,7 +122,7 @@ def _scaled(length: Extent, factor: Any) -> Extent:
         raise ShapeError(
             located(
                 f"scale_factor of interpolate sets a shape, so it must be a positive Python number, "
-                f"not {factor!r}; if it is an argument of a jitted function, name it in static_argnames"
+                f"not {factor!r}"
             )
         )
     if isinstance(length, int):

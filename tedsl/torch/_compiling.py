@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._dynamo.source import NumpyTensorSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
@@ -71,14 +72,17 @@ def _with_late_floats(value: Any) -> Any:
 
 @torch.compiler.assume_constant_result
 def _can_wait(name: str) -> bool:
-    """Whether the function will read the right state when the graph runs, and loses no gradient there."""
+    """Whether the function can be left until the graph runs. A graph must know all the tensors it uses."""
     state = state_of(resolver_named(name).specialiser.function)
-    return state.unchanged is not None and not state.has_parameters and not _is_about_to_change(state)
+    return state.unchanged is not None and not state.has_tensors and not _is_about_to_change(state)
 
 
 def _is_about_to_change(state: State) -> bool:
     """Dynamo makes the assignments that it has met only after the graph has run."""
-    effects = InstructionTranslator.current_tx().output.side_effects
+    output = InstructionTranslator.current_tx().output
+    if state.arrays and any(isinstance(each, NumpyTensorSource) for each in output.input_source_to_var):
+        return True
+    effects = output.side_effects
     for identity, variable in effects.id_to_variable.items():
         if effects.is_modified(variable):
             names = effects.store_attr_mutations.get(variable, {}).keys() - {"cell_contents"}
@@ -187,7 +191,6 @@ def _call(site: str, tensors: Sequence[Any], integers: Sequence[int], sizes: Seq
     places = dict(
         zip(arrays, (k for k, is_tensor in enumerate(formula.is_tensor) if is_tensor), strict=False)
     )
-    hidden = [each for each in inputs[len(parts.inputs) :] if type(each) is not float]
     wanted = tuple(places[k] for k in own.wanted)
     fits = len(formula.graph.outputs) == len(own.layout) and (formula.is_loss or not own.fused)
     outputs = launch(formula.derived(("with gradients", wanted)) if own.fused and fits else formula, inputs)
@@ -195,17 +198,17 @@ def _call(site: str, tensors: Sequence[Any], integers: Sequence[int], sizes: Seq
     expected = [
         (shape, f"torch.{dtype}") for shape, (_, dtype) in zip(own.shapes(sizes), own.layout, strict=True)
     ]
-    if not fits or found != expected or any(each.requires_grad for each in hidden):
+    if not fits or found != expected or parts.captures_tensors:
         raise ShapeError(
             f"since it was compiled, {formula.name} has changed the shapes or dtypes of its results, or "
-            "begun to use a tensor that needs a gradient; pass what decides that as an argument, or call "
+            "begun to use a tensor that it is not passed; pass what decides that as an argument, or call "
             "torch.compiler.reset()"
         )
     if own.fused or not wanted:
         return list(outputs)
     ticket = np.array(next(_tickets))
     kept = [
-        each if type(each) is float else each.clone() if k >= len(parts.inputs) else None
+        each if type(each) is float else each if k >= len(parts.inputs) else None
         for k, each in enumerate(inputs)
     ]
     _PASSES[int(ticket)] = formula, kept

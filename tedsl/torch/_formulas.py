@@ -25,6 +25,8 @@ from tedsl.ir.expr import Role, Var
 from tedsl.lang.declare import placeholder
 from tedsl.lang.tensor import Tensor
 from tedsl.ops import sum as total
+from tedsl.runtime.arrays import host_view, output_wrapper
+from tedsl.runtime.cpu.threads import notice_torch
 from tedsl.runtime.kernel import Kernel
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -50,6 +52,7 @@ class Formula:
         self._origin = origin or (graph, ())
         self.is_tensor = tuple(isinstance(each, Tensor) for each in graph.inputs)
         self._integers = [k for k, x in enumerate(graph.inputs) if isinstance(x, Var) and x.role is Role.SIZE]
+        self._labels = [f"argument {x.name!r}" if isinstance(x, Tensor) else "" for x in graph.inputs]
         first, *others = graph.outputs
         self.is_loss = not others and not first.shape and first.dtype in FLOATS
         self._derived: dict[Step, Formula] = {}
@@ -61,8 +64,15 @@ class Formula:
         kernel = self._kernels.get(key) or self._kernels.setdefault(key, self._compile(*key))
         if self._integers:
             inputs = [int(each) if k in self._integers else each for k, each in enumerate(inputs)]
-        outputs = kernel(*inputs)
-        return outputs if type(outputs) is tuple else (outputs,)
+        if key[0] or overwrites:
+            outputs = kernel(*inputs)
+            return outputs if type(outputs) is tuple else (outputs,)
+        # The kernel would make the views itself, but takes several times as long to find which it needs.
+        notice_torch()
+        to_torch: Any = output_wrapper(inputs)
+        pairs = zip(inputs, self._labels, strict=True)
+        outputs = kernel(*[host_view(each, label) if label else each for each, label in pairs])
+        return tuple(map(to_torch, outputs)) if type(outputs) is tuple else (to_torch(outputs),)
 
     def _compile(self, on_gpu: bool, overwrites: bool) -> Kernel:
         graph = self.graph._replace(donated=self.graph.inputs[:1] if overwrites else ())  # type: ignore[arg-type]

@@ -11,8 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from tedsl.driver.calls import Array, Call, Constant, Convention, Described, Integer, Scalar, constant_key
-from tedsl.driver.jit import function_name
+from tedsl.driver.calls import (
+    Array,
+    Call,
+    Constant,
+    Convention,
+    Described,
+    Integer,
+    Scalar,
+    constant_key,
+    function_name,
+)
 from tedsl.driver.options import check_options
 from tedsl.driver.pytree import flatten, unflatten
 from tedsl.driver.sharing import Variant
@@ -102,7 +111,10 @@ class Resolver:
                 check_options(options, parts.inputs)
         except tuple(TRANSLATIONS) as error:
             raise translated(error) from None
-        inputs = parts.inputs + [float(x) if type(x) in (int, float) else _as_tensor(x) for x in hidden]
+        inputs = parts.inputs
+        if hidden:
+            parts.captures_tensors = any(isinstance(each, torch.Tensor) for each in hidden)
+            inputs = inputs + [float(x) if type(x) in (int, float) else _as_tensor(x) for x in hidden]
         if all(type(each) is float for each in inputs):
             raise DTypeError(f"{self.name} needs a torch.Tensor among its arguments")
         self.check(answer)

@@ -45,6 +45,8 @@ class Parts:
         self.objects: list[Any] = []
         self.is_traced = False
         """Whether there are tedsl's own tensors among them, as inside another traced function."""
+        self.captures_tensors = False
+        """Whether the function, once resolved, turned out to use tensors besides these."""
         self._permutes, self._late = permutes, late
         templates = [
             self._template(value, _always if key in static else is_constant)

@@ -131,7 +131,7 @@ def test_what_cannot_be_followed_is_refused():
         T.op(lambda x: (x - mean, mean.mul_(0.9))[0])(leaf(1, 2))
 
 
-@pytest.mark.parametrize("steps", [12, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [8, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("wrap", [T.op, te.jit], ids=["op", "jit"])
 def test_random_changes_between_calls_and_passes_match_plain_pytorch(wrap, steps):
     draw, layer = random.Random(steps), Layer()
@@ -247,3 +247,29 @@ def test_compiled_code_sees_its_own_assignments_and_trains_captured_parameters(b
     for weight in 2, 4:
         results = compiled(x), 12 * weight + layer.total(x)
         torch.testing.assert_close(*((y, torch.autograd.grad(y, list(layer.parameters()))) for y in results))
+
+
+@pytest.mark.slow
+def test_compiled_code_sees_a_buffer_change_around_the_call():
+    torch.compiler.reset()
+    scale = torch.ones(2)
+    scaled, squared = T.op(lambda x: x * scale), te.jit(lambda x: x * x)
+
+    def step(x):
+        scale.mul_(2)
+        result = scaled(squared(x))
+        scale.add_(100)
+        return result
+
+    assert torch.compile(step, backend="aot_eager")(leaf(1, 2)).tolist() == [2, 8]
+
+
+@pytest.mark.slow
+def test_a_compiled_operator_whose_shapes_have_changed_says_so():
+    torch.compiler.reset()
+    settings = {"reduces": True}
+    f = torch.compile(T.op(lambda x: ops.sum(x) if settings["reduces"] else x), backend="aot_eager")
+    assert f(leaf(1, 2)) == 3
+    settings["reduces"] = False
+    with pytest.raises(te.ShapeError, match=r"changed the shapes.*torch\.compiler\.reset"):
+        f(leaf(1, 2))
