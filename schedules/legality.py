@@ -15,6 +15,7 @@ from tedsl.ir.dtypes import BOOL
 from tedsl.ir.expr import TRUE, ZERO, Axis, Const, Expr, Has, Range, Read
 from tedsl.ir.stmt import THREAD_INDICES, LoopKind, Scope
 from tedsl.ir.walk import substitute
+from tedsl.lang.steps import first_values
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
 from tedsl.schedules.iterations import Whole, reads_own_iteration
 from tedsl.schedules.relations import Align, IterationSpace, descendants
@@ -70,8 +71,16 @@ def _hosts(stage: Stage) -> Iterator[Stage]:
     current: Stage | None = stage
     while current:
         yield current
-        place = current._at or current._with
+        place = current._at or current._with or _owners_place(current)
         current = place.stage if place else current._scan
+
+
+def _owners_place(stage: Stage) -> Place | None:
+    """An init or a base is computed where its scan or its scatter is."""
+    owners = (reader for reader in stage._schedule._readers(stage) if reader._at)
+    return next(
+        (each._at for each in owners if any(t.op is stage.origin_op for t in first_values(each.op))), None
+    )
 
 
 def _shared_storage(stage: Stage) -> str | None:
@@ -85,10 +94,28 @@ def _shared_storage(stage: Stage) -> str | None:
     return None
 
 
+def shares_storage(stage: Stage) -> bool:
+    """Whether ``stage`` is a scan or a scatter, or is written into the memory of one."""
+    return _shared_storage(stage) is not None
+
+
+def _way_out(stage: Stage) -> str:
+    if isinstance(stage.op, ComputeOp):
+        return "use s.cache_write for a copy that you can place"
+    return "use s.cache_read for a copy that its readers can use"
+
+
 def check_own_storage(stage: Stage, primitive: str) -> None:
     reason = "it is an output" if stage._schedule._is_output(stage) else _shared_storage(stage)
     if reason:
-        stage._refuse(primitive, f"{reason}; use s.cache_write for a copy that you can place")
+        stage._refuse(primitive, f"{reason}; {_way_out(stage)}")
+
+
+def enclosing_scans(stage: Stage) -> Iterator[Stage]:
+    """Yield the scans in whose steps ``stage`` runs, innermost first."""
+    while stage._scan:
+        stage = stage._scan
+        yield stage
 
 
 def check_scope(stage: Stage, scope: Any, primitive: str) -> Scope:
@@ -120,15 +147,33 @@ def _check_movable(stage: Stage, place: Place, primitive: str) -> None:
     hosts = list(_hosts(place.stage))
     if any(host is stage for host in hosts):
         stage._refuse(primitive, f"{place.stage.name!r} is already computed in its loops")
-    if stage._scan and place.stage._scan is not stage._scan:
-        stage._refuse(
-            primitive, f"it reads the state of {stage._scan.name!r}, so it must stay in that scan's step"
-        )
+    scan = stage._scan
+    in_step = place.stage is scan and all(leaf.kind != "scan" for leaf in scan._leaves[depth(place) :])
+    if scan and not in_step and scan not in enclosing_scans(place.stage):
+        stage._refuse(primitive, f"it belongs to a step of {scan.name!r}, so it must stay inside that loop")
+
+
+def _check_whole_recurrences(stage: Stage) -> None:
+    """A scan or a scatter can be computed for a part of its batch, and takes its first values along."""
+    schedule = stage._schedule
+    if schedule._is_output(stage):
+        stage._refuse("compute_at", "it is an output that is built up in place; leave it at the root")
+    for start in map(schedule.__getitem__, first_values(stage.op)):
+        if (
+            schedule._is_output(start)
+            or schedule._readers(start) != [stage]
+            or start._with
+            or start._attached
+        ):
+            reason = f"it starts from {start.name!r}, which would move with it, and has other uses"
+            stage._refuse("compute_at", f"{reason}; give it an init of its own")
 
 
 def check_compute_at(stage: Stage, place: Place) -> None:
-    if reason := _shared_storage(stage):
-        stage._refuse("compute_at", f"{reason}; use s.cache_write for a copy that you can place")
+    if not isinstance(stage.op, ComputeOp):
+        _check_whole_recurrences(stage)
+    elif reason := _shared_storage(stage):
+        stage._refuse("compute_at", f"{reason}; {_way_out(stage)}")
     _check_movable(stage, place, "compute_at")
     schedule, parent = stage._schedule, place.stage
     position = depth(place) - 1

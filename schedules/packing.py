@@ -87,7 +87,11 @@ def pack(stage: Stage, axes: Any, scope: Any, which: Any) -> tuple[Tensor, ...]:
     )
     added = schedule._add(packed)
     added._scope = scope
-    if any(schedule[read.tensor]._scan is stage._scan for read in reads(parts)):
+    # A read such as x[t - 1] is safe only in the steps that run.
+    if stage._scan and (
+        any(schedule[read.tensor]._scan for read in reads(parts))
+        or any(_safe_everywhere(part, domain) is not part for part in parts)
+    ):
         added._scan = stage._scan
     indices = simplify_all([position[axis] for axis in given], domain)
     done: dict[Expr, Expr] = {

@@ -17,6 +17,7 @@ from tedsl.ir.names import Names
 from tedsl.lang.graph import as_operations, topological_order
 from tedsl.lang.tensor import LoopOp, Operation, ScanOp, Tensor
 from tedsl.schedules import packing, restructure, trace_format
+from tedsl.schedules.legality import enclosing_scans
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.trace import Recorder, apply_steps, recorded
 
@@ -49,7 +50,8 @@ class Schedule:
         for stage in self._stages.values():
             scan = stage._scan
             if scan and (
-                self._is_output(stage) or any(scan not in (r, r._scan) for r in self._readers(stage))
+                self._is_output(stage)
+                or any(scan not in (r, *enclosing_scans(r)) for r in self._readers(stage))
             ):
                 message = f"{stage.name!r} exists only within a step of {scan.name!r}; use the scan's result"
                 raise ScheduleError(located(message))

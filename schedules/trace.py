@@ -35,11 +35,14 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 def apply_steps(steps: Sequence[dict[str, Any]], schedule: Schedule) -> None:
     """Call each step's primitive on ``schedule``."""
     results: list[Any] = []
+
+    def decoded(value: Any) -> Any:
+        return decode(value, list(schedule._stages.values()), schedule, results)
+
     for number, step in enumerate(steps):
         try:
-            subject = schedule if step["stage"] is None else _decode(step["stage"], schedule, results)
-            args = _decode(step["args"], schedule, results)
-            kwargs = {key: _decode(value, schedule, results) for key, value in step["kwargs"].items()}
+            subject = schedule if step["stage"] is None else decoded(step["stage"])
+            args, kwargs = decoded(step["args"]), {key: decoded(each) for key, each in step["kwargs"].items()}
             result = getattr(subject, step["primitive"])(*args, **kwargs)
         except (LookupError, TypeError, AttributeError, ValueError, ScheduleError) as error:
             missing = "it names a stage, an axis or a size that is not there"
@@ -53,26 +56,37 @@ def _axes_in(result: Any) -> list[Axis]:
     return [each for each in (result if isinstance(result, tuple) else (result,)) if isinstance(each, Axis)]
 
 
-def _decode(value: Any, schedule: Schedule, results: list[Any]) -> Any:
-    match value:
-        case list():
-            return [_decode(each, schedule, results) for each in value]
-        case {"step": step, "result": position}:
-            return results[step][position]
-        case {"thread": tag}:
-            return thread_axis(tag)
-        case {"size": position}:
-            return schedule.sizes[position]
-        case {"operator": symbol, "operands": operands}:
-            decoded = _decode(operands, schedule, results)
-            return fold.select(*decoded) if symbol == "select" else fold.binary(symbol, *decoded)
-        case {"stage": number}:
-            stage = list(schedule._stages.values())[number]
-            for attribute in "axis", "reduce_axis":
-                if attribute in value:
-                    return getattr(stage.op, attribute)[value[attribute]]
-            return stage.output(value["output"]) if "output" in value else stage
-    return value
+def decode(
+    value: Any,
+    stages: Sequence[Any],
+    sized: Schedule,
+    results: Sequence[Sequence[Axis]],
+) -> Any:
+    """Return an argument of a step, given the stages by number and the axes that earlier steps returned."""
+
+    def decoded(value: Any) -> Any:
+        match value:
+            case list():
+                return list(map(decoded, value))
+            case {"step": step, "result": position}:
+                return results[step][position]
+            case {"thread": tag}:
+                return thread_axis(tag)
+            case {"size": position}:
+                return sized.sizes[position]
+            case {"operator": "select", "operands": operands}:
+                return fold.select(*decoded(operands))
+            case {"operator": symbol, "operands": operands}:
+                return fold.binary(symbol, *decoded(operands))
+            case {"stage": number, "axis": position}:
+                return stages[number].op.axis[position]
+            case {"stage": number, "reduce_axis": position}:
+                return stages[number].op.reduce_axis[position]
+            case {"stage": number}:
+                return stages[number].output(value["output"]) if "output" in value else stages[number]
+        return value
+
+    return decoded(value)
 
 
 class Recorder:

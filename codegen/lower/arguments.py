@@ -16,7 +16,7 @@ from tedsl.ir.walk import reads
 from tedsl.lang.accesses import size_conditions
 from tedsl.lang.graph import input_placeholders, topological_order
 from tedsl.lang.steps import step_axes
-from tedsl.lang.tensor import Extent, PlaceholderOp, ScanOp, SizeCondition, Tensor, same_shape
+from tedsl.lang.tensor import ComputeOp, Extent, PlaceholderOp, ScanOp, SizeCondition, Tensor, same_shape
 from tedsl.schedules.frozen import FrozenSchedule
 
 
@@ -118,7 +118,8 @@ def preconditions(schedule: FrozenSchedule) -> tuple[Precondition, ...]:
     for op in order:
         if isinstance(op, ScanOp):
             times = step_axes(op)
-            conditions |= {each: size_conditions(each, times[each], op.scan_axis.dom.min) for each in op.cell}
+            stages = (each for each in op.cell if isinstance(each, ComputeOp))
+            conditions |= {each: size_conditions(each, times[each], op.scan_axis.dom.min) for each in stages}
     found: dict[tuple[Expr, str], Precondition] = {}
     extents: set[Extent] = set()
     for op, own in conditions.items():

@@ -6,21 +6,30 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tedsl.codegen.lower.placement import Nest, Nests
+from tedsl.codegen.lower.storage_folding import window
 from tedsl.ir import fold
 from tedsl.ir.dtypes import HALVES, working_dtype
-from tedsl.ir.expr import ONE, ZERO, Expr
+from tedsl.ir.expr import ONE, ZERO, Expr, Read
 from tedsl.ir.stmt import Buffer
+from tedsl.lang.steps import axis_at
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
 
 
 class Binding(NamedTuple):
-    """``layout`` has, for each axis of the buffer, the tensor's axis and the first index held."""
+    """``layout`` has, for each axis of the buffer, the tensor's axis and the first index held.
+
+    The buffer is circular along its axis ``folded``.
+    """
 
     buffer: Buffer
     layout: tuple[tuple[int, Expr], ...]
+    folded: int | None = None
 
     def indices(self, indices: Sequence[Expr]) -> tuple[Expr, ...]:
-        return tuple(indices[axis] - start for axis, start in self.layout)
+        held = (indices[axis] - start for axis, start in self.layout)
+        return tuple(
+            index % self.buffer.shape[k] if k == self.folded else index for k, index in enumerate(held)
+        )
 
 
 def _whole(buffer: Buffer) -> Binding:
@@ -58,14 +67,17 @@ class Bindings:
         self.allocations: dict[Nest, list[Buffer]] = {nest: [] for nest in nests.values()}
         for tensor, buffer in arguments:
             self.of.setdefault(tensor, []).append(_whole(buffer))
-        read = {each.tensor for nest in nests.values() for each in nest.reads}
+        self._readers: dict[Tensor, list[tuple[Nest, Read]]] = {}
+        for nest in nests.values():
+            for read in nest.reads:
+                self._readers.setdefault(read.tensor, []).append((nest, read))
         for op, nest in reversed(list(nests.items())):
             for tensor in op.outputs:
                 bindings, parts = self.of.setdefault(tensor, []), _parts(tensor)
                 # An output of a half type is rounded, and its readers must not see that.
                 bindings.sort(key=lambda binding: binding.buffer.dtype in HALVES)
                 rounds = bool(bindings) and bindings[0].buffer.dtype in HALVES and tensor not in narrow
-                if not bindings or (rounds and (parts or tensor in read)):
+                if not bindings or (rounds and (parts or tensor in self._readers)):
                     bindings.insert(0, self._allocate(nest, tensor))
                     first_writer = parts[0].op if parts else op
                     self.allocations[nests[first_writer]].append(bindings[0].buffer)
@@ -75,7 +87,7 @@ class Bindings:
     def _allocate(self, nest: Nest, tensor: Tensor) -> Binding:
         stage, dtype = nest.stage, tensor.dtype if tensor in self._narrow else working_dtype(tensor.dtype)
         if not isinstance(stage.op, ComputeOp):
-            return _whole(whole_buffer(tensor, dtype))
+            return self._allocate_in_place(nest, tensor, dtype)
         axes = stage.op.axis
         order = [
             k
@@ -84,3 +96,14 @@ class Bindings:
         ]
         buffer = Buffer(tensor.name, dtype, tuple(nest.extents[axes[k]] for k in order), nest.scope)
         return Binding(buffer, tuple((k, nest.starts[axes[k]]) for k in order))
+
+    def _allocate_in_place(self, nest: Nest, tensor: Tensor, dtype: str) -> Binding:
+        """A scan or a scatter in another stage's loop holds just that iteration's part of its batch."""
+        op, folded = nest.stage.op, None
+        starts, shape = [ZERO] * tensor.ndim, [fold.index(extent) for extent in tensor.shape]
+        for dimension in range(tensor.ndim) if nest.outer else ():
+            if (axis := axis_at(op, dimension)) is not None:
+                starts[dimension], shape[dimension] = nest.starts[axis], nest.extents[axis]
+        if isinstance(op, ScanOp) and (steps := window(nest, tensor, self._readers)):
+            folded, shape[op.dimension] = op.dimension, fold.index(steps)
+        return Binding(Buffer(tensor.name, dtype, tuple(shape), nest.scope), tuple(enumerate(starts)), folded)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tedsl.codegen.lower.placement import Conflict, Loop, Nest, Nests
 from tedsl.ir import fold
@@ -18,12 +18,13 @@ from tedsl.ir.interval import Interval, constant_upper_bound, interval, union
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Buffer, LoopKind
 from tedsl.ir.walk import reads, substitute, substitute_all
-from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, Tensor
+from tedsl.lang.steps import axis_at, first_values
+from tedsl.lang.tensor import Operation, ScanOp, Tensor
 from tedsl.schedules import legality
 from tedsl.schedules.relations import Align, descendants, extents_down, values_down, values_up
 
 Use = tuple[Nest, Read | None]
-"""A reader and its read. A scan uses its updates without one."""
+"""A reader and its read. A scan or a scatter uses the tensors that it is made of without one."""
 
 
 def infer_bounds(nests: Nests, whole: Collection[Operation], addresses: Mapping[Tensor, Buffer]) -> None:
@@ -42,8 +43,8 @@ def infer_bounds(nests: Nests, whole: Collection[Operation], addresses: Mapping[
         nest.reads = reads(nest.expressions)
         for read in nest.reads:
             uses.get(read.tensor.op, []).append((nest, read))
-        for update in stage.op.update if isinstance(stage.op, ScanOp) else ():
-            uses[update.op].append((nest, None))
+        for part in (*first_values(stage.op), *(stage.op.update if isinstance(stage.op, ScanOp) else ())):
+            uses[part.op].append((nest, None))
 
 
 def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer]) -> None:
@@ -52,12 +53,12 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer]) 
     nest.starts = {axis: axis.dom.min for axis in roots}
     partial: set[Axis] = set()
     if nest.outer:
-        if not isinstance(stage.op, ComputeOp):
-            raise Conflict(stage, "it is built up in place, and cannot be computed in parts")
-        for axis, region in zip(stage.op.axis, _regions(nest, uses), strict=True):
+        for axis, region in _regions(nest, uses):
             if region:
                 nest.starts[axis], roots[axis] = region
                 partial.add(axis)
+                if isinstance(stage.op, ScanOp):
+                    nest.ends[axis].append(simplify(sum(region)))
     leaves = nest.variables
     nest.shift = _shift(nest, roots, leaves, addresses)
     nest.extents = extents_down(stage.relations, roots, nest.shift)
@@ -80,6 +81,7 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer]) 
     for axis in stage.op.axis:
         if axis in partial:
             limits |= dict.fromkeys((nest.point[axis] >= 0, nest.point[axis] < axis.extent), axis)
+        limits |= {nest.point[axis] < end: axis for end in nest.ends.get(axis, ())}
     nest.guards = {simplify(guard, facts): axis.kind for guard, axis in limits.items()}
     nest.guards.pop(TRUE, None)
     for guard, kind in list(nest.guards.items()) if len(nest.guards) > 1 else ():
@@ -100,8 +102,8 @@ def facts_inside(loops: Sequence[Loop]) -> Facts:
     return facts or Facts()
 
 
-def _regions(nest: Nest, uses: Sequence[Use]) -> Iterator[tuple[Expr, Expr] | None]:
-    """Yield the start and the extent on each axis, or None for all of it."""
+def _regions(nest: Nest, uses: Sequence[Use]) -> Iterator[tuple[Axis, tuple[Expr, Expr] | None]]:
+    """Yield each axis along which parts can be computed, with its start and extent, or None for all of it."""
     stage, depth = nest.stage, len(nest.outer)
     if not uses:
         raise Conflict(stage, "nothing in that loop reads it")
@@ -113,15 +115,33 @@ def _regions(nest: Nest, uses: Sequence[Use]) -> Iterator[tuple[Expr, Expr] | No
     spread = [loop for loop in nest.outer if nest.scope == "shared" and loop.shares_memory]
     readers = dict.fromkeys(reader for reader, _ in uses)
     footprints = {reader: _footprint(reader, (*spread, *reader.path[depth:])) for reader in readers}
-    for dimension, axis in enumerate(stage.op.axis):
-        indices = dict.fromkeys((reader, _index(reader, read, dimension)) for reader, read in uses)
+    for dimension in range(len(stage.op.shape)):
+        if (axis := axis_at(stage.op, dimension)) is None:
+            continue
+        indices = dict.fromkeys((reader, _index(nest, reader, read, dimension)) for reader, read in uses)
         found = [None if index is None else footprints[reader].covers(index) for reader, index in indices]
+        ends = _ends(nest, dict(zip(indices, found, strict=True)))
+        nest.ends[axis] = [end for end in ends if end.free.isdisjoint(loop.variable for loop in spread)]
         known = [each for each in found if each is not None]
         if len(known) < len(found):
-            yield None
+            yield axis, None
         else:
             covered = functools.reduce(lambda a, b: union(a, b, facts), known)
-            yield _box(covered, None if nest.has_whole_tiles else axis.extent, nest.outer, facts)
+            yield axis, _box(covered, None if nest.has_whole_tiles else axis.extent, nest.outer, facts)
+
+
+def _ends(nest: Nest, covered: Mapping[tuple[Nest, Any], Interval | None]) -> list[Expr]:
+    """Return the ends that a scan sets for its updates, or else those that all the readers keep to."""
+    for (reader, index), part in covered.items():
+        if _is_update(nest, reader) and index in reader.point and index.kind == "spatial" and part:
+            return [*reader.ends.get(index, ()), simplify(part.last + 1)]
+    first, *others = (reader.ends.get(index, []) for reader, index in covered)
+    return [end for end in first if all(end in set(each) for each in others)]
+
+
+def _is_update(producer: Nest, reader: Nest) -> bool:
+    op = reader.stage.op
+    return isinstance(op, ScanOp) and any(each.op is producer.stage.origin_op for each in op.update)
 
 
 class _Footprint(NamedTuple):
@@ -162,11 +182,13 @@ def _footprint(reader: Nest, loops: Sequence[Loop]) -> _Footprint:
     return _Footprint(point, running, facts, reader.guards)
 
 
-def _index(reader: Nest, read: Read | None, dimension: int) -> Expr | None:
+def _index(producer: Nest, reader: Nest, read: Read | None, dimension: int) -> Expr | None:
     if read is not None:
         return read.indices[dimension]
-    scan = reader.stage.op
-    return dict(zip((scan.dimension, *scan.batch), scan.axis, strict=True)).get(dimension)
+    op = reader.stage.op
+    return (
+        op.scan_axis if _is_update(producer, reader) and dimension == op.dimension else axis_at(op, dimension)
+    )
 
 
 def _box(

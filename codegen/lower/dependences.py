@@ -9,7 +9,8 @@ from tedsl.errors import ScheduleError
 from tedsl.ir.dtypes import HALVES
 from tedsl.ir.expr import Read
 from tedsl.ir.stmt import Buffer, LoopKind
-from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
+from tedsl.lang.steps import first_values
+from tedsl.lang.tensor import ComputeOp, Tensor
 from tedsl.schedules.frozen import FrozenStage
 from tedsl.schedules.iterations import reads_own_iteration
 
@@ -30,11 +31,10 @@ def find_predecessors(nests: Nests, overwrites: Mapping[Tensor, Tensor]) -> Pred
                 if not _same_iteration(nest, read, producer):
                     reason = f"{stage.name!r} reads {read} before the shared loops have finished it"
                     raise Conflict(_follower(nest, producer), reason)
-        op = stage.op
-        for start in op.init if isinstance(op, ScanOp) else (op.base,) if isinstance(op, ScatterOp) else ():
+        for start in first_values(stage.op):
             producer = nests[start.op]
             before[nest][producer] = None
-            if producer.outer or common_depth(nest, producer):
+            if not len(producer.outer) == len(nest.outer) == common_depth(nest, producer):
                 raise Conflict(
                     _follower(producer, nest),
                     f"{producer.stage.name!r} must be complete before {stage.name!r}",

@@ -55,7 +55,8 @@ def freeze(
             return _validated(frozen, arguments, target)
         except Conflict as conflict:
             stage = _misplaced(conflict.stage, frozen)
-            assert stage.placement
+            if not stage.placement:
+                raise ScheduleError(located(f"{stage.name!r} cannot run as scheduled: {conflict}")) from None
             message = (
                 f"{stage.name!r} is computed on its own, and not where {stage.placement.primitive} put it: "
                 f"{conflict}. What runs is the trace followed by s[{stage.name!r}].compute_root()"
@@ -81,4 +82,4 @@ def _misplaced(blamed: FrozenStage, schedule: FrozenSchedule) -> FrozenStage:
     """If the stage is at the root already, the blame lies with one that shares its loops."""
     placed = {stage: stage.placement for stage in schedule.stored if stage.placement}
     followers = (stage for stage, at in placed.items() if at.shares_loops and at.host is blamed.origin_op)
-    return blamed if blamed in placed else next(followers, None) or next(iter(placed))
+    return blamed if blamed in placed else next(followers, None) or next(iter(placed), blamed)

@@ -10,7 +10,8 @@ from tedsl.ir.expr import ZERO, Axis, Expr, Read, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.stmt import LoopKind, Origin, Scope
 from tedsl.ir.walk import reads
-from tedsl.lang.tensor import Operation
+from tedsl.lang.steps import first_values
+from tedsl.lang.tensor import ComputeOp, Operation
 from tedsl.schedules.frozen import FrozenSchedule, FrozenStage, Placement
 from tedsl.schedules.intrinsics import Intrinsic, LibraryProduct, MatrixInstruction
 
@@ -67,6 +68,8 @@ class Nest:
     starts: dict[Axis, Expr] = field(default_factory=dict)
     """Where the computed region begins on each axis of the operation."""
     extents: dict[Axis, Expr] = field(default_factory=dict)
+    ends: dict[Axis, list[Expr]] = field(default_factory=dict)
+    """Within a scan, where its current part of the batch ends. Others may be working on what follows."""
     shift: Expr = ZERO
     point: dict[Axis, Expr] = field(default_factory=dict)
     """Each axis of the operation, in terms of the loops."""
@@ -114,18 +117,22 @@ def common_depth(a: Nest, b: Nest) -> int:
 def place_stages(schedule: FrozenSchedule) -> Nests:
     nests: dict[Operation, Nest] = {}
     stored = schedule.stored
+    places = {stage: stage.placement or stage.scan for stage in stored}
+    for stage in (each for each in stored if each.placement and not each.placement.shares_loops):
+        places |= {schedule.stages[start.op]: stage.placement for start in first_values(stage.op)}
     for stage in stored:
         chain = [stage]
-        while chain[-1].origin_op not in nests and (place := chain[-1].placement or chain[-1].scan):
+        while chain[-1].origin_op not in nests and (place := places[chain[-1]]):
             chain.append(schedule.stages[place.host])
         for each in reversed(chain):
             if each.origin_op not in nests:
-                nests[each.origin_op] = _nest(each, nests)
+                nests[each.origin_op] = _nest(each, places[each], nests)
     for nest in nests.values():
         grid = nest.scope == "global" and any(
             (loop.thread or "").startswith("blockIdx") for loop in nest.loops
         )
-        if grid and not nest.stage.scan and all(loop.kind is LoopKind.SERIAL for loop in nest.outer):
+        in_step = nest.stage.scan and not nest.stage.placement
+        if grid and not in_step and all(loop.kind is LoopKind.SERIAL for loop in nest.outer):
             for loop in nest.outer:
                 loop.on_host = True
         if isinstance(nest.intrinsic, LibraryProduct):
@@ -138,10 +145,10 @@ def place_stages(schedule: FrozenSchedule) -> Nests:
     return {stage.origin_op: nests[stage.origin_op] for stage in stored}
 
 
-def _nest(stage: FrozenStage, nests: Nests) -> Nest:
+def _nest(stage: FrozenStage, place: Placement | None, nests: Nests) -> Nest:
     outer: tuple[Loop, ...] = ()
     loops: list[Loop] = []
-    if place := stage.placement or stage.scan:
+    if place:
         host = nests[place.host]
         enclosing = host.loops[: place.depth]
         if place.shares_loops:
@@ -174,6 +181,9 @@ def _scope(stage: FrozenStage, outer: Sequence[Loop], loops: Sequence[Loop]) -> 
         return stage.scope
     if not any(loop.thread for loop in outer):
         return "global"
+    if not isinstance(stage.op, ComputeOp):
+        # Other stages fill it, so its own loops do not say who does.
+        return "local" if any(loop.shares_memory for loop in outer) else "global"
     spread = any(
         loop.thread and leaf.kind == "spatial" for leaf, loop in zip(stage.leaves, loops, strict=True)
     )

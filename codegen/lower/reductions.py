@@ -97,7 +97,7 @@ class ReductionCode(StageCode):
             for each in bindings
         )
         spread = any(loop.thread or loop is self.lanes for loop in loops[:start] if loop in self.reducing)
-        return start if exact and not spread and not self.nest.stage.scan else first
+        return start if exact and not spread else first
 
     def _finish(self, depth: int, body: Sequence[Stmt]) -> Body:
         """Run ``body`` once for each element that the loops from ``depth`` on compute."""

@@ -115,7 +115,11 @@ class Batch:
         renamed: dict[Expr, Expr] = dict(zip(op.axis, own, strict=True))
         rule = op.gradient_rule
         if isinstance(rule, Redirect) and rule.target is not None:
-            rule = None if isinstance(rule.target.op, CustomOp) else Redirect(self.whole(rule.target))
+            rule = (
+                None
+                if isinstance(rule.target.op, CustomOp)
+                else Redirect(self.whole(rule.target), rule.is_saved)
+            )
         return op.revised(
             shape=as_shape((*self.leading, *op.shape), op.name),
             axis=(*ahead, *own),

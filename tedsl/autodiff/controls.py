@@ -27,6 +27,8 @@ class Redirect:
     """The ``gradient_rule`` of a copy whose adjoint goes to ``target`` instead, or nowhere."""
 
     target: Tensor | None
+    is_saved: bool = False
+    """Whether the copy holds a stored value of ``target``, which must not be computed again."""
 
 
 class Recompute:

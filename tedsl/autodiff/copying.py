@@ -98,7 +98,7 @@ class Copier:
             return op
         rule = op.gradient_rule
         if isinstance(rule, Redirect):
-            rule = Redirect(self.current(rule.target))
+            rule = Redirect(self.current(rule.target), rule.is_saved)
         claim = (tag.INJECTIVE if op.reduction is None else tag.COMM_REDUCE) if is_rewritten else op.tag
         axes = spatial_axes(op.shape, [axis.name for axis in op.axis])
         body = substitute_all(body, dict(zip(op.axis, axes, strict=True)))

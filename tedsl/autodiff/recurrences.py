@@ -262,7 +262,6 @@ class _Backward:
             seeds[replay.twins[update]] = [_first(replay.exists(position), term)]
         inputs = [*self.mirrors.values(), *(replay.twins[each] for each in self.cuts if lag is ONE)]
         inner = sweep.inner(inputs, [*self.mirrors.values(), *self.saved.values(), *self.step.sources])
-        inner.within = op
         return inner.run(seeds)
 
     def _scan(self, adjoints: Sequence[tuple[_Adjoint, Frame, Term | None, Term]]) -> dict[Tensor, _Adjoint]:

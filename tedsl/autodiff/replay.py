@@ -10,21 +10,20 @@ from tedsl.autodiff.controls import CustomOp, Redirect
 from tedsl.autodiff.terms import all_in_turn
 from tedsl.errors import ShapeError, located
 from tedsl.ir import fold
-from tedsl.ir.expr import Axis, Checked, Const, Expr, Range, Read, Reduce
+from tedsl.ir.expr import Axis, Checked, Expr, Range, Read, Reduce
 from tedsl.ir.simplify import simplify
-from tedsl.ir.walk import rewrite_all, substitute
+from tedsl.ir.walk import rewrite_all
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.declare import as_shape, placeholder
 from tedsl.lang.graph import topological_order
 from tedsl.lang.scan import scan_states
-from tedsl.lang.scatter import scatter_add
-from tedsl.lang.steps import axis_at, carried_dimensions, members
+from tedsl.lang.scatter import scatter
+from tedsl.lang.steps import axis_at, carried_dimensions, first_values, members, typical_size
 from tedsl.lang.tensor import ComputeOp, Extent, Operation, ScanOp, ScatterOp, Tensor
 
 _LARGEST_RESIDUAL = 4
 """Times the size of the states. The gates of an LSTM are twice that."""
 _SHORTEST_SAVED_REDUCTION = 8
-_TYPICAL_SIZE = 1024
 
 
 def replaced(items: Sequence[Any], position: int, item: Any) -> tuple[Any, ...]:
@@ -99,25 +98,19 @@ class Step:
         op = self.op
         cell, updates = members(op.cell), set(op.update)
         kept = [(k, carried_dimensions(cell, op.update, k) or {}) for k in (op.dimension, *op.batch)]
-        most = _LARGEST_RESIDUAL * sum(_size(state.shape) for state in op.state)
-        owned = {tensor.op for each in op.cell if isinstance(each, ScanOp) for tensor in each.init}
+        most = _LARGEST_RESIDUAL * sum(typical_size(state.shape) for state in op.state)
+        owned = {tensor.op for each in op.cell for tensor in first_values(each)}
         return [
             tensor
             for stage in op.cell
             if isinstance(stage, ComputeOp)
             and stage not in owned
-            and _size([axis.extent for axis in stage.reduce_axis]) >= _SHORTEST_SAVED_REDUCTION
-            and _size(stage.shape) <= most
+            and typical_size([axis.extent for axis in stage.reduce_axis]) >= _SHORTEST_SAVED_REDUCTION
+            and typical_size(stage.shape) <= most
             and all(found.get(stage) == k for k, found in kept)
             for tensor in stage.outputs
             if tensor not in updates
         ]
-
-
-def _size(shape: Sequence[Extent]) -> int:
-    count = fold.index(fold.product(shape))
-    count = substitute(count, dict.fromkeys(count.free, fold.index(_TYPICAL_SIZE)))
-    return count.value if isinstance(count, Const) else _TYPICAL_SIZE
 
 
 def blank(shape: Sequence[Extent], like: Tensor) -> Tensor:
@@ -153,7 +146,7 @@ class Replay:
             for tensor, twin in zip(op.outputs, self._copied(op), strict=True):
                 self.twins[tensor] = self._read[tensor] = twin
                 if tensor in saved and tensor in step.used:
-                    rule = None if tensor in set(cuts) else Redirect(twin)
+                    rule = None if tensor in set(cuts) else Redirect(twin, is_saved=True)
                     self._read[tensor] = self._view(saved[tensor], step.dimensions[op], rule)
 
     def _shape(self, shape: Sequence[Extent], dimension: int, name: str) -> tuple[Extent, ...]:
@@ -176,7 +169,10 @@ class Replay:
                 rule = op.gradient_rule
                 if (target := _target(op)) is not None:
                     is_inside = target in self._read
-                    rule = Redirect(self._read[target] if is_inside else self._view(target, dimension, None))
+                    rule = Redirect(
+                        self._read[target] if is_inside else self._view(target, dimension, None),
+                        rule.is_saved,
+                    )
                 return define(axes, body, op.name, location=op.location, gradient_rule=rule).outputs
             case ScatterOp():
                 old = op.indices[dimension]
@@ -185,8 +181,15 @@ class Replay:
                 loop = [new if axis is old else axis for axis in (*op.axis, *op.reduce_axis)]
                 where = all_in_turn((self.exists(new), where))
                 return [
-                    scatter_add(
-                        shape, loop, replaced(indices, dimension, new), value, where, op.name, op.location
+                    scatter(
+                        op.operator,
+                        shape,
+                        loop,
+                        replaced(indices, dimension, new),
+                        value,
+                        where,
+                        op.name,
+                        op.location,
                     )
                 ]
             case ScanOp():

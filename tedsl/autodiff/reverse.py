@@ -13,7 +13,7 @@ from tedsl.autodiff.shifts import cancelling_shifts
 from tedsl.autodiff.stages import Frame, share_long_chains
 from tedsl.autodiff.terms import Term, add_terms, all_in_turn, pins
 from tedsl.autodiff.transpose import Transposer
-from tedsl.errors import Location, ShapeError, located
+from tedsl.errors import Location
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, INDEX
 from tedsl.ir.expr import ONE, Axis, Call, Expr, Read, Reduce, Var
@@ -36,8 +36,6 @@ class Sweep:
         self.scalars = dict.fromkeys(each for each in inputs if isinstance(each, Expr))
         self.location = location
         self.active: set[Variable] = set(inputs)
-        self.within: ScanOp | None = None
-        """The scan for whose backward step the stages are made. A step holds no scatter and no scan."""
         self.conditions: list[SizeCondition] = []
         """The conditions on sizes of the operations passed, which the gradient has to keep."""
         self.backwards: dict[int, Backward] = {}
@@ -62,7 +60,7 @@ class Sweep:
     def inner(self, inputs: Collection[Variable], boundary: Collection[Tensor]) -> Sweep:
         """Return a sweep through a part of the graph. It stops at ``boundary``, which holds its inputs."""
         sweep = Sweep(inputs, self.location)
-        sweep.within, sweep._boundary, sweep._frames = self.within, set(boundary), self._frames
+        sweep._boundary, sweep._frames = set(boundary), self._frames
         sweep.backwards, sweep.copies = self.backwards, self.copies
         return sweep
 
@@ -149,12 +147,12 @@ class Sweep:
 
     def through(self, seeds: Sequence[tuple[Expr, Term]], loop: Sequence[Axis]) -> Flow:
         leaves = leaf_adjoints(seeds, self._is_leaf, {})
-        return self.carry(leaves, Transposer(loop, may_scatter=self.within is None))
+        return self.carry(leaves, Transposer(loop))
 
     def _through_map(self, op: ComputeOp, heads: dict[Tensor, list[Term]]) -> Flow:
         stored = {value: Read(tensor, op.axis) for value, tensor in zip(op.body, op.outputs, strict=True)}
         body = rewrite_all(op.body, _one_for_zero) if op.gradient_rule is LogOfTotal else op.body
-        transposer = Transposer(op.axis, may_scatter=self.within is None)
+        transposer = Transposer(op.axis)
 
         def adjoints(terms: Mapping[Tensor, Term]) -> dict[Expr, Term]:
             seeds = [(body[tensor.value_index], term) for tensor, term in terms.items()]
@@ -176,12 +174,6 @@ class Sweep:
     def _through_reduction(self, op: ComputeOp, reduction: Reduce, heads: dict[Tensor, list[Term]]) -> Flow:
         operator = reduction.reducer.operator
         if operator not in ("+", "max", "min"):
-            if self.within is not None:
-                message = (
-                    f"{self.within.name!r} has no gradient, because {op.name!r} reduces its state by "
-                    f"{reduction.reducer.name}; inside a step, use sum, max or min, or write the terms out"
-                )
-                raise ShapeError(located(message, op.location))
             twins = as_recurrence(op)
             seeds = {
                 twins[tensor.value_index]: [

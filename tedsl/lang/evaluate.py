@@ -33,7 +33,7 @@ from tedsl.ir.expr import (
 from tedsl.ir.functions import FUNCTIONS
 from tedsl.ir.walk import post_order
 from tedsl.lang.graph import as_operations, topological_order
-from tedsl.lang.scan import step_axes
+from tedsl.lang.steps import axis_at, cell_dimensions, members
 from tedsl.lang.tensor import (
     ComputeOp,
     Extent,
@@ -82,8 +82,9 @@ def evaluate(outputs: Any, inputs: Mapping[Any, Any] | None = None, *, float64: 
 def _needs(op: Operation) -> Sequence[Tensor]:
     if not isinstance(op, ScanOp):
         return op.input_tensors
-    inner = {*op.cell, *(state.op for state in op.state)}
-    return [*op.init, *(each for stage in op.cell for each in stage.input_tensors if each.op not in inner)]
+    cell = members(op.cell)
+    inner = {*cell, *(state.op for state in op.state)}
+    return [*op.init, *(each for stage in cell for each in stage.input_tensors if each.op not in inner)]
 
 
 class _Evaluator:
@@ -138,13 +139,20 @@ class _Evaluator:
                 error = ShapeError if condition.read is None else BoundsError
                 raise error(located(condition.message, op.location))
         self.allocate(op)
+        self.fill(op, {})
+
+    def fill(self, op: Operation, only: Mapping[int, range]) -> None:
+        """Compute the part of the results that ``only`` selects along some dimensions."""
+        axes: dict[Any, range] = {axis_at(op, dimension): chosen for dimension, chosen in only.items()}
         match op:
             case ComputeOp():
-                self.compute(op, {})
+                self.compute(op, axes)
             case ScatterOp():
-                self.scatter(op)
+                part = _slices(only)
+                self.arrays[op.output(0)][part] = self.arrays[op.base][part]
+                self.scatter(op, axes)
             case ScanOp():
-                self.scan(op)
+                self.scan(op, only)
 
     def allocate(self, op: Operation) -> None:
         for tensor in op.outputs:
@@ -193,11 +201,10 @@ class _Evaluator:
         operands = dict(zip((*reducer.left, *reducer.right), (*left, *right), strict=True))
         return self.values(reducer.results, operands)
 
-    def scatter(self, op: ScatterOp) -> None:
+    def scatter(self, op: ScatterOp, only: Mapping[Axis, range]) -> None:
         result = self.arrays[op.output(0)]
-        result[...] = self.arrays[op.base]
         axes = (*op.axis, *op.reduce_axis)
-        for box in _boxes(self.ranges(axes), axes):
+        for box in _boxes(self.ranges(axes) | dict(only), axes):
             points, shape = _grid(box), tuple(map(len, box.values()))
             (where,) = self.values([op.where], points)
             value, *indices, _ = self.values(
@@ -210,25 +217,23 @@ class _Evaluator:
             else:
                 result += added.sum(dtype=result.dtype)
 
-    def scan(self, op: ScanOp) -> None:
-        def steps(chosen: range) -> tuple[slice, ...]:
-            return (*[slice(None)] * op.dimension, slice(chosen.start, chosen.stop))
-
+    def scan(self, op: ScanOp, only: Mapping[int, range]) -> None:
         later = self.ranges([op.scan_axis])[op.scan_axis]
         results = [self.arrays[tensor] for tensor in op.outputs]
+        first = _slices({**only, op.dimension: range(later.start)})
         for result, init in zip(results, op.init, strict=True):
-            result[steps(range(later.start))] = self.arrays[init]
+            result[first] = self.arrays[init][first]
         outside = self.arrays
         self.arrays = ChainMap(dict(zip(op.state, results, strict=True)), outside)
         for stage in op.cell:
             self.allocate(stage)
-        times = step_axes(op)
+        places = {dimension: cell_dimensions(op, dimension) for dimension in (*only, op.dimension)}
         for time in later:
-            now = range(time, time + 1)
+            now = {**only, op.dimension: range(time, time + 1)}
             for stage in op.cell:
-                self.compute(stage, {times[stage]: now})
+                self.fill(stage, {places[dimension][stage]: chosen for dimension, chosen in now.items()})
             for result, update in zip(results, op.update, strict=True):
-                result[steps(now)] = self.arrays[update][steps(now)]
+                result[_slices(now)] = self.arrays[update][_slices(now)]
         self.arrays = outside
 
     def values(self, roots: Sequence[Expr], points: Points, where: Any = np.True_) -> list[Any]:
@@ -316,6 +321,11 @@ def _boxes(whole: dict[Axis, range], divisible: Sequence[Axis]) -> Iterator[dict
         step = max(_POINTS_AT_ONCE // max(others, 1), 1)
         for first in range(0, len(whole[longest]), step):
             yield whole | {longest: whole[longest][first : first + step]}
+
+
+def _slices(only: Mapping[int, range]) -> tuple[Any, ...]:
+    chosen = (only.get(dimension) for dimension in range(max(only, default=-1) + 1))
+    return (*(slice(None) if each is None else slice(each.start, each.stop) for each in chosen), ...)
 
 
 def _grid(box: Mapping[Axis, range]) -> Points:

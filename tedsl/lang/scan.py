@@ -16,13 +16,14 @@ from tedsl.lang.accesses import holds_on
 from tedsl.lang.broadcast import elementwise
 from tedsl.lang.declare import check_name
 from tedsl.lang.graph import topological_order
-from tedsl.lang.steps import axis_at, carried_dimensions, members, parts, step_axes  # noqa: F401
+from tedsl.lang.steps import axis_at, carried_dimensions, members, parts
 from tedsl.lang.tensor import (
     ComputeOp,
     LoopOp,
     Operation,
     PlaceholderOp,
     ScanOp,
+    ScatterOp,
     SizeCondition,
     Tensor,
     format_shape,
@@ -161,8 +162,8 @@ def _cell(
             nested.update(members(op.cell), (state.op for state in op.state))
     cell = tuple(op for op in order if op in dependent and op not in nested)
     for op in cell:
-        if not isinstance(op, ComputeOp):
-            message = f"{op.name!r} cannot be part of a step of {name!r}; unroll the loop in Python"
+        if not isinstance(op, ComputeOp | ScatterOp | ScanOp):
+            message = f"{op.name!r} sorts what a step of {name!r} carries; unroll that loop in Python"
             raise ShapeError(located(message, op.location))
     return cell  # type: ignore[return-value]
 

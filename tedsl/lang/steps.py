@@ -5,17 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from tedsl.ir import fold
-from tedsl.ir.expr import ZERO, Axis
-from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, Tensor
+from tedsl.ir.expr import ZERO, Axis, Const
+from tedsl.ir.walk import substitute
+from tedsl.lang.tensor import ComputeOp, Extent, Operation, ScanOp, ScatterOp, Tensor
+
+_TYPICAL_EXTENT = 1024
+
+
+def first_values(op: Operation) -> Sequence[Tensor]:
+    """Return what a scan or a scatter starts from, in the memory of its results."""
+    return op.init if isinstance(op, ScanOp) else (op.base,) if isinstance(op, ScatterOp) else ()
 
 
 def parts(op: Operation) -> list[Operation]:
     """Return the operations that exist only as part of ``op``, at any depth, producers first."""
-    if isinstance(op, ScatterOp):
-        return [op.base.op]
-    if not isinstance(op, ScanOp):
-        return []
-    return list(dict.fromkeys((*(each.op for each in (*op.init, *op.state)), *members(op.cell))))
+    later = (*(each.op for each in op.state), *members(op.cell)) if isinstance(op, ScanOp) else ()
+    return list(dict.fromkeys((*(each.op for each in first_values(op)), *later)))
 
 
 def members(cell: Sequence[Operation]) -> list[Operation]:
@@ -75,14 +80,21 @@ def _producers(op: Operation, dimension: int) -> Iterator[tuple[Operation, list[
         yield op.base.op, [dimension]
 
 
-def step_dimensions(op: ScanOp) -> dict[Operation, int]:
-    """Return, for each of the cell's ``members``, its dimension that counts the steps."""
-    found = carried_dimensions(members(op.cell), op.update, op.dimension)
+def cell_dimensions(op: ScanOp, dimension: int) -> dict[Operation, int]:
+    """Return where each of the cell's ``members`` has the scan's own dimension, or one of its batch."""
+    found = carried_dimensions(members(op.cell), op.update, dimension)
     assert found is not None
     return found
 
 
 def step_axes(op: ScanOp) -> dict[Operation, Axis]:
     """Return, for each of the cell's ``members`` that has loops, the one that counts the steps."""
-    axes = {each: axis_at(each, dimension) for each, dimension in step_dimensions(op).items()}
+    axes = {each: axis_at(each, dimension) for each, dimension in cell_dimensions(op, op.dimension).items()}
     return {each: axis for each, axis in axes.items() if axis is not None}
+
+
+def typical_size(shape: Sequence[Extent]) -> int:
+    """Return the number of elements, with a guess for each symbolic size. It serves costs, and no proof."""
+    count = fold.index(fold.product(shape))
+    count = substitute(count, dict.fromkeys(count.free, fold.index(_TYPICAL_EXTENT)))
+    return count.value if isinstance(count, Const) else _TYPICAL_EXTENT

@@ -18,6 +18,7 @@ from tedsl.rewrite.online import online
 from tedsl.rewrite.plain_products import plain_products
 from tedsl.rewrite.reuse_exponentials import reuse_exponentials
 from tedsl.rewrite.round_factors import round_factors
+from tedsl.rewrite.scans import scans
 from tedsl.rewrite.share import share
 from tedsl.rewrite.stabilise import stabilise
 from tedsl.rewrite.tiny import tiny_logarithms
@@ -33,6 +34,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "log_sum_exp": log_sum_exp,
     "reuse_exponentials": reuse_exponentials,
     "drop_copies": drop_copies,
+    "scans": scans,
     "online": online,
     "leave_one_out": leave_one_out,
     "negative_exponents": negative_exponents,
@@ -49,5 +51,6 @@ DEFAULT_REWRITES = (
     "tiny_logarithms",
     "reuse_exponentials",
     "drop_copies",
+    "scans",
 )
 """Those that every template applies. The others pay only for long rows, or on some machines."""

@@ -113,7 +113,7 @@ class Forms:
         rule = tensor.op.gradient_rule
         if isinstance(rule, Redirect) and rule.target is not None:
             is_custom = isinstance(rule.target.op, CustomOp)
-            return None if is_custom else self.of(Read(rule.target, read.indices), preferred)
+            return None if is_custom or rule.is_saved else self.of(Read(rule.target, read.indices), preferred)
         if (tensor, preferred) not in self._known:
             form = self._of_stage(tensor, op, body[tensor.value_index], preferred)
             if form and isinstance(rule, Redirect):

@@ -63,6 +63,9 @@ SCANS = {
     "product of inputs": lambda x, w: recur(
         x, lambda s, t, i: s[t - 1, i] * te.prod(x[t, k := te.reduce_axis((0, 3))] + w[i, k], axis=k)
     ),
+    "product of the state": lambda x, w: recur(
+        x, lambda s, t, i: te.prod(s[t - 1, k := te.reduce_axis((0, 3))] * w[i, k], axis=k) + x[t, i]
+    ),
     "no feedback": lambda x, w: recur(x, lambda s, t, i: x[t, i] * w[0, i]),
 }
 
@@ -94,12 +97,6 @@ def test_a_read_of_the_state_at_no_fixed_distance_is_refused_with_a_fix():
     x = te.placeholder((5, 3))
     with pytest.raises(te.ShapeError, match="another state"):
         te.gradient(ops.sum(recur(x, lambda s, t, i: s[0, i] * x[t, i])), [x])
-
-
-def test_a_product_over_the_state_is_refused_in_the_users_terms():
-    x, k = te.placeholder((5, 3)), te.reduce_axis((0, 3))
-    with pytest.raises(te.ShapeError, match=r"'scan' has no gradient, .* reduces its state by prod"):
-        te.gradient(ops.sum(recur(x, lambda s, t, i: te.prod(s[t - 1, k], axis=k) + x[t, i])), [x])
 
 
 def controlled(control, x):

@@ -94,6 +94,14 @@ def no_feedback(m, xs):
     return ys + last
 
 
+def nested(m, xs, w):
+    def step(h, x):
+        inner = m.fori_loop(0, 3, lambda _, y: m.tanh(y @ w + x), h)
+        return m.cumsum(inner, 1) * 0.5, inner
+
+    return m.scan(step, xs[0], xs)[1]
+
+
 def case(program, *inputs):
     return Case(program.__name__, lambda *xs: program(ops, *xs), lambda *xs: program(Eager, *xs), inputs)
 
@@ -108,6 +116,7 @@ CASES = [
     case(swapped, uniform(5, 3)),
     case(from_a_number, uniform(5, 3)),
     case(shuffled, uniform(4, 5), integers(4, 5, high=5)),
+    case(nested, *NETWORK[:2]),
     case(no_feedback, uniform(4, 3)),
     case(network, uniform(1, 1, 9), uniform(9, 9), uniform(1, 9))._replace(name="one step"),
 ]

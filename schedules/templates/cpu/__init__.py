@@ -14,7 +14,7 @@ from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.cpu.long_rows import can_take_rows_in_turn, splits_rows, wants_rows_in_turn
 from tedsl.schedules.templates.cpu.merged_rows import flow_with_merged_rows
 from tedsl.schedules.templates.cpu.nests import prefers_nest, schedule_nest
-from tedsl.schedules.templates.cpu.recurrences import schedule_scan, schedule_scatter
+from tedsl.schedules.templates.cpu.recurrences import schedule_scatter
 from tedsl.schedules.templates.cpu.rows import schedule_group
 from tedsl.schedules.templates.cpu.storage import CHEAPER_THAN_MEMORY, shrink_whole_tensors
 from tedsl.schedules.templates.request import Request
@@ -47,13 +47,16 @@ def schedule_for_cpu(request: Request) -> None:
         schedule_group(group, request, chunks.part(group.anchor.stage))
     grouped = {node for group in groups for node in group.rows}
     for node in nodes:
-        if node in grouped or request.is_custom(node.stage):
+        if (
+            node in grouped
+            or request.is_custom(node.stage)
+            or node.stage._scan
+            or isinstance(node.stage.op, ScanOp)
+        ):
             continue
-        if isinstance(node.stage.op, ScanOp):
-            schedule_scan(node, nodes, request)
-        elif isinstance(node.stage.op, ScatterOp):
+        if isinstance(node.stage.op, ScatterOp):
             schedule_scatter(node, request)
-        elif not node.is_input and not node.stage._scan:
+        elif not node.is_input:
             schedule_nest(node, request, chunks.part(node.stage))
     chunks.close()
 

@@ -22,7 +22,7 @@ from tedsl.schedules.templates.cuda.library import find_library_products, schedu
 from tedsl.schedules.templates.cuda.machine import runs_along
 from tedsl.schedules.templates.cuda.maps import schedule_map
 from tedsl.schedules.templates.cuda.padding import align_rows
-from tedsl.schedules.templates.cuda.recurrences import schedule_scan, schedule_scatter
+from tedsl.schedules.templates.cuda.recurrences import schedule_scatter
 from tedsl.schedules.templates.cuda.row_plan import longest_held_row
 from tedsl.schedules.templates.cuda.rows import schedule_rows
 from tedsl.schedules.templates.cuda.tensor_cores import find_products, fused_epilogues, schedule_products
@@ -78,8 +78,8 @@ def schedule_for_cuda(request: Request) -> None:
         if node.is_input or request.is_custom(stage) or stage._scan or node in epilogues or node in products:
             continue
         if isinstance(stage.op, ScanOp):
-            schedule_scan(node, nodes, request)
-        elif isinstance(stage.op, ScatterOp):
+            continue
+        if isinstance(stage.op, ScatterOp):
             schedule_scatter(node)
         elif stage in library:
             schedule_library_product(node, library[stage], chunks.part(stage))
