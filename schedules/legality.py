@@ -16,7 +16,7 @@ from tedsl.ir.expr import TRUE, ZERO, Axis, Const, Expr, Has, Range, Read
 from tedsl.ir.stmt import THREAD_INDICES, LoopKind, Scope
 from tedsl.ir.walk import substitute
 from tedsl.lang.steps import first_values
-from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
+from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, SortOp
 from tedsl.schedules.iterations import Whole, reads_own_iteration
 from tedsl.schedules.relations import Align, IterationSpace, descendants
 from tedsl.schedules.threads import cooperates
@@ -84,10 +84,12 @@ def _owners_place(stage: Stage) -> Place | None:
 
 
 def _shared_storage(stage: Stage) -> str | None:
+    if isinstance(stage.op, SortOp):
+        return "a sort takes whole rows, in loops of its own"
     if not isinstance(stage.op, ComputeOp):
         return f"a {'scan' if isinstance(stage.op, ScanOp) else 'scatter'} is built up in place"
     for reader in stage._schedule._readers(stage):
-        if isinstance(reader.op, ScanOp) or (
+        if isinstance(reader.op, ScanOp | SortOp) or (
             isinstance(reader.op, ScatterOp) and reader.op.base.op is stage.origin_op
         ):
             return f"it is stored as part of {reader.name!r}"
@@ -279,9 +281,20 @@ def check_compute_with(stage: Stage, place: Place) -> None:
                 )
 
 
+def _reducing_threads(stage: Stage) -> dict[str, Expr]:
+    """Return the threads that all hold the stage's result: its reduction's, or those of one inside it."""
+    found: dict[str, Expr] = {}
+    for attached in stage._attached:
+        found |= _reducing_threads(attached) if attached._at else {}
+    for axis, tag in stage._threads.items():
+        found.pop(tag, None)
+        found |= {tag: axis.extent} if axis.kind == "reduce" else {}
+    return found
+
+
 def check_predicate(stage: Stage, predicate: Any) -> Expr:
     """Return the predicate in terms of the thread indices, if it leaves exactly one writer."""
-    sharers = {tag: axis.extent for axis, tag in stage._threads.items() if axis.kind == "reduce"}
+    sharers = _reducing_threads(stage)
     if not isinstance(predicate, Expr) or predicate.dtype != BOOL or predicate.has & (Has.READ | Has.CALL):
         stage._refuse(
             "set_store_predicate", f"expected a condition such as tx.var.equal(0), not {predicate!r}"
@@ -291,7 +304,7 @@ def check_predicate(stage: Stage, predicate: Any) -> Expr:
             stage._refuse(
                 "set_store_predicate",
                 f"no reduction axis is bound to {variable.name}, so some results would never be written; "
-                "bind first, and test only those threads",
+                "bind and place first, and test only those threads",
             )
     result = substitute(predicate, {variable: THREAD_INDICES[variable.name] for variable in predicate.free})
     tags = [tag for tag in sharers if THREAD_INDICES[tag] in result.free]

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from tedsl.codegen.lower.bindings import whole_buffer
 from tedsl.codegen.lower.dependences import overwrite_error
+from tedsl.codegen.lower.signature import given_size
 from tedsl.errors import DTypeError, ScheduleError, ShapeError, located
 from tedsl.ir import fold
 from tedsl.ir.expr import TRUE, Expr, Role, Var
@@ -70,13 +71,11 @@ def _is_argument(value: Any) -> bool:
 
 
 def _check_output(schedule: FrozenSchedule, tensor: Tensor) -> None:
-    stage = schedule.stage_of(tensor)
-    if stage.is_inlined or stage.scan:
-        reason = "it is inlined" if stage.is_inlined else "it exists only within a step of a scan"
+    if schedule.stage_of(tensor).scan:
         raise ScheduleError(
             located(
-                f"{tensor.name!r} cannot be an output of the kernel, because {reason}; "
-                "list it among the outputs when you make the schedule"
+                f"{tensor.name!r} cannot be an output of the kernel, because it exists only within a step "
+                "of a scan; use the scan's result"
             )
         )
 
@@ -93,7 +92,7 @@ def _check_complete(
     given: set[Any] = set()
     needed: list[Expr] = [condition.condition for condition in preconditions(schedule)]
     for parameter in parameters.values():
-        given.update(parameter.shape if isinstance(parameter, Buffer) else (parameter,))
+        given.update(map(given_size, parameter.shape) if isinstance(parameter, Buffer) else (parameter,))
         needed += parameter.shape if isinstance(parameter, Buffer) else ()
     for stage in schedule.stored:
         needed += [

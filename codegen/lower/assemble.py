@@ -19,13 +19,14 @@ from tedsl.codegen.lower.prefetches import prefetches
 from tedsl.codegen.lower.reductions import ReductionCode
 from tedsl.codegen.lower.stage_code import StageCode, looped, store_results
 from tedsl.codegen.lower.strides import align_strides
+from tedsl.codegen.sort import Rows, sort_code
 from tedsl.ir import fold
 from tedsl.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Has, Reduce, Select, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify_all
-from tedsl.ir.stmt import Allocate, Body, For, Function, LoopKind, Stmt, Store, guarded
+from tedsl.ir.stmt import ACCUMULATING_MODES, Allocate, Body, For, Function, LoopKind, Stmt, Store, guarded
 from tedsl.ir.walk import substitute_all
-from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
+from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, SortOp
 from tedsl.schedules.intrinsics import LibraryProduct
 from tedsl.target import Target
 
@@ -149,6 +150,11 @@ def _stage_code(nest: Nest, bindings: Bindings, target: Target) -> StageCode:
         code.core = guarded(
             inside, store_results(nest, bindings, lower_values(nest.expressions, nest, bindings))
         )
+    elif isinstance(op, SortOp):
+        results = [binding.buffer for binding in bindings.of[nest.stage.output()]]
+        code.launches = sort_code(
+            Rows(bindings.of[op.keys][0].buffer, results, op.descending, nest.origin), target
+        )
     elif isinstance(op, ScatterOp):
         (where,) = lower_values(nest.expressions[:1], nest, bindings)
         value, *indices = lower_values(nest.expressions[1:], nest, bindings)
@@ -159,7 +165,7 @@ def _stage_code(nest: Nest, bindings: Bindings, target: Target) -> StageCode:
                 binding.buffer,
                 binding.indices(indices),
                 fold.cast(value, binding.buffer.dtype),
-                mode="add",
+                mode=ACCUMULATING_MODES[op.operator],
                 origin=nest.origin,
             )
             for binding in bindings.of[nest.stage.output()]

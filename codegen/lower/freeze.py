@@ -48,7 +48,8 @@ def freeze(
         raise ScheduleError(
             located(f"expected a schedule from te.create_schedule or te.auto_schedule, not {schedule!r}")
         )
-    frozen = snapshot(schedule)
+    listed = args if isinstance(args, list | tuple) else ()
+    frozen = snapshot(schedule, [each for each in listed if isinstance(each, Tensor)])
     arguments = bind_arguments(frozen, args, overwrites)
     while True:
         try:

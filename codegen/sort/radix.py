@@ -10,14 +10,15 @@ import functools
 import math
 from collections.abc import Callable
 
+from tedsl.codegen.sort.counting import NARROW_DIGIT, WIDE_DIGIT, CountingPass, in_chunks
 from tedsl.codegen.sort.rows import Array, Code, Rows, branch, let, lets, loop, shifted
 from tedsl.codegen.sort.selection import Selection
 from tedsl.ir import fold
 from tedsl.ir.dtypes import BITS
-from tedsl.ir.expr import ONE, ZERO, Expr, Var
+from tedsl.ir.expr import ONE, Expr
 from tedsl.ir.simplify import simplify
-from tedsl.ir.stmt import Body, For, If, LoopKind
-from tedsl.target import LINE_BYTES, Target
+from tedsl.ir.stmt import Body, If, LoopKind
+from tedsl.target import Target
 
 _LONG_ROW = 2**17
 _CHUNK, _MOST_CHUNKS = 2**16, 64
@@ -25,11 +26,7 @@ _LEAST_PARALLEL_WORK = 2**13
 _RANKED_UP_TO = 24
 """Items, times the root of a vector's bytes. To compare all pairs of so few beats counting digits."""
 _SELECTED_FROM = 33
-_LINE = LINE_BYTES // 8
 _WIDE_DIGITS_FROM = 2**12
-_NARROW_DIGIT, _WIDE_DIGIT = 8, 11
-_COUNTERS = 2**_WIDE_DIGIT + 16
-"""For each chunk. The padding keeps the counters of one digit out of one cache set."""
 
 
 def radix_sort(rows: Rows, target: Target) -> Body:
@@ -89,22 +86,11 @@ class _Row:
         yield definition
         yield from self._in_vectors(rows.count, lambda i: rows.write(self.row, i, _position(items[side, i])))
 
-    def _in_chunks(self, size: Expr, body: Callable[[Expr, Expr, Expr], Code]) -> Code:
-        """Run ``body(chunk, begin, end)`` for the parts of ``range(size)``."""
-        if self.chunks is ONE:
-            return body(ZERO, ZERO, size)
-        definition, part = let("part", fold.ceil_divide(size, self.chunks))
-
-        def one(chunk: Expr) -> Code:
-            return body(chunk, chunk * part, fold.minimum(chunk * part + part, size))
-
-        return definition, loop("chunk", self.chunks, one, LoopKind.PARALLEL)
-
     def _in_vectors(self, size: Expr, body: Callable[[Expr], Code]) -> Code:
         def part(_: Expr, begin: Expr, end: Expr) -> Code:
             yield loop("i", end - begin, lambda i: body(begin + i), LoopKind.VECTOR)
 
-        return self._in_chunks(size, part)
+        return in_chunks(size, self.chunks, part)
 
     def _fill(self, word: Expr, least: Expr) -> Code:
         """Put one word of each element's code above its position."""
@@ -155,86 +141,13 @@ class _Row:
         return definition, loop("block", fold.ceil_divide(size, lanes), block), self.side.put(1 - side)
 
     def _by_digits(self, span: Expr) -> Code:
-        width = simplify(fold.select(self.size >= _WIDE_DIGITS_FROM, _WIDE_DIGIT, _NARROW_DIGIT))
+        width = simplify(fold.select(self.size >= _WIDE_DIGITS_FROM, WIDE_DIGIT, NARROW_DIGIT))
 
         def digit(k: Expr) -> Code:
-            yield If(shifted(span, ">>", k * width) > 0, tuple(self._one_digit(32 + k * width, width)))
+            counting = CountingPass(self.items, self.side, self.size, self.chunks, 32 + k * width, width)
+            yield If(shifted(span, ">>", k * width) > 0, tuple(counting.code()))
 
         yield loop("digit", fold.ceil_divide(fold.index(32), width), digit)
-
-    def _one_digit(self, shift: Expr, width: Expr) -> Code:
-        items, size, chunks = self.items, self.size, self.chunks
-        counters, total = Array("counters", "uint32", chunks, _COUNTERS), Array("total", "uint32")
-        values = simplify(fold.select(width == _WIDE_DIGIT, 2**_WIDE_DIGIT, 2**_NARROW_DIGIT))
-        definition, side = let("source", self.side[()])
-
-        def digit(item: Expr) -> Expr:
-            return fold.index(shifted(item, ">>", shift) & fold.cast(values - 1, "uint64"))
-
-        def serially(begin: Expr, end: Expr, body: Callable[[Expr], Code]) -> For:
-            i = Var("i")
-            named, item = let("item", items[side, i])
-            return For(i, begin, end, (named, *body(item)))
-
-        def count(chunk: Expr, begin: Expr, end: Expr) -> Code:
-            yield loop("value", values, lambda value: [counters.put(chunk, value, 0)], LoopKind.VECTOR)
-            yield serially(
-                begin, end, lambda x: [counters.put(chunk, digit(x), counters[chunk, digit(x)] + 1)]
-            )
-
-        def start(value: Expr, chunk: Expr) -> Code:
-            named, own = let("own", counters[chunk, value])
-            return named, counters.put(chunk, value, total[()]), total.put(total[()] + own)
-
-        def each_item(chunk: Expr, begin: Expr, end: Expr, put: Callable[[Expr, Expr], Code]) -> For:
-            def one(item: Expr) -> Code:
-                named, place = let("place", fold.index(counters[chunk, digit(item)]))
-                return named, counters.put(chunk, digit(item), place + 1), *put(item, place)
-
-            return serially(begin, end, one)
-
-        def move(chunk: Expr, begin: Expr, end: Expr) -> Code:
-            yield each_item(chunk, begin, end, lambda item, place: [items.put(1 - side, place, item)])
-
-        def move_by_lines(chunk: Expr, begin: Expr, end: Expr) -> Code:
-            """Gather a cache line for each digit first. Evenly spaced runs would evict each other."""
-            lines, starts = Array("lines", "uint64", _COUNTERS, _LINE), Array("starts", "uint32", _COUNTERS)
-
-            def flush(value: Expr, last: Expr) -> Code:
-                named, (first, own) = lets(first=last // _LINE * _LINE, own=fold.index(starts[value]))
-
-                def one(lane: Expr) -> Code:
-                    is_held = (first + lane >= own) & (first + lane <= last)
-                    yield If(is_held, (items.put(1 - side, first + lane, lines[value, lane]),))
-
-                return *named, loop("lane", _LINE, one, LoopKind.VECTOR)
-
-            def put(item: Expr, place: Expr) -> Code:
-                yield lines.put(digit(item), place % _LINE, item)
-                yield If(place % _LINE == _LINE - 1, tuple(flush(digit(item), place)))
-
-            def finish(value: Expr) -> Code:
-                named, last = let("last", fold.index(counters[chunk, value]) - 1)
-                return named, *flush(value, last)
-
-            yield from (lines.allocation, starts.allocation)
-            yield loop("value", values, lambda v: [starts.put(v, counters[chunk, v])], LoopKind.VECTOR)
-            yield from (each_item(chunk, begin, end, put), loop("value", values, finish))
-
-        yield from (definition, counters.allocation, *self._in_chunks(size, count))
-        # A digit that all items share moves nothing.
-        yield from total.starting_at(0)
-        yield loop(
-            "chunk", chunks, lambda chunk: [total.put(total[()] + counters[chunk, digit(items[side, 0])])]
-        )
-        named, alike = let("alike", fold.index(total[()]))
-        moves = (
-            total.put(0),
-            loop("value", values, lambda value: [loop("chunk", chunks, lambda chunk: start(value, chunk))]),
-            *self._in_chunks(size, move if chunks is ONE else move_by_lines),
-            self.side.put(1 - side),
-        )
-        yield from (named, If(alike < size, moves))
 
 
 def _position(item: Expr) -> Expr:

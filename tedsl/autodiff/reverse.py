@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -21,6 +22,7 @@ from tedsl.ir.walk import post_order, rewrite_all
 from tedsl.lang import reducers
 from tedsl.lang.compute import spatial_axes
 from tedsl.lang.graph import topological_order
+from tedsl.lang.scatter import scatter_add
 from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, SizeCondition, Tensor
 
 Variable: TypeAlias = Tensor | Expr
@@ -198,6 +200,8 @@ class Sweep:
     def _through_scatter(self, op: ScatterOp, head: Term) -> Flow:
         at = head.substituted(dict(zip(self.frame(op.output(0)).axes, op.indices, strict=True)))
         gathered = Term(at.value, (), at.support).under(op.where, *at.guards)
+        if op.operator != "+":
+            gathered = _shared_among_ties(op, gathered)
         yield from self.through([(op.value, gathered)], (*op.axis, *op.reduce_axis))
 
     def dense(self, variable: Variable, terms: Sequence[Term]) -> Expr:
@@ -210,6 +214,16 @@ def _one_for_zero(node: Expr) -> Expr | None:
         case Call("log", (total,)):
             return fold.call("log", total + fold.cast(total == 0, total.dtype))
     return None
+
+
+def _shared_among_ties(op: ScatterOp, head: Term) -> Term:
+    """As for a reduction: ties share equally, and a NaN result makes its whole gradient NaN."""
+    best, loop = Read(op.output(0), op.indices), (*op.axis, *op.reduce_axis)
+    tied = all_in_turn((op.where, op.value == best))
+    count = scatter_add(op.shape, loop, op.indices, ONE, tied, f"{op.name}_ties", op.location)
+    ties = fold.select(best == best, fold.cast(Read(count, op.indices), best.dtype), math.nan)
+    head = head.hardened().under(~(op.value < best) if op.operator == "max" else ~(best < op.value))
+    return head.with_value(head.value / ties)
 
 
 def _is_cheaper_apart(op: ComputeOp, leaf: Expr, slope: Term, terms: Sequence[Term]) -> bool:

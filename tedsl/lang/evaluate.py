@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,7 @@ from tedsl.lang.tensor import (
     PlaceholderOp,
     ScanOp,
     ScatterOp,
+    SortOp,
     Tensor,
     format_shape,
 )
@@ -49,7 +50,7 @@ __all__ = ["evaluate"]
 
 _POINTS_AT_ONCE = 2**22
 
-_OPERATORS: dict[str, Callable[..., Any]] = {
+_OPERATORS: dict[str, Any] = {
     "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "//": np.floor_divide,
     "%": np.remainder, "min": np.minimum, "max": np.maximum, "&": np.bitwise_and, "|": np.bitwise_or,
     "^": np.bitwise_xor, "<<": np.left_shift, ">>": np.right_shift, "<": np.less, "<=": np.less_equal,
@@ -153,6 +154,8 @@ class _Evaluator:
                 self.scatter(op, axes)
             case ScanOp():
                 self.scan(op, only)
+            case SortOp():
+                self.sort(op)
 
     def allocate(self, op: Operation) -> None:
         for tensor in op.outputs:
@@ -212,10 +215,16 @@ class _Evaluator:
             )
             chosen = np.broadcast_to(where, shape)
             added, *places = (np.broadcast_to(each, shape)[chosen] for each in (value, *indices))
-            if places:
-                np.add.at(result, tuple(places), added)
-            else:
-                result += added.sum(dtype=result.dtype)
+            everywhere = np.zeros(added.shape, np.int64)
+            _OPERATORS[op.operator].at(result[None], (everywhere, *places), added)
+
+    def sort(self, op: SortOp) -> None:
+        keys, result = self.arrays[op.keys], self.arrays[op.output(0)]
+        if op.descending:
+            order = keys.shape[-1] - 1 - np.argsort(keys[..., ::-1], kind="stable")[..., ::-1]
+        else:
+            order = np.argsort(keys, kind="stable")
+        result[...] = order[..., : result.shape[-1]]
 
     def scan(self, op: ScanOp, only: Mapping[int, range]) -> None:
         later = self.ranges([op.scan_axis])[op.scan_axis]

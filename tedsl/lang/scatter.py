@@ -15,11 +15,11 @@ from tedsl.lang.accesses import guard_accesses
 from tedsl.lang.compute import check_scope, define, spatial_axes
 from tedsl.lang.tensor import ScatterOp, Shape, SortOp, Tensor
 
-_REDUCERS = {"+": reducers.sum, "max": reducers.max, "min": reducers.min}
+REDUCERS = {"+": reducers.sum, "max": reducers.max, "min": reducers.min}
 
 
 def _identity(operator: str, dtype: str) -> Expr:
-    return _REDUCERS[operator].typed((dtype,)).identities[0]
+    return REDUCERS[operator].typed((dtype,)).identities[0]
 
 
 def _collision_free(indices: Sequence[Expr]) -> set[Expr]:

@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 
 from tedsl.lang.tensor import Tensor
 from tedsl.rewrite.copies import drop_copies
+from tedsl.rewrite.hoist_initial_values import hoist_initial_values
 from tedsl.rewrite.inline_gathers import inline_gathers
 from tedsl.rewrite.leave_one_out import leave_one_out
 from tedsl.rewrite.log_sum_exp import log_sum_exp
 from tedsl.rewrite.negative_exponents import negative_exponents
 from tedsl.rewrite.online import online
 from tedsl.rewrite.plain_products import plain_products
+from tedsl.rewrite.privatise_scatters import privatise_scatters
 from tedsl.rewrite.reuse_exponentials import reuse_exponentials
 from tedsl.rewrite.round_factors import round_factors
 from tedsl.rewrite.scans import scans
@@ -27,6 +29,7 @@ from tedsl.rewrite.widen_accumulators import widen_accumulators
 __all__ = ["DEFAULT_REWRITES", "REWRITES"]
 
 REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
+    "hoist_initial_values": hoist_initial_values,
     "stabilise": stabilise,
     "widen_accumulators": widen_accumulators,
     "share": share,
@@ -38,6 +41,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "online": online,
     "leave_one_out": leave_one_out,
     "negative_exponents": negative_exponents,
+    "privatise_scatters": privatise_scatters,
     "inline_gathers": inline_gathers,
     "plain_products": plain_products,
     "round_factors": round_factors,
@@ -45,6 +49,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
 """In the order in which they run. No template applies "log_sum_exp", but stored traces name it."""
 
 DEFAULT_REWRITES = (
+    "hoist_initial_values",
     "stabilise",
     "widen_accumulators",
     "share",

@@ -35,6 +35,7 @@ def schedule_for_cpu(request: Request) -> None:
         request.rewrite("leave_one_out")
     if "avx512f" not in request.target.features:
         request.rewrite("negative_exponents")
+    request.rewrite("privatise_scatters")
     recompute = request.choices.flag("recompute", False)
     inline_cheap_stages(
         schedule.stages, request.is_custom, CHEAPER_THAN_MEMORY if recompute else TRANSCENDENTAL - 1
@@ -56,7 +57,7 @@ def schedule_for_cpu(request: Request) -> None:
             continue
         if isinstance(node.stage.op, ScatterOp):
             schedule_scatter(node, request)
-        elif not node.is_input:
+        elif isinstance(node.stage.op, ComputeOp):
             schedule_nest(node, request, chunks.part(node.stage))
     chunks.close()
 

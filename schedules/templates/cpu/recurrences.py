@@ -8,7 +8,7 @@ from tedsl.ir.expr import Axis, Const
 from tedsl.ir.walk import reads
 from tedsl.lang.steps import axis_at, cell_dimensions, typical_size
 from tedsl.lang.tensor import ComputeOp, ScatterOp
-from tedsl.schedules.fusion.costs import TRANSCENDENTAL, estimate, moving, volume
+from tedsl.schedules.fusion.costs import TRANSCENDENTAL, estimate, is_constant, moving, volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.stage import Stage
@@ -107,5 +107,5 @@ def schedule_scatter(node: Node, request: Request) -> None:
         inner = [lane]
         stage.vectorize(lane)
     order_first(stage, (*outer, *op.reduce_axis, *inner))
-    if outer and volume(node.axes) * node.cost >= LEAST_PARALLEL_WORK:
+    if outer and (not is_constant(outer) or volume(node.axes) * node.cost >= LEAST_PARALLEL_WORK):
         stage.parallel(fused(stage, outer))
