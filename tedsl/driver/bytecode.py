@@ -54,7 +54,9 @@ class Reads(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def reads_of(code: types.CodeType) -> Reads:
     """Return what ``code``, and the functions that are defined inside it, may read."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
+    instructions = [
+        each for each in dis.get_instructions(code) if each.is_jump_target or each.opname not in _PADDING
+    ]
     paths: list[Path] = []
     attributes: set[str] = set()
     inspects = False
@@ -82,7 +84,8 @@ def _paths_at(instructions: Sequence[dis.Instruction], start: int) -> tuple[list
     """Return the paths that begin at ``start``, and where the next may begin."""
     first = instructions[start]
     if first.opname == "IMPORT_NAME":
-        return [Path("import", "." * instructions[start - 2].argval + first.argval)], start + 1
+        level, _ = [each.argval for each in instructions[:start] if each.opname in _CONSTANTS][-2:]
+        return [Path("import", "." * level + first.argval)], start + 1
     if not first.opname.startswith((*_GLOBALS, *_LOCALS)):
         return [], start + 1
     if first.opname in _GLOBALS and first.argval in ("getattr", "hasattr"):
@@ -94,6 +97,8 @@ def _paths_at(instructions: Sequence[dis.Instruction], start: int) -> tuple[list
     steps, end = [], start + 1
     while end + 1 < len(instructions):
         this, following = instructions[end : end + 2]
+        if this.is_jump_target:
+            break  # As in `(a or b).scale`, the step may be taken from another value.
         if this.opname in _ATTRIBUTES:
             steps.append(Step("attribute", this.argval))
             end += 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 import types
@@ -226,8 +225,9 @@ def constant_key(value: Any, identities: list[Any]) -> tuple[type, Any]:
     if kind in ATOMS or isinstance(value, (np.number, np.bool_, np.str_, np.dtype)):
         return kind, repr(value) if kind is complex else value
     options = getattr(kind, "__dataclass_params__", None)
-    if options and options.frozen and options.eq:
-        parts: Iterable[Any] = [getattr(value, each.name, None) for each in dataclasses.fields(value)]
+    fields = getattr(kind, "__dataclass_fields__", {})
+    if options and options.frozen and options.eq and getattr(value, "__dict__", {}).keys() <= fields.keys():
+        parts: Iterable[Any] = [getattr(value, name, None) for name in fields]
     elif kind is types.MethodType:
         parts = value.__func__, value.__self__
     elif kind in (tuple, frozenset) or (isinstance(value, tuple) and hasattr(kind, "_fields")):

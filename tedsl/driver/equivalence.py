@@ -6,6 +6,7 @@ simplified indices, constants worked out, and a summary for each gradient. ``Fal
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def specialises_to(general: Trace, sizes: Mapping[Var, int], exact: Trace) -> bo
     shared: dict[Hashable, Any] = {}
     ours = _Normaliser(shared, sizes).outputs(general.graph)
     theirs = _Normaliser(shared, {}).outputs(exact.graph)
-    return all(a is b for a, b in zip(ours, theirs, strict=True))
+    return len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
 
 
 class _Normaliser:
@@ -80,7 +81,11 @@ class _Normaliser:
             stand_in = PlaceholderOp(name=op.name, shape=shape, dtypes=op.dtypes)
             stand_in = self.shared.setdefault((shape, op.dtypes, self.definition(op)), stand_in)
             self.stand_ins.update(zip(op.outputs, stand_in.outputs, strict=True))
-        return [self.stand_ins[each] for each in traced.outputs]
+        return [
+            self.stand_ins[each]
+            for each in (*traced.inputs, *traced.outputs, *traced.donated)
+            if isinstance(each, Tensor)
+        ]
 
     def sources(self, op: Operation) -> list[Tensor]:
         given = op.summary[1] if op.summary and self.summarises else with_gradient_sources(op)

@@ -37,7 +37,7 @@ def family_and_extents(kinds: Sequence[Kind]) -> tuple[Hashable, list[Place], Ex
             found[Place(leaf, None)] = kind.key[1]
             family.append(int)
         else:
-            family.append(kind if isinstance(kind, Constant) and kind.key[0] in (str, bool) else None)
+            family.append(kind if isinstance(kind, Constant) and kind.key[0] in (str, bool) else type(kind))
     return tuple(family), list(found), tuple(found.values())
 
 

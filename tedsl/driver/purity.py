@@ -91,7 +91,7 @@ def torch_class(name: str) -> Any:
 def _origin(value: Any) -> tuple[str, str]:
     if isinstance(value, types.FunctionType):  # A wrapper may have copied another function's names.
         return str(value.__globals__.get("__name__")), value.__code__.co_name
-    if isinstance(value, np.ufunc):
-        return "numpy", value.__name__
+    if isinstance(value, np.ufunc):  # One from `frompyfunc` calls Python.
+        return "unknown" if value.__name__.endswith("(vectorized)") else "numpy", value.__name__
     owner = getattr(value, "__objclass__", value)
     return str(getattr(owner, "__module__", None)), str(getattr(owner, "__name__", ""))

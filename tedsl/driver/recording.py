@@ -13,7 +13,8 @@ import torch
 
 from tedsl.driver.purity import RANDOM_NUMBER
 from tedsl.driver.pytree import Branch, flatten, unflatten
-from tedsl.errors import DTypeError, located
+from tedsl.errors import DTypeError, TedslError, located
+from tedsl.lang.tensor import Tensor
 
 _METADATA = {
     *("shape", "dtype", "device", "ndim", "is_cuda", "is_cpu", "size", "dim", "numel", "__len__"),
@@ -62,8 +63,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        name = getattr(function.__self__ if function.__name__ == "__get__" else function, "__name__", "")
+        writes = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+        if writes and any(isinstance(each, Tensor) for each in args):
+            # After a `TypeError`, Python would go on to put a tedsl tensor in the variable.
+            message = "a traced function only reads the tensors that it uses; return the new value instead"
+            raise TedslError(located(f"{message} of updating one in place"))
         result = function(*args, **kwargs)
-        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         if self._is_paused or name in _METADATA or result is NotImplemented:
             return result
         if name in _RANDOM and kwargs.get("generator") is None:
@@ -71,7 +77,6 @@ class Recorder(torch.overrides.TorchFunctionMode):
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
         tensors = _tensors(result)
-        writes = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
         if (
             writes
             or not tensors

@@ -138,11 +138,19 @@ class _GpuCall:
 
 
 def need_autograd(values: Sequence[Any]) -> bool:
+    """Whether PyTorch has to see a call on these: for a gradient, a tangent, a transform or a tracer."""
     tensor = torch_class("Tensor")
-    for each in values:
-        if isinstance(each, tensor) and each.requires_grad:
-            return bool(sys.modules["torch"].is_grad_enabled())
-    return False
+    tensors = [each for each in values if isinstance(each, tensor)]
+    if not tensors:
+        return False
+    torch = sys.modules["torch"]
+    return bool(
+        (torch.is_grad_enabled() and any([each.requires_grad for each in tensors]))
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+    )
 
 
 def finish(answer: Answer, result: Any) -> Any:

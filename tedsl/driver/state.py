@@ -272,12 +272,15 @@ class _Search:
             if owner is None or isinstance(owner, types.ModuleType) or is_torch_operator(value):
                 self.complete &= self.is_library(value) and value.__name__ not in _REFLECTION
             else:
+                # A function of an extension module may be bound to a mere handle.
+                self.complete &= hasattr(owner, value.__name__)
                 self.names.add(value.__name__)
                 self.escape(owner)
         elif kind is slice:
             self.escape(value.start, value.stop, value.step)
         elif isinstance(value, types.ModuleType):
             self.escaped.append((value, set()))
+            self.escape(vars(value).get("__getattr__"))
         elif not isinstance(value, type) or not self.is_library(value):
             self.instance(value)
 
@@ -317,13 +320,16 @@ class _Search:
             self.escape(*(own.get(name) for name in _MODULE_HOOKS))
             hooks = vars(sys.modules["torch.nn.modules.module"])
             self.escape(*(hooks.get(f"_global{name}") for name in _MODULE_HOOKS))
-        elif kind.__module__.partition(".")[0] in ("tedsl", "numpy") and is_plain_class(kind):
-            if "__wrapped__" in own and kind.__module__.startswith("tedsl."):
+        elif kind.__module__.startswith("tedsl."):
+            if "__wrapped__" in own:
                 self.call(value, ())
-            elif callable(value) and hasattr(value, "__name__") and not hasattr(value, "pyfunc"):
-                self.complete &= self.is_library(value) or kind.__module__.startswith("tedsl.")
             elif not isinstance(value, Operation):
                 self.escape(*filter(_may_hold_code, own.values()))
+                self.escaped.append((value, set()))
+            return
+        elif kind.__module__.partition(".")[0] == "numpy":
+            is_function = kind.__name__ in ("ufunc", "_ArrayFunctionDispatcher") and self.is_library(value)
+            self.complete &= is_function or isinstance(value, np.dtype | np.finfo | np.iinfo | np.str_)
             return
         classes = [each for each in self.classes(value) if not is_value_class(each)]
         names = {name for each in classes for name, member in vars(each).items() if _is_special(name, member)}

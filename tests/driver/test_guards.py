@@ -87,6 +87,9 @@ class Settings:
     value: float = 0.0
 
 
+FIRST, SECOND = Derived(), Derived()
+
+
 def set_global(value):
     global SCALE
     SCALE = value
@@ -185,6 +188,7 @@ def behind_a_cache():
 
 
 GUARDED = {
+    "either of two": lambda: (lambda: (FIRST or SECOND).value, lambda v: setattr(FIRST, "value", v)),
     "global": lambda: (lambda: SCALE, set_global),
     "nested containers": lambda: (
         lambda: TABLE["inner"][-1]["scale"],
@@ -241,6 +245,7 @@ UNGUARDED = {
     "attrgetter": lambda: attribute(Derived(), operator.attrgetter("value")),
     "globals": lambda: (lambda: globals()["SCALE"], set_global),
     "large array": lambda: item(np.zeros(600_000), -1, lambda w: w[-2:].sum()),
+    "record": lambda: item(np.zeros(1, [("a", "f8")])[0], "a", lambda r: float(r["a"])),
     "weak reference": weakly_held,
     "context variable": context_variable,
     "cache": behind_a_cache,

@@ -201,3 +201,9 @@ USERS = {
 def test_arithmetic_on_the_batch_size_needs_one_kernel_too(function, rows, monkeypatch):
     arrays = np.ones((rows, 4), "float32"), np.zeros(rows, "int64")
     assert generalises(with_gradient(function), arrays, monkeypatch)
+
+
+def test_calls_with_one_graph_and_other_inputs_keep_their_own_kernels():
+    f = te.jit(lambda x, unused: x + 1)
+    for unused in None, 2.0, np.ones(2):
+        assert [f(np.ones(n), unused).sum() for n in (2, 3, 4)] == [4, 6, 8]

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import operator
 import pickle
 import random
 import weakref
@@ -96,6 +97,7 @@ def test_autograd_records_a_jitted_call():
         assert not f(w)[0].requires_grad
     te.jit(lambda x: ops.sum(w * x))(torch.tensor([4.0]).numpy()).backward()
     assert w.grad.tolist() == [7]
+    assert torch.func.jvp(lambda w: f(w)[0], (torch.tensor([3.0]),), (torch.ones(1),))[1] == 6
 
 
 def test_training_captured_parameters_needs_one_trace():
@@ -129,6 +131,8 @@ def test_what_cannot_be_followed_is_refused():
         T.op(lambda x: x * torch.rand(2))(leaf(1, 2))
     with pytest.raises(te.DTypeError, match="in place after using it"):
         T.op(lambda x: (x - mean, mean.mul_(0.9))[0])(leaf(1, 2))
+    with pytest.raises(te.TedslError, match="return the new value"):
+        T.op(lambda x: operator.isub(mean, x))(leaf(1, 2))
 
 
 @pytest.mark.parametrize("steps", [8, pytest.param(300, marks=pytest.mark.slow)])
