@@ -65,11 +65,10 @@ def their_step(case: Case) -> Callable[[], Sequence[Any]]:
 
 
 def check(found: Sequence[Any], expected: Sequence[Any]) -> None:
-    """Both sides are float32, so compare each result as a whole."""
-    for ours, theirs in zip(found, expected, strict=True):
-        ours, theirs = np.asarray(ours), np.asarray(theirs)
-        error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-        assert ours.shape == theirs.shape and error < 1e-2, f"the results differ by {error:.1e}"
+    """Compare each result as a whole, since a maximum that is nearly tied moves single elements."""
+    for ours, theirs in zip(map(np.asarray, found), map(np.asarray, expected), strict=True):
+        error, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
+        assert ours.shape == theirs.shape and error <= 1e-2 * size, f"off by {error:.1e} in {size:.1e}"
 
 
 def prepare(name: str, key: tuple[str, str]) -> Callable[[], Any]:

@@ -114,7 +114,7 @@ class _Application:
             for loop in self.loops.tiles[: self.loops.placement(operand)]:
                 if len(loop.group) == 1:
                     extents[loop.group[0]] = min(units.get(loop.group, 1), extents[loop.group[0]])
-        layout = self.loops.layout(operand, tile)
+        layout = self.loops.layout(body, operand, tile)
         exact = body.exact * body.operands[operand].is_computed
         dimensions = [_Dimension(self.pack_axes[a], extents[a], bool(exact >> a & 1)) for a in layout]
         is_vector, last = layout[-1] == tile.vector[-1], dimensions[-1]

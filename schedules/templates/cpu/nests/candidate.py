@@ -66,12 +66,19 @@ class Loops(NamedTuple):
                 return depth
         return len(self.tiles)
 
-    def layout(self, operand: int, tile: Tile) -> Group:
-        """Return the order in which a packed operand's axes are stored."""
+    def layout(self, body: Body, operand: int, tile: Tile) -> Group:
+        """Return the order in which a packed operand's axes are stored.
+
+        Vectors are stored as the loops read them. Scalars can be read in any order, and keep their own.
+        """
         order = [axis for loop in (*self.tiles, *self.steps) for axis in loop.group]
-        order += members(tile.unrolled)
-        inner = tile.vector if operand & bits(tile.vector) else ()
-        return tuple(axis for axis in (*(a for a in order if a not in inner), *inner) if operand >> axis & 1)
+        order = [axis for axis in (*order, *members(tile.unrolled)) if operand >> axis & 1]
+        if operand & bits(tile.vector):
+            return (*(axis for axis in order if axis not in tile.vector), *tile.vector)
+        source = max(body.operands[operand].term.loads.values(), key=lambda each: body.volume(each.axes))
+        return tuple(
+            sorted(order, key=lambda axis: (-abs(source.strides[axis] or math.inf), body.sizes[axis]))
+        )
 
 
 def loops_of(body: Body, candidate: Candidate) -> Loops:

@@ -90,6 +90,12 @@ def spare_registers(body: Body, tile: Tile) -> int:
     return body.target.vector_registers - body.results * registers * tile.height - held - temporary
 
 
+def fits_whole(body: Body, axes: int) -> bool:
+    operand = body.operands[axes]
+    size = body.volume(axes) * operand.element * len(operand.values)
+    return not axes & body.symbolic and size <= _LARGEST_PACKED_WHOLE * body.target.l2_bytes
+
+
 def slides(access: Access, rows: int, steps: int) -> bool:
     """Whether a later step reads what another row did, as in a window."""
     moved = (bits([axis for axis, _ in slopes]) for _, slopes in access.dimensions)
@@ -151,7 +157,7 @@ class _Estimator:
             cycles += pack.times * self._packing(pack, with_memory)
         if candidate.parts > 1:
             cycles = (
-                1.03 * cycles + 3 * candidate.parts * body.volume(body.spatial) * body.element / _FAR_BYTES
+                1.08 * cycles + 3 * candidate.parts * body.volume(body.spatial) * body.element / _FAR_BYTES
             )
         return Estimate(cycles, self.tasks * candidate.parts)
 
@@ -208,7 +214,7 @@ class _Estimator:
         for axes, reads_memory in branches.items():
             serial += self._copies(axes) * self._runs(axes) * (4 * reads_memory + 1)
             if axes & rows:
-                loads += steps * self._copies(-1)
+                loads += steps * self._copies(-1) / 2
         if body.reduced and self.depth > 64 and flushes(body, tile):
             arithmetic += steps * self.registers * tile.height / 4
         waiting = steps * _LATENCY * body.volume(tile.unrolled) if self.depth > 8 else 0
@@ -221,7 +227,13 @@ class _Estimator:
             return _TURN * self.lanes / 16 + 1
         if stride is not None and abs(stride) <= min(_LONGEST_SHUFFLED_STRIDE, 2 * self.lanes):
             return 1.2 * abs(stride)
-        return (_GATHER + 0.5 * (stride is None)) * self.lanes
+        return _GATHER * self._scattered(stride)
+
+    def _scattered(self, stride: int | None) -> float:
+        """Weigh the lanes of a gather or a scatter. Those a page apart evict each other from the cache."""
+        if stride is None:
+            return 1.5 * self.lanes
+        return self.lanes * (3 if stride * self.body.element % (PAGE_BYTES // 2) == 0 else 1)
 
     def _results(self) -> float:
         """Return the cycles spent around the steps: on each tile's loop, and on storing it."""
@@ -233,7 +245,7 @@ class _Estimator:
         elif stride == 1:
             each = self.registers * (1.2 + 0.5 * in_place)
         else:
-            each = self.registers * self.lanes * (_SCATTER + _GATHER * in_place)
+            each = self.registers * self._scattered(stride) * (_SCATTER + _GATHER * in_place)
         each *= body.results * tile.height
         innermost = self.loops.steps[-1].count if self.loops.steps else self.depth
         entries = self.tiles * self.depth / innermost
@@ -271,15 +283,14 @@ class _Estimator:
             extents = self._extents((*loops.tiles[depth:], *loops.steps))
             times = self.outer * math.prod(loop.count for loop in loops.tiles[:depth])
             level = len(loops.tiles) - depth + 1
-        layout = loops.layout(axes, self.tile)
+        layout = loops.layout(self.body, axes, self.tile)
         return _Pack(axes, extents, times, level, dense_access(layout, extents, element), layout)
 
     def _may_pack(self, pack: _Pack) -> bool:
         body = self.body
-        size = self._bytes(pack, pack.extents)
         if pack.axes in self.candidate.once:
-            return not pack.axes & body.symbolic and size <= _LARGEST_PACKED_WHOLE * body.target.l2_bytes
-        if size > body.target.l2_bytes:
+            return fits_whole(body, pack.axes)
+        if self._bytes(pack, pack.extents) > body.target.l2_bytes:
             return False
         exact = members(pack.axes & body.exact) if body.operands[pack.axes].is_computed else ()
         return all(

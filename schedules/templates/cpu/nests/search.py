@@ -6,6 +6,7 @@ order and the packed operands are then changed one at a time, for as long as the
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
@@ -21,6 +22,7 @@ from tedsl.schedules.templates.cpu.nests.estimate import (
     TURNED_SIDE,
     Estimate,
     estimate,
+    fits_whole,
     is_turned,
     slides,
     spare_registers,
@@ -30,7 +32,7 @@ _MOST_VECTOR_AXES = 4
 _MOST_ROW_AXES = 3
 _MOST_ROWS = 12
 _MOST_UNROLLED_STEPS = 11
-_REFINED, _REFINED_ALIKE = 4, 2
+_REFINED, _REFINED_ALIKE = 6, 3
 """How many tiles get their blocks searched: in all, and with one vector axis."""
 _HOPELESS = 2.5
 """A tile whose arithmetic takes this many times the best one's whole time is not worth a tuner's trial."""
@@ -67,14 +69,15 @@ class Search:
         ranked = sorted(self._guesses, key=lambda tile: self._guesses[tile][0])
         if self.nested:
             return ranked
-        scores: dict[Tile, float] = {}
+        alike = collections.Counter[Group]()
+        turns: dict[Tile, int] = {}
         for tile in ranked:
-            is_new = sum(other.vector == tile.vector for other in scores) < _REFINED_ALIKE
-            if (
-                len(scores) < _REFINED
-                and is_new
-                and self._guesses[tile][0] < min(scores.values(), default=math.inf)
-            ):
+            turns[tile] = alike[tile.vector]
+            alike[tile.vector] += 1
+        scores: dict[Tile, float] = {}
+        for tile in sorted((each for each in ranked if turns[each] < _REFINED_ALIKE), key=turns.__getitem__):
+            # A guess leaves out memory, so it is nearly a lower bound.
+            if len(scores) < _REFINED and self._guesses[tile][0] < min(scores.values(), default=math.inf):
                 scores[tile] = self.blockings(tile)[0][0].score
         scores = scores or {ranked[0]: math.inf}
         limit = _HOPELESS * min(scores.values())
@@ -259,6 +262,8 @@ class Search:
         yield start._replace(packed=needed)
         if needed:
             yield start
+        if small := tuple(axes for axes in needed if fits_whole(body, axes)):
+            yield start._replace(packed=needed, once=tuple(sorted(small)))
 
     def _gains_by_packing(self, axes: int, tile: Tile) -> bool:
         body, (_, term, element, _) = self.body, self.body.operands[axes]
