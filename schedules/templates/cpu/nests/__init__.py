@@ -48,7 +48,7 @@ def prefers_nest(node: Node, request: Request, part: Part = WHOLE) -> bool:
     if any(axis.extent is ZERO for axis in axes) or _is_streamed(node):
         return False
     search = Search(body := Body(stage, part, request.target))
-    nest = search.blockings(search.tiles()[0])[0][0].cycles
+    nest = search.best()[0].cycles
     stored = 0 if node.is_output else body.volume(body.spatial) * body.store.element / _STORED_BYTES
     return search.plain(_row_groups_axis(body)) > _LEAST_GAIN * nest + stored
 

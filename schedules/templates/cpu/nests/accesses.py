@@ -5,6 +5,7 @@ Axes are known by their positions, and sets of them are bit sets.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -87,6 +88,7 @@ def bits(group: Sequence[int]) -> int:
     return sum(1 << axis for axis in group)
 
 
+@functools.cache
 def members(axes: int) -> Group:
     return tuple(axis for axis in range(axes.bit_length()) if axes >> axis & 1)
 

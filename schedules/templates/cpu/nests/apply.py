@@ -15,7 +15,7 @@ from tedsl.schedules.inlining import expanded
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.cpu.nests.accesses import Group, members
 from tedsl.schedules.templates.cpu.nests.body import Body
-from tedsl.schedules.templates.cpu.nests.candidate import Candidate, has_panels, loops_of
+from tedsl.schedules.templates.cpu.nests.candidate import Candidate, loops_of, panel_width
 from tedsl.schedules.templates.cpu.nests.estimate import LEAST_PARALLEL_CYCLES, is_turned
 from tedsl.schedules.templates.cpu.nests.search import Search
 from tedsl.schedules.templates.loops import fused, order_first
@@ -66,7 +66,7 @@ class _Application:
         body, stage, tile = self.body, self.stage, self.candidate.tile
         outer: dict[int, Axis] = {}
         serial: dict[Group, Axis] = {}
-        counts = dict(tile.rows) | {tile.vector: tile.width}
+        counts = tile.counts()
         for axis, (loop, block) in enumerate(zip(self.whole, self.candidate.blocks, strict=True)):
             if count := counts.get((axis,)):
                 loop, _ = self.tiled[axis,] = stage.split(loop, count)
@@ -110,7 +110,7 @@ class _Application:
         extents = list(body.sizes)
         if at is not None:
             extents = list(self.candidate.blocks)
-            units = dict(tile.rows) | {tile.vector: tile.width}
+            units = tile.counts()
             for loop in self.loops.tiles[: self.loops.placement(operand)]:
                 if len(loop.group) == 1:
                     extents[loop.group[0]] = min(units.get(loop.group, 1), extents[loop.group[0]])
@@ -118,11 +118,11 @@ class _Application:
         exact = body.exact * body.operands[operand].is_computed
         dimensions = [_Dimension(self.pack_axes[a], extents[a], bool(exact >> a & 1)) for a in layout]
         is_vector, last = layout[-1] == tile.vector[-1], dimensions[-1]
-        if is_vector and last.extent > tile.width and has_panels(body, tile):
-            panel, lane = self.tiled[tile.vector]
-            position = sum(bool(body.spatial >> axis & 1) for axis in layout[:-1])
-            dimensions[-1] = last._replace(axis=lane, extent=tile.width)
-            dimensions.insert(position, last._replace(axis=panel, extent=-(-last.extent // tile.width)))
+        if last.extent > (width := panel_width(body, tile, layout)) > 0:
+            panel, lane = self.tiled[layout[-1],]
+            position = next((k for k, axis in enumerate(layout) if body.reduced >> axis & 1), len(layout) - 1)
+            dimensions[-1] = last._replace(axis=lane, extent=width)
+            dimensions.insert(position, last._replace(axis=panel, extent=-(-last.extent // width)))
         axes = [each.axis for each in dimensions]
         packed = schedule.pack(self.stage.output(), axes, "global" if at is None else "local")
         copy = _stage_of(self.stage, packed)
@@ -133,9 +133,8 @@ class _Application:
         part = Part({axis: each.extent for axis, each in own.items()})
         inner = Body(copy, part, body.target, [axis for axis, each in own.items() if each.is_exact])
         if inner.axes:
-            search = Search(inner, nested=at is not None)
-            estimate, best = search.blockings(search.tiles()[0])[0]
-            apply_candidate(inner, best, estimate.cycles if at is None else 0)
+            estimate, best = Search(inner, nested=at is not None).best()
+            apply_candidate(inner, best, estimate.cycles)
 
     def _turn(self, at: Axis) -> None:
         """Copy a few elements of each lane's row. The back end shuffles that square into vectors."""

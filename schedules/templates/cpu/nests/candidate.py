@@ -32,6 +32,10 @@ class Tile(NamedTuple):
     def height(self) -> int:
         return math.prod(count for _, count in self.rows)
 
+    def counts(self) -> dict[Group, int]:
+        """Return the tile's extent on each of its loops, the vector last."""
+        return dict(self.rows) | {self.vector: self.width}
+
 
 class Candidate(NamedTuple):
     tile: Tile
@@ -42,7 +46,10 @@ class Candidate(NamedTuple):
     once: tuple[int, ...] = ()
     """Those of them that are stored whole, before the first block."""
     across: bool = False
-    """Whether consecutive tiles are neighbours along the vector axis. If not, they share its operands."""
+    """Whether consecutive tiles are neighbours along the vector axis. If not, they share its operands.
+
+    In a map, which shares nothing, it tells whether tiles follow the result, or else what is read.
+    """
     parts: int = 1
     """How many partial results the reduction is split into, for the threads."""
 
@@ -97,16 +104,23 @@ def loops_of(body: Body, candidate: Candidate) -> Loops:
         return Loops(tiles, [*steps, vector])
     if candidate.across:
         return Loops([*tiles, vector], steps)
+    if not body.reduced and not tile.turned and body.reads:
+        source = max(body.term().loads.values(), key=lambda each: body.volume(each.axes))
+        tiles.sort(key=lambda loop: -abs(source.strides[loop.group[-1]] or math.inf))
+        return Loops([*tiles, vector], steps)
     shared = next((axes for axes in body.operands if axes & vector.axes), 0)
     outer, inner = ([loop for loop in tiles if bool(loop.axes & shared) is kind] for kind in (True, False))
     return Loops([*outer, vector, *inner], steps)
 
 
-def has_panels(body: Body, tile: Tile) -> bool:
-    """Whether a packed operand can be stored tile after tile, so that the steps read it as one run."""
-    vector = bits(tile.vector)
-    is_whole = not vector & body.exact or body.volume(vector) % tile.width == 0
-    return len(tile.vector) == 1 and bool(vector & body.spatial) and is_whole
+def panel_width(body: Body, tile: Tile, layout: Group) -> int:
+    """Return the width of a tile on a packed operand's last axis, or 0 if it cannot be stored tile by tile.
+
+    The steps then read each such *panel* as one run.
+    """
+    axis = layout[-1]
+    width = tile.counts().get((axis,), 0) * (body.spatial >> axis & 1)
+    return 0 if width < 2 or (body.exact >> axis & 1 and body.sizes[axis] % width) else width
 
 
 def tile_name(body: Body, tile: Tile) -> str:

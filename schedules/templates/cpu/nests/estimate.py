@@ -21,7 +21,7 @@ from tedsl.schedules.templates.cpu.nests.accesses import (
     members,
 )
 from tedsl.schedules.templates.cpu.nests.body import Body, Term
-from tedsl.schedules.templates.cpu.nests.candidate import Candidate, Loop, Tile, has_panels, loops_of
+from tedsl.schedules.templates.cpu.nests.candidate import Candidate, Loop, Tile, loops_of, panel_width
 from tedsl.target import LINE_BYTES
 
 LEAST_PARALLEL_CYCLES = 2**14
@@ -43,6 +43,8 @@ _RUN_BYTES = 256
 _STREAMS = 16
 """Runs that the hardware prefetches at once."""
 _TASK, _TILE, _MISPREDICTION = 150, 6, 14
+_STAGE = 1.02
+"""What another stage must gain, to be worth compiling."""
 _LARGEST_PACKED_WHOLE = 2
 """In second-level caches."""
 
@@ -135,7 +137,7 @@ class _Estimator:
                 self.pieces *= count
             else:
                 self.tasks *= count
-        units = dict(tile.rows) | {tile.vector: tile.width}
+        units = tile.counts()
         for group, _, count in (*loops.tiles, *loops.steps):
             if len(group) == 1 and (size := sizes[group[0]]) % (block := blocks[group[0]]):
                 self.filled *= -(-size // units.get(group, 1)) / (count * -(-size // block))
@@ -154,10 +156,11 @@ class _Estimator:
             near, far = self._traffic()
             cycles = _overlapped(_overlapped(cycles, near, 0.15), far, 0.5)
         for pack in self.packs:
-            cycles += pack.times * self._packing(pack, with_memory)
+            cycles = _STAGE * cycles + pack.times * self._packing(pack, with_memory)
         if candidate.parts > 1:
             cycles = (
-                1.08 * cycles + 3 * candidate.parts * body.volume(body.spatial) * body.element / _FAR_BYTES
+                _STAGE**4 * cycles
+                + 3 * candidate.parts * body.volume(body.spatial) * body.element / _FAR_BYTES
             )
         return Estimate(cycles, self.tasks * candidate.parts)
 
@@ -255,9 +258,7 @@ class _Estimator:
         # A partial tile runs with its guards, and is compiled a second time.
         for group, count in (*tile.rows, (tile.vector, tile.width)):
             if (size := math.prod(body.sizes[axis] for axis in group)) % count:
-                cycles += (
-                    self.tiles * self.depth * self._copies(-1) / 2 * (0.005 + 0.5 * min(count / size, 1))
-                )
+                cycles += self.tiles * self.depth * self._copies(-1) / 2 * (0.02 + 0.5 * min(count / size, 1))
         if self.serial and not self.loops.steps:
             cycles += self.tiles / self.serial[-1].count * _TILE
         return cycles
@@ -302,6 +303,7 @@ class _Estimator:
         body, extents, term = self.body, pack.extents, self.body.operands[pack.axes].term
         layout = [axis for axis in pack.layout if extents[axis] > 1] or [pack.layout[-1]]
         volume, length = math.prod(extents[axis] for axis in layout), extents[layout[-1]]
+        length = min(length, panel_width(body, self.tile, pack.layout) or length)
         for start in reversed(range(len(layout) - 1)):
             if length < 4 * body.lanes and _is_contiguous(term, tuple(layout[start:]), extents):
                 length *= extents[layout[start]]
@@ -375,7 +377,7 @@ class _Estimator:
         )
 
     def _packed_delay(self, pack: _Pack) -> float:
-        if pack.axes & self.vector and has_panels(self.body, self.tile):
+        if panel_width(self.body, self.tile, pack.layout):
             return 1
         return self._delay(pack.access.footprint(self._extents(self.loops.steps)))
 

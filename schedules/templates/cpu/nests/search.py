@@ -6,11 +6,13 @@ order and the packed operands are then changed one at a time, for as long as the
 
 from __future__ import annotations
 
+import bisect
 import collections
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 from tedsl.schedules.templates.cpu.machine import MOST_LANES, fitted
 from tedsl.schedules.templates.cpu.nests.accesses import Group, bits, members
@@ -32,8 +34,9 @@ _MOST_VECTOR_AXES = 4
 _MOST_ROW_AXES = 3
 _MOST_ROWS = 12
 _MOST_UNROLLED_STEPS = 11
-_REFINED, _REFINED_ALIKE = 6, 3
-"""How many tiles get their blocks searched: in all, and with one vector axis."""
+_GUESSED_ALIKE, _REFINED, _RIVALS = 2, 3, 5
+"""Tiles that are estimated along the same axes, whose blocks are searched, and that try the winner's."""
+_LEAST_STEP = 0.995
 _HOPELESS = 2.5
 """A tile whose arithmetic takes this many times the best one's whole time is not worth a tuner's trial."""
 _PARTS = (1, 4, 16)
@@ -41,12 +44,18 @@ _PARTS = (1, 4, 16)
 Ranking = list[tuple[Estimate, Candidate]]
 
 
+@dataclass
+class _Findings:
+    tiles: list[Tile] = field(default_factory=list)
+    starts: dict[Tile, Candidate] = field(default_factory=dict)
+    """The best that is known with each tile."""
+    rankings: dict[Tile, Ranking] = field(default_factory=dict)
+
+
 @functools.lru_cache(maxsize=256)
-def _found(
-    signature: Hashable, nested: bool
-) -> tuple[dict[Tile, tuple[float, Candidate]], dict[Tile, Ranking]]:
+def _findings(signature: Hashable, nested: bool) -> _Findings:
     """Return the place of a search's results, which the planner and the tuner ask for many times."""
-    return {}, {}
+    return _Findings()
 
 
 class Search:
@@ -54,50 +63,88 @@ class Search:
 
     def __init__(self, body: Body, nested: bool = False) -> None:
         self.body, self.nested = body, nested
-        self._guesses, self._refined = _found(body.signature(), nested)
-        if not self._guesses:
-            self._guesses |= dict(self._first_guesses())
+        self._found = _findings(body.signature(), nested)
+        self._estimates: dict[Candidate, Estimate] = {}
 
-    def _first_guesses(self) -> Iterator[tuple[Tile, tuple[float, Candidate]]]:
-        body = self.body
-        for tile in dict.fromkeys(self._tiles()):
-            guesses = ((estimate(body, each, with_memory=False).cycles, each) for each in self._starts(tile))
-            yield tile, min(guesses, key=lambda pair: pair[0])
+    def best(self) -> tuple[Estimate, Candidate]:
+        return self.blockings(self.tiles()[0])[0]
 
     def tiles(self) -> list[Tile]:
         """Return the tiles that are worth trying, best first."""
-        ranked = sorted(self._guesses, key=lambda tile: self._guesses[tile][0])
-        if self.nested:
-            return ranked
-        alike = collections.Counter[Group]()
-        turns: dict[Tile, int] = {}
-        for tile in ranked:
-            turns[tile] = alike[tile.vector]
-            alike[tile.vector] += 1
-        scores: dict[Tile, float] = {}
-        for tile in sorted((each for each in ranked if turns[each] < _REFINED_ALIKE), key=turns.__getitem__):
-            # A guess leaves out memory, so it is nearly a lower bound.
-            if len(scores) < _REFINED and self._guesses[tile][0] < min(scores.values(), default=math.inf):
-                scores[tile] = self.blockings(tile)[0][0].score
-        scores = scores or {ranked[0]: math.inf}
-        limit = _HOPELESS * min(scores.values())
-        others = [tile for tile in ranked if tile not in scores and self._guesses[tile][0] < limit]
-        return sorted(scores, key=scores.__getitem__) + others
+        if not self._found.tiles:
+            self._found.tiles = self._ranked_tiles()
+        return self._found.tiles
 
     def blockings(self, tile: Tile) -> Ranking:
         """Return the candidates with this tile that were estimated on the way to the best, best first."""
-        if tile not in self._refined:
-            seen: dict[Candidate, Estimate] = {}
-            start = self._guesses[tile][1]
+        rankings, starts = self._found.rankings, self._found.starts
+        if tile not in rankings:
+            start = starts.get(tile) or self._start(tile)
             if self.nested:
-                return [(Estimate(self._guesses[tile][0], 1), start)]
-            self._descend(start, seen)
-            if bits(tile.vector) & self.body.spatial:
-                self._descend(self._across(start), seen)
-            ranked = sorted(seen, key=lambda each: seen[each].score)
-            possible = [each for each in ranked if seen[each].cycles < math.inf]
-            self._refined[tile] = [(seen[each], each) for each in possible or ranked[:1]]
-        return self._refined[tile]
+                return [(Estimate(0, 1), start)]
+            others = [*self._across(start)] if bits(tile.vector) & self.body.spatial else []
+            others += [self._start(tile), start._replace(packed=(), once=())]
+            self._descend(min(start, *others, key=self._score))
+            own = sorted((each for each in self._estimates if each.tile == tile), key=self._score)
+            possible = [each for each in own if self._score(each) < math.inf]
+            rankings[tile] = [(self._estimates[each], each) for each in possible or own[:1]]
+        return rankings[tile]
+
+    def _score(self, candidate: Candidate) -> float:
+        if candidate not in self._estimates:
+            self._estimates[candidate] = estimate(self.body, candidate)
+        return self._estimates[candidate].score
+
+    def _ranked_tiles(self) -> list[Tile]:
+        every = sorted(dict.fromkeys(self._tiles()), key=self._intensity, reverse=True)
+        guesses = {tile: self._guess(tile) for tile in _first_of_each(every, _kind, _GUESSED_ALIKE)}
+        ranked = sorted(guesses, key=guesses.__getitem__)
+        if self.nested:
+            return ranked
+        scores: dict[Tile, float] = {}
+        for tile in _first_of_each(ranked, lambda tile: (tile.vector, tile.turned), 1)[:_REFINED]:
+            # A guess leaves out memory, so it is nearly a lower bound.
+            if not scores or guesses[tile] < 0.95 * min(scores.values()):
+                scores[tile] = self.blockings(tile)[0][0].score
+        leader = min(scores, key=scores.__getitem__)
+        model = self.blockings(leader)[0][1]
+        for tile in [each for each in ranked if each.vector == leader.vector and each not in scores][
+            :_RIVALS
+        ]:
+            start = self._found.starts[tile] = self._adapted(model, tile)
+            scores[tile] = self._score(start)
+        limit = _HOPELESS * min(scores.values())
+        others = [tile for tile in ranked if tile not in scores and guesses[tile] < limit]
+        return (
+            sorted(scores, key=scores.__getitem__) + others + [tile for tile in every if tile not in guesses]
+        )
+
+    def _intensity(self, tile: Tile) -> float:
+        """Return a tile's useful results for each load, which decides among tiles along the same axes."""
+        sizes = [
+            (self.body.volume(bits(group)), count) for group, count in (*tile.rows, (tile.vector, tile.width))
+        ]
+        filled = math.prod(size / (-(-size // count) * count) for size, count in sizes)
+        vectors = tile.width / self.body.lanes
+        return filled**4 * min(tile.height * vectors / (tile.height + vectors), 2.4)
+
+    def _guess(self, tile: Tile) -> float:
+        start = self._start(tile)
+        starts = {start, start._replace(packed=(), once=())} if self.body.conditions else {start}
+        cycles = min(estimate(self.body, each, with_memory=False).cycles for each in starts)
+        return (
+            cycles
+            if cycles < math.inf
+            else estimate(self.body, start._replace(packed=(), once=()), False).cycles
+        )
+
+    def _adapted(self, model: Candidate, tile: Tile) -> Candidate:
+        """Return ``model`` with another tile, and the nearest blocks that suit it."""
+        blocks = [
+            min(self._ladder(tile, axis), key=lambda each: abs(math.log(each / block)))
+            for axis, block in enumerate(model.blocks)
+        ]
+        return model._replace(tile=tile, blocks=tuple(blocks))
 
     def plain(self, axis: int) -> float:
         """Return the cycles with vectors along ``axis``, and no tile or packing, as in a row group."""
@@ -236,12 +283,11 @@ class Search:
             if fits and is_turned(access, turned, body.sizes):
                 yield turned
 
-    def _starts(self, tile: Tile) -> Iterator[Candidate]:
-        """Yield first guesses: a block that is one tile wide, with the operands packed that must be."""
+    def _start(self, tile: Tile) -> Candidate:
+        """Return a first guess: a block that is one tile wide, with the operands packed that must be."""
         body = self.body
         if self.nested:
-            yield Candidate(tile, tuple(body.sizes), across=not tile.turned)
-            return
+            return Candidate(tile, tuple(body.sizes), across=False)
         vector = bits(tile.vector)
         shared = next((axes for axes in body.operands if axes & vector and body.reduced), 0)
         blocks, reuse, depth = [1] * len(body.sizes), 1, LONGEST_PLAIN_SUM // 2
@@ -257,13 +303,11 @@ class Search:
             else:
                 blocks[axis] = _at_most(ladder, 1 if shared >> axis & 1 else 512 // reuse)
                 reuse *= blocks[axis]
-        start = Candidate(tile, tuple(blocks))
         needed = tuple(axes for axes in body.operands if self._gains_by_packing(axes, tile))
-        yield start._replace(packed=needed)
-        if needed:
-            yield start
-        if small := tuple(axes for axes in needed if fits_whole(body, axes)):
-            yield start._replace(packed=needed, once=tuple(sorted(small)))
+        repeated = [axes for axes in needed if body.volume(body.spatial & ~axes) > reuse or not axes & vector]
+        return Candidate(
+            tile, tuple(blocks), needed, tuple(sorted(a for a in repeated if fits_whole(body, a)))
+        )
 
     def _gains_by_packing(self, axes: int, tile: Tile) -> bool:
         body, (_, term, element, _) = self.body, self.body.operands[axes]
@@ -278,74 +322,61 @@ class Search:
     def _can_pack(self, axes: int, tile: Tile) -> bool:
         return axes & bits(tile.vector) in (0, bits(tile.vector))
 
-    def _across(self, start: Candidate) -> Candidate:
-        """Return a guess for long runs of tiles, with pieces so short that an operand is a few streams."""
+    def _across(self, start: Candidate) -> Iterator[Candidate]:
+        """Yield guesses with long runs of tiles. Pieces may be so short that an operand is a few streams."""
         body, tile = self.body, start.tile
         blocks = list(start.blocks)
         lead = tile.vector[0]
-        blocks[lead] = _at_most(self._ladder(tile, lead), 1024 // body.volume(bits(tile.vector[1:])))
-        steps = members(body.reduced)
-        if steps and not any(axes & bits(tile.vector) and axes & body.reduced for axes in body.operands):
-            blocks[steps[-1]] = _at_most(self._ladder(tile, steps[-1]), 16)
-        return start._replace(blocks=tuple(blocks), across=True)
+        blocks[lead] = _at_most(self._ladder(tile, lead), 512 // body.volume(bits(tile.vector[1:])))
+        yield start._replace(blocks=tuple(blocks), across=True)
+        if steps := members(body.reduced):
+            for axis in steps:
+                blocks[axis] = _at_most(self._ladder(tile, axis), 16 if axis == steps[-1] else 1)
+            yield Candidate(tile, tuple(blocks), across=True)
 
     def _ladder(self, tile: Tile, axis: int) -> list[int]:
         """Return the extents that a block may have on ``axis``: whole tiles, in equal shares of the axis."""
-        body, size = self.body, self.body.sizes[axis]
+        size = self.body.sizes[axis]
         if axis in tile.vector[1:] or tile.unrolled >> axis & 1:
             return [size]
         if axis == tile.vector[0] and len(tile.vector) > 1:
-            return [each for each in range(1, min(size, 256)) if size % each == 0] + [size]
+            return _divisors(size, 1)
         unit = tile.width if axis == tile.vector[0] else dict(tile.rows).get((axis,), 1)
-        tiles = -(-size // unit)
-        if body.exact >> axis & 1:
-            found = {size}
-            for count in range(1, min(tiles, 1024)):
-                if size % (count * unit) == 0:
-                    found.add(count * unit)
-            if len(found) > 2:
-                return sorted(found)
-        else:
-            found = {size} if not body.symbolic >> axis & 1 else set()
-        shares = (-(-tiles // -(-tiles // 2**power)) * unit for power in range(tiles.bit_length() + 1))
-        return sorted(found | {share for share in shares if share < size or body.symbolic >> axis & 1})
+        if self.body.exact >> axis & 1 and len(dividing := _divisors(size, unit)) > 2:
+            return dividing
+        return _shares(size, unit, bool(self.body.symbolic >> axis & 1))
 
-    def _descend(self, start: Candidate, seen: dict[Candidate, Estimate]) -> None:
-        body, tile = self.body, start.tile
+    def _descend(self, best: Candidate) -> None:
+        body, tile = self.body, best.tile
         ladders = [self._ladder(tile, axis) for axis in range(len(body.sizes))]
-        best = start
 
         def improves(candidate: Candidate) -> bool:
             nonlocal best
-            for each in (best, candidate):
-                if each not in seen:
-                    seen[each] = estimate(body, each)
-            if is_better := seen[candidate].score < 0.997 * seen[best].score:
+            if is_better := self._score(candidate) < _LEAST_STEP * self._score(best):
                 best = candidate
             return is_better
 
-        def stepped(axis: int, by: int) -> Candidate:
-            ladder = ladders[axis]
-            block = ladder[min(max(ladder.index(best.blocks[axis]) + by, 0), len(ladder) - 1)]
+        def stepped(axis: int, ratio: float) -> Candidate:
+            ladder, now = ladders[axis], best.blocks[axis]
+            block = _at_most(ladder, now * ratio) if ratio < 1 else _at_least(ladder, now * ratio)
             return best._replace(blocks=(*best.blocks[:axis], block, *best.blocks[axis + 1 :]))
 
         for _ in range(2):
-            before = best
+            before = self._score(best)
             for axes in (each for each in body.operands if self._can_pack(each, tile)):
                 others, whole = (tuple(x for x in each if x != axes) for each in (best.packed, best.once))
                 packed = tuple(each for each in body.operands if each == axes or each in others)
                 improves(best._replace(packed=others, once=whole))
                 improves(best._replace(packed=packed, once=whole))
-                improves(best._replace(packed=packed, once=tuple(sorted((*whole, axes)))))
-            for axis in (each for each, ladder in enumerate(ladders) if len(ladder) > 1):
-                for by in (1, -1):
-                    while improves(stepped(axis, by)) or improves(stepped(axis, 2 * by)):
-                        pass
-            if self._may_split_sum():
-                for parts in _PARTS:
-                    improves(best._replace(parts=parts))
-            improves(best)
-            if best is before:
+                if fits_whole(body, axes):
+                    improves(best._replace(packed=packed, once=tuple(sorted((*whole, axes)))))
+            for axis in range(len(ladders)):
+                ratio = next((each for each in (1.6, 0.6, 6, 0.15) if improves(stepped(axis, each))), 0)
+                while ratio and improves(stepped(axis, 1.6 if ratio > 1 else 0.6)):
+                    pass
+            for parts in _PARTS if self._may_split_sum() else ():
+                improves(best._replace(parts=parts))
+            if self._score(best) > 0.9 * before:
                 break
 
     def _may_split_sum(self) -> bool:
@@ -355,5 +386,34 @@ class Search:
         return is_deep and body.may_split
 
 
-def _at_most(ladder: list[int], limit: int) -> int:
-    return max((each for each in ladder if each <= limit), default=ladder[0])
+def _kind(tile: Tile) -> Hashable:
+    return tile.vector, tile.unrolled, tile.turned, *(group for group, _ in tile.rows)
+
+
+def _first_of_each(tiles: Iterable[Tile], kind: Callable[[Tile], Hashable], count: int) -> list[Tile]:
+    seen = collections.Counter[Hashable]()
+    kept = []
+    for tile in tiles:
+        seen[kind(tile)] += 1
+        kept += [tile] * (seen[kind(tile)] <= count)
+    return kept
+
+
+@functools.lru_cache(maxsize=1024)
+def _divisors(size: int, unit: int) -> list[int]:
+    return [each for each in range(unit, min(size, 1024 * unit), unit) if size % each == 0] + [size]
+
+
+@functools.lru_cache(maxsize=1024)
+def _shares(size: int, unit: int, may_grow: bool) -> list[int]:
+    tiles = -(-size // unit)
+    shares = {-(-tiles // -(-tiles // 2**power)) * unit for power in range(tiles.bit_length() + 1)}
+    return sorted(shares if may_grow else {min(share, size) for share in shares})
+
+
+def _at_most(ladder: list[int], limit: float) -> int:
+    return ladder[max(bisect.bisect_right(ladder, limit) - 1, 0)]
+
+
+def _at_least(ladder: list[int], limit: float) -> int:
+    return ladder[min(bisect.bisect_left(ladder, limit), len(ladder) - 1)]
