@@ -99,8 +99,9 @@ def _cut(loop: For, outside: Facts, inside: Facts, on_cpu: bool) -> Body:
     limits = {
         condition: limit for condition, test in found.items() if (limit := solve_for(test, loop.variable))
     }
-    # Masks that come and go, as on a fused loop, leave no one range. Each iteration then chooses.
-    periodic = on_cpu and not state.masks <= limits.keys()
+    # Tests that come and go, as on a fused loop, leave no one range. Each iteration then chooses.
+    undecided = found.keys() if loop.kind is LoopKind.PARALLEL else state.masks
+    periodic = on_cpu and not undecided <= limits.keys()
     if not limits and not periodic:
         return (loop,)
     decided = found if periodic else limits

@@ -42,7 +42,7 @@ _RUN_BYTES = 256
 """What the start of a run costs, before the hardware prefetches it."""
 _STREAMS = 16
 """Runs that the hardware prefetches at once."""
-_TASK, _TILE, _MISPREDICTION = 150, 6, 14
+_TASK, _TILE, _MISPREDICTION = 150, 10, 14
 _STAGE = 1.02
 """What another stage must gain, to be worth compiling."""
 _LARGEST_PACKED_WHOLE = 2
@@ -100,7 +100,7 @@ def fits_whole(body: Body, axes: int) -> bool:
 
 def slides(access: Access, rows: int, steps: int) -> bool:
     """Whether a later step reads what another row did, as in a window."""
-    moved = (bits([axis for axis, _ in slopes]) for _, slopes in access.dimensions)
+    moved = (bits([axis for axis, slope in slopes if slope <= 2]) for _, slopes in access.dimensions)
     return any(axes & rows and axes & steps for axes in moved)
 
 
@@ -154,7 +154,7 @@ class _Estimator:
         cycles = self._steps() + self._results() + self.tasks * _TASK
         if with_memory:
             near, far = self._traffic()
-            cycles = _overlapped(_overlapped(cycles, near, 0.15), far, 0.5)
+            cycles = _overlapped(_overlapped(cycles, near, 0.1), far, 0.5)
         for pack in self.packs:
             cycles = _STAGE * cycles + pack.times * self._packing(pack, with_memory)
         if candidate.parts > 1:
@@ -246,7 +246,7 @@ class _Estimator:
         if self.vector & body.reduced:
             each = (4 + self.registers) * max(body.combining, 1) + 2.0
         elif stride == 1:
-            each = self.registers * (1.2 + 0.5 * in_place)
+            each = self.registers * (1.2 + in_place)
         else:
             each = self.registers * self._scattered(stride) * (_SCATTER + _GATHER * in_place)
         each *= body.results * tile.height
@@ -330,6 +330,10 @@ class _Estimator:
         """Return the cycles of the loops' transfers from the second-level cache, and from beyond it."""
         body, loops, target = self.body, self.loops, self.body.target
         levels = [(self._extents(loops.steps), self.tiles)]
+        delayed, first = levels[0][0], 0
+        if self.depth > 1 and (inner := loops.steps[-1]).count < self.depth:
+            delayed, first = self._extents([inner]), 1
+            levels.insert(0, (delayed, self.tiles * self.depth / inner.count))
         for depth in reversed(range(len(loops.tiles))):
             extents, times = levels[-1]
             if (loop := loops.tiles[depth]).count > 1:
@@ -343,7 +347,7 @@ class _Estimator:
                 whole = [*extents[:axis], body.sizes[axis], *extents[axis + 1 :]]
                 levels.append((whole, times * extents[axis] / body.sizes[axis]))
         direct = [*_distinct(body.term(self.candidate.packed)), body.store]
-        delays = [self._delay(access.footprint(levels[0][0])) for access in direct]
+        delays = [self._delay(access.footprint(delayed)) for access in direct]
         near = far = -1.0
         streams: list[Footprint] = []
         """For each access, the runs that the hardware can follow."""
@@ -354,7 +358,7 @@ class _Estimator:
             prints = [access.footprint(extents) for access in direct]
             if sum(each.runs for each in streams) <= 2 * _STREAMS:
                 streams = prints
-            moved = [runs * (length + LINE_BYTES // 2) for runs, length, _ in prints]
+            moved = [runs * (length + 0.75 * LINE_BYTES) for runs, length, _ in prints]
             copies = [(pack, self._bytes(pack, extents)) for pack in self.packs]
             held = sum(each.occupied for each in prints) + sum(size for _, size in copies)
             if near < 0 and (held > 0.7 * target.l1_bytes or is_last):
@@ -363,7 +367,7 @@ class _Estimator:
             if held > 0.6 * target.l2_bytes or is_last:
                 wasted = [1 + _RUN_BYTES / max(each.length, LINE_BYTES) for each in streams]
                 far = sum(size * waste for size, waste in zip(moved, wasted, strict=True))
-                far += sum(size for pack, size in copies if level < pack.level)
+                far += sum(size for pack, size in copies if level - first < pack.level)
                 far *= times * (1 if held > 0.6 * target.l2_bytes else _FAR_BYTES / _NEAR_BYTES)
                 break
         return near / _NEAR_BYTES, far / _FAR_BYTES

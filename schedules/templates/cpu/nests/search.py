@@ -108,11 +108,13 @@ class Search:
                 scores[tile] = self.blockings(tile)[0][0].score
         leader = min(scores, key=scores.__getitem__)
         model = self.blockings(leader)[0][1]
-        for tile in [each for each in ranked if each.vector == leader.vector and each not in scores][
-            :_RIVALS
-        ]:
-            start = self._found.starts[tile] = self._adapted(model, tile)
-            scores[tile] = self._score(start)
+        rivals = [each for each in ranked if each.vector == leader.vector and each not in scores][:_RIVALS]
+        for tile in rivals:
+            starts = self._adapted(model, tile), self._start(tile)
+            start = min(*starts, *(each._replace(packed=(), once=()) for each in starts), key=self._score)
+            self._found.starts[tile], scores[tile] = start, self._score(start)
+        if rivals and scores[rival := min(rivals, key=scores.__getitem__)] < 1.2 * scores[leader]:
+            scores[rival] = self.blockings(rival)[0][0].score
         limit = _HOPELESS * min(scores.values())
         others = [tile for tile in ranked if tile not in scores and guesses[tile] < limit]
         return (
@@ -221,7 +223,9 @@ class Search:
 
         free = members(body.spatial & ~bits(tile.vector) & ~body.phases)
         axes = sorted(free, key=saving, reverse=True)[:_MOST_ROW_AXES]
-        axes = [axis for axis in axes if saving(axis)[0]] or axes[:1]
+        axes = [axis for axis in axes if saving(axis)[0]] or axes[
+            : tile.width >= body.volume(bits(tile.vector))
+        ]
         for axis in axes:
             yield from self._heights(tile, axis)
         for first, second in itertools.permutations(axes, 2):
