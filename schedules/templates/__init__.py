@@ -43,6 +43,7 @@ def apply_template(
 
         for name in DEFAULT_REWRITES:
             request.rewrite(name)
+        request.rewrite("split_scans" if target.kind == "cuda" else "split_lone_scans")
     try:
         _schedule_graph(request)
     except StepMismatch as mismatch:

@@ -10,6 +10,8 @@ import collections
 from collections.abc import Callable
 from typing import Any
 
+from tedsl.errors import ShapeError, located
+
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
@@ -25,3 +27,17 @@ def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, tree)
     return found
+
+
+def leaves_like(model: Any, tree: Any, role: str) -> list[Any]:
+    """Return the leaves of ``tree`` in the order of those of ``model``, which must be nested alike."""
+    if isinstance(model, dict) and isinstance(tree, dict) and model.keys() == tree.keys():
+        return [leaf for key in model for leaf in leaves_like(model[key], tree[key], role)]
+    if isinstance(model, tuple | list) and isinstance(tree, tuple | list) and len(model) == len(tree):
+        return [leaf for a, b in zip(model, tree, strict=True) for leaf in leaves_like(a, b, role)]
+    if any(isinstance(each, dict | tuple | list) for each in (model, tree)) or (model is None) != (
+        tree is None
+    ):
+        before, after = (map_leaves(lambda _: "tensor", each) for each in (model, tree))
+        raise ShapeError(located(f"{role} must keep its structure, but {before} comes back as {after}"))
+    return leaves(tree)

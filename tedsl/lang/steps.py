@@ -98,5 +98,5 @@ def step_axes(op: ScanOp) -> dict[Operation, Axis]:
 def typical_size(shape: Sequence[Extent]) -> int:
     """Return the number of elements, with a guess for each symbolic size. It serves costs, and no proof."""
     count = fold.index(fold.product(shape))
-    count = substitute(count, dict.fromkeys(count.free, fold.index(_TYPICAL_EXTENT)))
+    count = substitute(count, {size: fold.index(size.hint or _TYPICAL_EXTENT) for size in count.free})
     return count.value if isinstance(count, Const) else _TYPICAL_EXTENT

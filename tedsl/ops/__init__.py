@@ -8,9 +8,10 @@ from tedsl.lang.functions import (
     digamma, erfc, erfcx, erfinv, i0e, i1e, lgamma, log_ndtr, ndtr, popcount,
 )  # fmt: skip
 from tedsl.lang.tensor import ARRAY_METHODS as _ARRAY_METHODS
+from tedsl.ops._associative import associative_scan
 from tedsl.ops._contractions import dot, einsum, matmul, outer
 from tedsl.ops._creation import arange, array, eye, full, full_like, ones, ones_like, zeros, zeros_like
-from tedsl.ops._cumulative import cumprod, cumsum
+from tedsl.ops._cumulative import cummax, cumprod, cumsum, logcumsumexp
 from tedsl.ops._elementwise import (
     add, astype, bitwise_and, bitwise_or, bitwise_xor, clip, divide, equal, floor_divide, greater,
     greater_equal, invert, left_shift, less, less_equal, log_sigmoid, logaddexp, logical_and, logical_not,
@@ -54,5 +55,5 @@ __all__ = [
     "array", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like", "arange", "eye",
     "take", "take_along_axis", "gather_nd", "one_hot", "sequence_mask", "tril", "triu",
     "matmul", "dot", "outer", "einsum",
-    "scan", "fori_loop",
+    "scan", "fori_loop", "associative_scan", "cummax", "logcumsumexp",
 ]  # fmt: skip

@@ -7,7 +7,7 @@ from typing import Any
 
 from tedsl.autodiff.batching import Batch, Element, dependents
 from tedsl.autodiff.controls import copy
-from tedsl.autodiff.trees import leaves, map_leaves
+from tedsl.autodiff.trees import leaves, leaves_like, map_leaves
 from tedsl.errors import DTypeError, ShapeError, located
 from tedsl.ir import fold
 from tedsl.ir.dtypes import INTEGERS
@@ -140,7 +140,10 @@ def _traced(
             raise DTypeError(
                 located("the step of scan must return a pair (carry, y); for no output, return (carry, None)")
             )
-        afters = [as_tensor(each, "each part of a loop's carry") for each in _aligned(init, returned[0])]
+        afters = [
+            as_tensor(each, "each part of a loop's carry")
+            for each in leaves_like(init, returned[0], "a loop's carry")
+        ]
         loose = [
             k
             for k, each in enumerate(given)
@@ -168,21 +171,3 @@ def _traced(
                 )
             )
     return starts, carries, afters, map_leaves(lambda each: as_tensor(each, "a step's output"), returned[1])
-
-
-def _aligned(init: Any, carry: Any) -> list[Any]:
-    """Return the leaves of ``carry`` in the order of those of ``init``, which must be nested alike."""
-    if isinstance(init, dict) and isinstance(carry, dict) and init.keys() == carry.keys():
-        return [leaf for key in init for leaf in _aligned(init[key], carry[key])]
-    if isinstance(init, tuple | list) and isinstance(carry, tuple | list) and len(init) == len(carry):
-        return [leaf for pair in zip(init, carry, strict=True) for leaf in _aligned(*pair)]
-    if any(isinstance(each, dict | tuple | list) for each in (init, carry)) or (init is None) != (
-        carry is None
-    ):
-        before, after = (map_leaves(lambda _: "tensor", each) for each in (init, carry))
-        raise ShapeError(
-            located(
-                f"a loop's carry must keep its structure, but {before} comes back from the step as {after}"
-            )
-        )
-    return leaves(carry)

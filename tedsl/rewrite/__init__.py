@@ -16,6 +16,7 @@ from tedsl.rewrite.leave_one_out import leave_one_out
 from tedsl.rewrite.log_sum_exp import log_sum_exp
 from tedsl.rewrite.negative_exponents import negative_exponents
 from tedsl.rewrite.online import online
+from tedsl.rewrite.parallel_scans import split_lone_scans, split_scans
 from tedsl.rewrite.plain_products import plain_products
 from tedsl.rewrite.privatise_scatters import privatise_scatters
 from tedsl.rewrite.reuse_exponentials import reuse_exponentials
@@ -38,6 +39,8 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "reuse_exponentials": reuse_exponentials,
     "drop_copies": drop_copies,
     "scans": scans,
+    "split_lone_scans": split_lone_scans,
+    "split_scans": split_scans,
     "online": online,
     "leave_one_out": leave_one_out,
     "negative_exponents": negative_exponents,

@@ -24,15 +24,18 @@ _AMPLIFICATION = 4
 def scans(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Drop each scan whose states another has too, and compute large stages step by step."""
     for find in _duplicates, _sunk:
-        outputs = _exhaust(outputs, find)
+        outputs = substitute_each(outputs, find)
     return outputs
 
 
-def _exhaust(
+def substitute_each(
     outputs: Sequence[Tensor],
     find: Callable[[Sequence[Operation], Sequence[Tensor]], Iterator[tuple[ScanOp, Operation]]],
 ) -> Sequence[Tensor]:
-    while found := next(find(topological_order(each.op for each in outputs), outputs), None):
+    """Replace scans by what ``find`` yields for them, one at a time, and at most as many as there are."""
+    for _ in range(len(outermost_scans(topological_order(each.op for each in outputs)))):
+        if not (found := next(find(topological_order(each.op for each in outputs), outputs), None)):
+            break
         outputs = _Substitution(outputs).of(*found)
     return outputs
 
@@ -50,7 +53,7 @@ class _Substitution(Edit):
         return [self._tensor(tensor) for tensor in self.outputs]
 
 
-def _outermost(order: Sequence[Operation]) -> list[ScanOp]:
+def outermost_scans(order: Sequence[Operation]) -> list[ScanOp]:
     found = [op for op in order if isinstance(op, ScanOp)]
     nested = {each for op in found for each in op.cell}
     return [op for op in found if op not in nested]
@@ -58,7 +61,7 @@ def _outermost(order: Sequence[Operation]) -> list[ScanOp]:
 
 def _duplicates(order: Sequence[Operation], _: Sequence[Tensor]) -> Iterator[tuple[ScanOp, Operation]]:
     """A gradient copies the scan that it needs more states of."""
-    found = _outermost(order)
+    found = outermost_scans(order)
     return ((op, other) for op in found for other in found if op is not other and _is_within(op, other))
 
 
@@ -111,7 +114,7 @@ def _sunk(order: Sequence[Operation], outputs: Sequence[Tensor]) -> Iterator[tup
         for producer in dict.fromkeys(each.op for each in op.input_tensors):
             readers[producer].append(op)
     pinned = {each.op for each in outputs} | {each.op for op in order for each in first_values(op)}
-    for scan in _outermost(order):
+    for scan in outermost_scans(order):
         if not all(isinstance(op, ComputeOp) for op in scan.cell):
             continue
         steps = _stepwise(scan, [op for op in order if op not in pinned], readers)

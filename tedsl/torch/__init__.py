@@ -59,6 +59,7 @@ from tedsl.torch._modules import (
     TripletMarginWithDistanceLoss,
 )
 from tedsl.torch._operators import op
+from tedsl.torch._sequences import CTCLoss, crf_loss, ctc_loss, rnnt_loss, soft_dtw
 
 __all__ = [
     "op", "cross_entropy", "linear_cross_entropy", "vocab_parallel_cross_entropy", "nll_loss",
@@ -71,4 +72,5 @@ __all__ = [
     "MultiLabelSoftMarginLoss", "KLDivLoss", "MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss",
     "PoissonNLLLoss", "GaussianNLLLoss", "MarginRankingLoss", "HingeEmbeddingLoss", "CosineEmbeddingLoss",
     "TripletMarginLoss", "TripletMarginWithDistanceLoss", "MultiMarginLoss", "MultiLabelMarginLoss",
+    "ctc_loss", "CTCLoss", "rnnt_loss", "crf_loss", "soft_dtw",
 ]  # fmt: skip
