@@ -134,23 +134,6 @@ def _normalising(function: Callable[..., Tensor]) -> Converter:
     return convert
 
 
-def _layer_normalization(node: Node) -> tuple[Tensor, Tensor, Tensor]:
-    """ONNX's own expansion subtracts the squared mean from the mean square, which can cancel to below 0."""
-    stashed = dtype_of(node.attribute("stash_type", 1))
-    x = node[0] if node[0].dtype == "float64" else node[0].astype(stashed)
-    axes = range(one_axis(node.attribute("axis", -1), x), x.ndim)
-    mean = ops.mean(x, axes, keepdims=True)
-    centred = x - mean
-    scale = ops.rsqrt(ops.mean(centred**2, axes, keepdims=True) + node.attribute("epsilon", 1e-5))
-    y = (centred * scale).astype(node[0].dtype) * node[1]
-    return y if node.optional(2) is None else y + node[2], mean.astype(stashed), scale.astype(stashed)
-
-
-def _mean_variance_normalization(node: Node) -> Tensor:
-    x, axes = node[0], node.attribute("axes", [0, 2, 3])
-    return (x - ops.mean(x, axes, keepdims=True)) / (ops.std(x, axes, keepdims=True) + 1e-9)
-
-
 def _gemm(node: Node) -> Tensor:
     a = ops.swapaxes(node[0], -1, -2) if node.attribute("transA") else node[0]
     b = ops.swapaxes(node[1], -1, -2) if node.attribute("transB") else node[1]
@@ -188,9 +171,7 @@ CONVERTERS: dict[str, Converter] = {name: _direct(function) for name, function i
     "Einsum": lambda node: ops.einsum(node.attribute("equation"), *node.inputs),
     "Gemm": _gemm,
     "IsInf": _is_inf,
-    "LayerNormalization": _layer_normalization,
     "LogSoftmax": _normalising(ops.log_softmax),
-    "MeanVarianceNormalization": _mean_variance_normalization,
     "Mod": _mod,
     "NegativeLogLikelihoodLoss": lambda node: nn.nll_loss(*_loss_arguments(node)),
     "ReduceL1": _reduction(lambda x, *how: ops.sum(abs(x), *how)),

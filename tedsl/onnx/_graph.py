@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,11 +16,12 @@ from tedsl import ops
 from tedsl.errors import DTypeError, ShapeError, TedslError
 from tedsl.ir.dtypes import FLOATS
 from tedsl.lang.tensor import Tensor, format_shape
-from tedsl.onnx import _arithmetic, _layout
+from tedsl.onnx import _arithmetic, _layers, _layout
 from tedsl.onnx._folding import UnsupportedError
 from tedsl.onnx._node import Node, dtype_of
+from tedsl.onnx._sizes import reconciled
 
-CONVERTERS = _arithmetic.CONVERTERS | _layout.CONVERTERS
+CONVERTERS = _arithmetic.CONVERTERS | _layers.CONVERTERS | _layout.CONVERTERS
 
 _DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET = 7
@@ -45,7 +47,10 @@ class Graph:
         for node in self.nodes:
             if node.op_type == "Constant" and (value := _constant(node)).size > 1:
                 constants[node.output[0]] = value
-        self._inlined = {name: value for name, value in constants.items() if _is_fixed(value)}
+        unlearnt = _unlearnt_numbers(model.graph)
+        self._inlined = {
+            name: value for name, value in constants.items() if _is_fixed(value) or name in unlearnt
+        }
         self.arrays = {name: value for name, value in constants.items() if name not in self._inlined}
         self.nodes = [
             node for node in self.nodes if node.op_type != "Constant" or node.output[0] not in constants
@@ -82,6 +87,24 @@ def _is_fixed(value: Any) -> bool:
     if value.dtype.name not in FLOATS:
         return value.size <= _MOST_INLINED
     return not value.size or (not value.ndim and not np.isfinite(value))
+
+
+def _unlearnt_numbers(graph: Any) -> set[str]:
+    """Return the initializers with no axes, such as exponents, that PyTorch made of no parameter."""
+
+    def note(entry: Any, key: str) -> str:
+        return next((each.value for each in entry.metadata_props if each.key == key), "")
+
+    signature = note(graph, "pkg.torch.export.ExportedProgram.graph_signature")
+    learnt = set(re.findall(r"PARAMETER target='([^']*)'", signature))
+    sources = {each.name: note(each, "pkg.onnxscript.optimizer.folded_from") for each in graph.value_info}
+    return {
+        each.name
+        for each in graph.initializer
+        if signature
+        and not each.dims
+        and learnt.isdisjoint([each.name, *sources.get(each.name, "").split("'")])
+    }
 
 
 def _load(model: Any) -> Any:
@@ -181,7 +204,14 @@ def _convert(node: Node) -> Any:
         raise UnsupportedError("the operator is not supported")
     if node.proto.op_type == "Constant":
         return ops.array(_constant(node.proto))
-    return CONVERTERS.get(node.proto.op_type, _expand)(node)
+    convert = CONVERTERS.get(node.proto.op_type, _expand)
+    try:
+        return convert(node)
+    except ShapeError:
+        inputs = reconciled(node.given, _describe(node.proto))
+        if all(new is old for new, old in zip(inputs, node.given, strict=True)):
+            raise
+    return convert(Node(node.proto, inputs, node.opset))
 
 
 def _expand(node: Node) -> list[Tensor | None]:

@@ -70,8 +70,13 @@ def _slice(node: Node) -> Tensor:
         raise ShapeError("its starts, ends, axes and steps must have one length")
     # A stop that no length reaches is "to the end", which keeps a symbolic extent plain.
     ends = [
-        None if isinstance(end, int) and end * step >= 2**62 else end
+        None if isinstance(end, int) and (end if step > 0 else -end) >= 2**62 else end
         for end, step in zip(ends, steps, strict=True)
+    ]
+    # Backwards from before the start, ONNX gives the first element, where NumPy gives none.
+    starts = [
+        fold.maximum(fold.index(start), -x.shape[axis]) if step < 0 and not same_extent(start, -1) else start
+        for start, step, axis in zip(starts, steps, axes, strict=True)
     ]
     slices = dict(zip(axes, map(slice, starts, ends, steps), strict=True))
     return x[(*(slices.get(axis, slice(None)) for axis in range(x.ndim)), ...)]

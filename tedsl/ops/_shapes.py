@@ -8,7 +8,7 @@ from typing import Any
 
 from tedsl.errors import ShapeError, located
 from tedsl.ir import fold
-from tedsl.ir.expr import TRUE, ZERO, Expr
+from tedsl.ir.expr import TRUE, ZERO, Binary, Expr
 from tedsl.ir.simplify import simplify
 from tedsl.lang import reducers, tag
 from tedsl.lang.broadcast import broadcast_read
@@ -125,14 +125,23 @@ def reshape(x: Tensor, shape: Any) -> Tensor:
 
 def _quotient(dividend: Shape, divisor: Shape) -> Extent:
     """Divide two products, first cancelling equal factors, which may be 0 at the call."""
-    above, below = list(dividend), []
-    for factor in divisor:
+    above, below = _factors(dividend), []
+    for factor in _factors(divisor):
         equal = [position for position, other in enumerate(above) if same_extent(factor, other)]
         if equal:
             del above[equal[0]]
         else:
             below.append(factor)
     return as_extent(fold.product(above) // _size(below), "reshape")
+
+
+def _factors(shape: Shape) -> list[Extent]:
+    """Take apart the extents that are products, as those of merged axes are."""
+    found: list[Extent] = []
+    for extent in shape:
+        is_product = isinstance(extent, Binary) and extent.operator == "*"
+        found += _factors(as_shape(extent.operands, "reshape")) if is_product else [extent]  # type: ignore[union-attr]
+    return found
 
 
 def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
