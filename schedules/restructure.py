@@ -1,4 +1,4 @@
-"""The primitives that add a stage: ``cache_read``, ``cache_write`` and ``rfactor``.
+"""The primitives that add a stage: ``cache_read``, ``cache_write``, ``rfactor`` and ``rematerialize``.
 
 A stage keeps the tensors that others read, and gets a new definition. No read needs checking again:
 each new stage reads what the old one did, or a whole tensor.
@@ -69,11 +69,41 @@ def cache_read(source: Stage, tensor: Tensor, scope: Any, readers: Sequence[Stag
             new = rewrite_all(
                 roots, None, lambda node: node.has & Has.READ, {chosen: Read(cache, chosen.indices)}
             )
-        if isinstance(reader.op, ScatterOp):
-            schedule._redefine(reader, replace(reader.op, where=new[0], value=new[1], indices=new[2:]))
-        else:
-            schedule._redefine(reader, replace(reader.op, body=new))
+        _give_formula(reader, new)
     return cache
+
+
+def _give_formula(stage: Stage, new: tuple[Expr, ...]) -> None:
+    if isinstance(stage.op, ScatterOp):
+        stage._schedule._redefine(stage, replace(stage.op, where=new[0], value=new[1], indices=new[2:]))
+    else:
+        stage._schedule._redefine(stage, replace(stage.op, body=new))
+
+
+def rematerialize(source: Stage, readers: Sequence[Stage]) -> tuple[Tensor, ...]:
+    source._require_loops("rematerialize", inlined_too=True)
+    op, schedule = source.op, source._schedule
+    if not isinstance(op, ComputeOp) or source._scan:
+        source._refuse("rematerialize", "it is built up in place, or belongs to a scan's step")
+    if not readers:
+        source._refuse("rematerialize", "name at least one reader")
+    for reader in readers:
+        if all(read.tensor.op is not source.origin_op for read in reader.op.reads):
+            actual = ", ".join(repr(each.name) for each in schedule._readers(source)) or "nothing"
+            source._refuse("rematerialize", f"{reader.name!r} does not read it; it is read by {actual}")
+    fresh = _copies(op.axis)
+    copy = _new_op(source, "again", list(fresh.values()), substitute_all(op.body, fresh), op.tag)
+    added = schedule._add(copy)
+    added._inlined, added._copy_of = source._inlined, source._copy_of or source
+
+    def redirect(node: Expr) -> Expr | None:
+        if isinstance(node, Read) and node.tensor.op is source.origin_op:
+            return Read(copy.output(node.tensor.value_index), node.indices)
+        return None
+
+    for reader in readers:
+        _give_formula(reader, rewrite_all(reader.op.expressions, redirect, lambda node: node.has & Has.READ))
+    return copy.outputs
 
 
 def reads_of(reader: Stage, tensor: Tensor) -> list[Read]:

@@ -30,6 +30,8 @@ class Schedule:
         self._replacements: dict[Tensor, Tensor] = {}
         """What ``rewrite`` made of each tensor that was asked for."""
         self._given = tuple(outputs)
+        self._reasons: dict[Stage, str] = {}
+        """Why the planner stores a large tensor whole."""
         self._start(outputs)
         self._recorder = Recorder(self)
 
@@ -147,6 +149,16 @@ class Schedule:
         """
         partials = restructure.rfactor(self[tensor], axis, factor_axis)
         return partials if len(partials) > 1 else partials[0]
+
+    @recorded
+    def rematerialize(self, tensor: Tensor, readers: Any) -> Any:
+        """Return a tensor that is computed again from the same formula, which ``readers`` now read.
+
+        The two can be placed apart, so that neither has to be kept. Several outputs give a tuple.
+        """
+        stages = [each if isinstance(each, Stage) else self[each] for each in _listed(readers)]
+        copies = restructure.rematerialize(self[tensor], [self[each.origin_op] for each in stages])
+        return copies if len(copies) > 1 else copies[0]
 
     @recorded
     def rewrite(self, name: str) -> bool:

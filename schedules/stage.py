@@ -71,6 +71,8 @@ class Stage:
         self._with: Place | None = None
         self._attached: dict[Stage, None] = {}
         """The stages that are computed at, or with, one of this stage's loops."""
+        self._copy_of: Stage | None = None
+        """The stage that ``rematerialize`` made this one from."""
         self._scan: Stage | None = None
         """The scan in whose step this stage runs."""
         self._scope: Scope | None = None

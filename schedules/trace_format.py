@@ -14,7 +14,7 @@ FORMAT = "tedsl-trace"
 VERSION = 1
 MOST_BYTES = 16 * 2**20
 
-_OF_SCHEDULES = frozenset({"cache_read", "cache_write", "pack", "rfactor", "rewrite"})
+_OF_SCHEDULES = frozenset({"cache_read", "cache_write", "pack", "rfactor", "rematerialize", "rewrite"})
 _OF_STAGES = frozenset(
     {"split", "fuse", "reorder", "align", "parallel", "vectorize", "unroll", "bind", "prefetch", "stream"}
     | {"serial", "tensorize", "compute_at", "compute_with", "compute_inline", "compute_root"}

@@ -85,9 +85,11 @@ def reuse_in_place(
     for nest in nests.values():
         stage = nest.stage
         host, tensor = stage.stored_in, stage.output()
-        plain = isinstance(stage.op, ComputeOp) and stage.op.reduction is None and not stage.scan
+        plain = isinstance(stage.op, ComputeOp) and not stage.scan
         if host in vacant and plain and tensor not in listed and nest.scope == "global":
             writer = nests[host.op]
+            if stage.op.reduce_axis and (nest.outer or common_depth(nest, writer)):
+                continue  # Its elements hold partial results until all its loops end.
             # Iterations of the loops around it alone may compute the same element, so none may run at once.
             apart = nest.outer[common_depth(nest, writer) :]
             if (

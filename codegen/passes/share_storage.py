@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
+from tedsl.analysis.access import nominal_size
 from tedsl.ir import fold
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Expr
@@ -30,14 +31,17 @@ def share_slots(body: Body, wanted: Callable[[Buffer], bool]) -> list[list[Buffe
     """Group the ``wanted`` buffers that ``body`` allocates. Those of one group are never live together."""
     slots: list[list[Buffer]] = []
     lifetimes = _lifetimes(body, wanted)
-    for buffer, (birth, _) in lifetimes.items():
-        free = [slot for slot in slots if lifetimes[slot[-1]][1] < birth]
-        fitting = [slot for slot in free if size_in_bytes(slot[-1]) is size_in_bytes(buffer)]
-        if free:
-            (fitting or free)[0].append(buffer)
-        else:
+    # The largest go first, or a small buffer could keep two large ones from sharing.
+    for buffer in sorted(lifetimes, key=lambda each: -nominal_size([size_in_bytes(each)])):
+        birth, death = lifetimes[buffer]
+        free = (s for s in slots if all(lifetimes[b][1] < birth or death < lifetimes[b][0] for b in s))
+        if (slot := next(free, None)) is None:
             slots.append([buffer])
-    return slots
+        else:
+            slot.append(buffer)
+    for slot in slots:
+        slot.sort(key=lifetimes.__getitem__)
+    return sorted(slots, key=lambda slot: lifetimes[slot[0]])
 
 
 def _lifetimes(body: Body, wanted: Callable[[Buffer], bool]) -> dict[Buffer, list[int]]:

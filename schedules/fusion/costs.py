@@ -12,7 +12,7 @@ from tedsl.ir.walk import post_order, substitute
 from tedsl.lang.tensor import Extent, Tensor
 
 TYPICAL_SIZE = 2048
-"""What a symbolic size is taken to be."""
+"""What a symbolic size is taken to be, unless ``jit`` has seen a value of it."""
 TRANSCENDENTAL = 16
 _SIMPLE_FUNCTIONS = {
     "negate": 0,
@@ -28,7 +28,7 @@ _SIMPLE_FUNCTIONS = {
 def estimate(extent: Extent) -> int:
     value = fold.index(extent)
     if not isinstance(value, Const):
-        value = substitute(value, dict.fromkeys(value.free, fold.index(TYPICAL_SIZE)))
+        value = substitute(value, {each: fold.index(each.hint or TYPICAL_SIZE) for each in value.free})
     return max(value.value, 0) if isinstance(value, Const) else TYPICAL_SIZE
 
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tedsl.ir.expr import Axis, Binary, Cast, Expr, Read
+from tedsl.analysis.access import axes_along
+from tedsl.ir.dtypes import HALVES
+from tedsl.ir.expr import ONE, Axis, Binary, Cast, Expr, Read
 from tedsl.ir.walk import reads
-from tedsl.lang.tensor import ComputeOp, LoopOp, Tensor
+from tedsl.lang.tensor import ComputeOp, LoopOp, Tensor, same_shape
 from tedsl.schedules.fusion.costs import arithmetic_cost, estimate, moving, volume
 from tedsl.schedules.inlining import expanded
+from tedsl.schedules.legality import is_movable
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 
@@ -31,6 +34,8 @@ class Node:
     reads: dict[Node, list[Read]] = field(default_factory=dict)
     """By producer. A scan or a scatter also has producers that it takes whole, without a read."""
     readers: list[Node] = field(default_factory=list)
+    original: Node | None = None
+    """Itself, or what ``rematerialize`` made it from."""
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -48,6 +53,24 @@ class Node:
     def work(self) -> int:
         return volume(self.axes) * self.cost
 
+    @property
+    def key(self) -> str:
+        """What its knobs are filed under. Copies of a stage share them, and so give equal values."""
+        return f"stage{(self.original or self).number}"
+
+    def dimensions(self, axes: Sequence[Axis]) -> tuple[int, ...]:
+        """Return the dimensions of its tensor that some of its spatial axes index."""
+        places = {axis: dimension for dimension, axis in enumerate(self.spatial)}
+        return tuple(places[axis] for axis in axes)
+
+    def axes_along(self, producer: Node, theirs: Sequence[Axis]) -> tuple[Axis, ...] | None:
+        """Return its axes that run in step with some of a producer's, in every read of that."""
+        return axes_along(self.reads[producer], producer.dimensions(theirs))
+
+    def keeps_step(self, own: Sequence[Axis], producer: Node, theirs: Sequence[Axis]) -> bool:
+        found = None if crosses(theirs) else self.axes_along(producer, theirs)
+        return found is not None and all(a is b for a, b in zip(found, own, strict=True))
+
     def all_reads(self) -> list[Read]:
         return [read for each in self.reads.values() for read in each]
 
@@ -55,6 +78,11 @@ class Node:
         """Return the reads and, written as a read, the store, unless its axes have been merged."""
         is_direct = len(self.spatial) == len(self.stage.op.axis)
         return self.all_reads() + ([Read(self.stage.output(), self.spatial)] if is_direct else [])
+
+
+def crosses(axes: Sequence[Axis]) -> bool:
+    """Whether a stage reduces along one of these axes, and so is complete only when their loops end."""
+    return any(axis.kind == "reduce" for axis in axes)
 
 
 def flow_graph(schedule: Schedule) -> list[Node]:
@@ -76,7 +104,23 @@ def flow_graph(schedule: Schedule) -> list[Node]:
                 node.reads.setdefault(nodes[schedule[read.tensor]], []).append(read)
             for producer in node.reads:
                 producer.readers.append(node)
+    for stage, node in nodes.items():
+        node.original = nodes.get(stage._copy_of or stage)
     return list(nodes.values())
+
+
+def can_hold(output: Node, node: Node, donated: Sequence[Tensor]) -> bool:
+    """Whether ``output`` reads ``node`` element by element, and could keep it in its memory until then."""
+    if not output.is_output or output.reduced or node.is_output or not is_movable(node.stage):
+        return False
+    kept, result = node.stage.output(), output.stage.output()
+    if kept.dtype != result.dtype or kept.dtype in HALVES or not same_shape(kept.shape, result.shape):
+        return False
+    return not any(same_shape(result.shape, each.shape) for each in donated) and all(
+        index is axis or axis.extent is ONE
+        for read in output.reads[node]
+        for index, axis in zip(read.indices, output.spatial, strict=True)
+    )
 
 
 def private_readers(tensor: Tensor, stored: Sequence[Stage]) -> list[Stage]:

@@ -10,10 +10,11 @@ import collections
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from tedsl.ir import fold
-from tedsl.ir.expr import ZERO, Axis, Expr, Read
+from tedsl.analysis.access import axes_along, dimensions_along
+from tedsl.ir.expr import Axis
 from tedsl.schedules.fusion.costs import moving, volume
-from tedsl.schedules.fusion.flow import Node
+from tedsl.schedules.fusion.flow import Node, crosses
+from tedsl.schedules.fusion.order import Order
 
 Rows = tuple[Axis, ...]
 
@@ -38,7 +39,7 @@ class Group:
         return [axis for axis in moving(node.axes) if axis not in own]
 
     def reduces_across_rows(self, node: Node) -> bool:
-        return _crosses(self.rows[node])
+        return crosses(self.rows[node])
 
     def passes(self, apart: Collection[Node] = ()) -> dict[Node, int]:
         """Number the sweeps along a row. Members of one sweep need only the same element of each other.
@@ -60,7 +61,7 @@ class Group:
         theirs, own = self.inner(producer), self.inner(reader)
         if not theirs or moving(producer.reduced):
             return not theirs
-        found = _reader_rows(_positions(producer, tuple(theirs)), reader.reads[producer], tuple(theirs))
+        found = reader.axes_along(producer, theirs)
         return (
             found is not None
             and len(found) == len(own)
@@ -95,7 +96,7 @@ def find_groups(
         if anchor in free:
             whole_rows = any(anchor is each for each in reductions)
             rows = tuple(moving(anchor.spatial if whole_rows else anchor.axes))
-            kept = len(moving(anchor.spatial)) if _crosses(rows) else 0
+            kept = len(moving(anchor.spatial)) if crosses(rows) else 0
             group = _grow(Group(anchor, {anchor: rows}, kept), free, order, narrow=not whole_rows)
             for member in group.rows:
                 del free[member]
@@ -110,50 +111,6 @@ def _weight(node: Node) -> tuple[int, bool, bool]:
         read.indices and not reduced.isdisjoint(read.indices[-1].free) for read in node.all_reads()
     )
     return -volume(node.axes), not reduced, not along_memory
-
-
-def _crosses(rows: Rows) -> bool:
-    return any(axis.kind == "reduce" for axis in rows)
-
-
-class Order:
-    """Which nodes lie before and after which, as bit sets, with finished groups counted as one node."""
-
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.nodes = nodes
-        self.before = [1 << node.number for node in nodes]
-        self.after = list(self.before)
-        for node in nodes:
-            for producer in node.reads:
-                self.before[node.number] |= self.before[producer.number]
-        for node in reversed(nodes):
-            for reader in node.readers:
-                self.after[node.number] |= self.after[reader.number]
-
-    def reach(self, members: Sequence[Node]) -> tuple[int, int]:
-        before = after = 0
-        for member in members:
-            before, after = before | self.before[member.number], after | self.after[member.number]
-        return before, after
-
-    def between(self, members: Sequence[Node]) -> list[Node]:
-        before, after = self.reach(members)
-        return self._listed(before & after)
-
-    def merge(self, members: Sequence[Node]) -> None:
-        if len(members) > 1:
-            before, after = self.reach(members)
-            for node in self._listed(after):
-                self.before[node.number] |= before
-            for node in self._listed(before):
-                self.after[node.number] |= after
-
-    def _listed(self, bits: int) -> list[Node]:
-        found = []
-        while bits:
-            found.append(self.nodes[(bits & -bits).bit_length() - 1])
-            bits &= bits - 1
-        return found
 
 
 def _grow(group: Group, free: dict[Node, None], order: Order, narrow: bool) -> Group:
@@ -175,25 +132,16 @@ def _grow(group: Group, free: dict[Node, None], order: Order, narrow: bool) -> G
 def _fits(node: Node, rows: dict[Node, Rows]) -> bool:
     """Whether ``node`` reads only its own row of each member."""
     for producer in rows.keys() & node.reads.keys():
-        if _crosses(rows[producer]):
+        if crosses(rows[producer]):
             return False
-        pairs = list(zip(_positions(producer, rows[producer]), rows[node], strict=True))
-        if any(
-            read.indices[position] is not axis for read in node.reads[producer] for position, axis in pairs
-        ):
+        if not node.keeps_step(rows[node], producer, rows[producer]):
             return False
     return True
-
-
-def _positions(node: Node, rows: Rows) -> tuple[int, ...]:
-    places = {axis: position for position, axis in enumerate(node.spatial)}
-    return tuple(places[axis] for axis in rows)
 
 
 def _candidates(group: Group, free: dict[Node, None], narrow: bool) -> dict[Node, Rows]:
     """Follow the rows through reads, in both directions, and across the tensors that two stages share."""
     found = dict(group.rows)
-    model = found[group.anchor]
     pending = collections.deque(found)
     followed: set[Node] = set()
 
@@ -202,7 +150,7 @@ def _candidates(group: Group, free: dict[Node, None], narrow: bool) -> dict[Node
             return
         if narrow and len(moving(node.axes)) > len(rows):
             return
-        if _crosses(rows):
+        if crosses(rows):
             kinds = [axis.kind == "spatial" for axis in rows]
             if kinds != [k < group.kept for k in range(len(rows))] or len(moving(node.spatial)) > group.kept:
                 return
@@ -213,46 +161,16 @@ def _candidates(group: Group, free: dict[Node, None], narrow: bool) -> dict[Node
         if producer not in followed:
             followed.add(producer)
             for reader in producer.readers:
-                offer(reader, _reader_rows(positions, reader.reads[producer], model))
+                offer(reader, axes_along(reader.reads[producer], positions))
 
     while pending:
         node = pending.popleft()
-        if not _crosses(found[node]):
-            offer_readers(node, _positions(node, found[node]))
+        if not crosses(found[node]):
+            offer_readers(node, node.dimensions(found[node]))
         for producer, reads in node.reads.items():
-            if (positions := _producer_positions(found[node], reads)) is not None:
+            if (positions := dimensions_along(reads, found[node])) is not None:
                 if producer in free:
                     offer(producer, tuple(producer.spatial[k] for k in positions))
                 if narrow or len(reads[0].indices) > len(positions):
                     offer_readers(producer, positions)
     return found
-
-
-def _reader_rows(positions: tuple[int, ...], reads: Sequence[Read], model: Rows) -> Rows | None:
-    """Return the reader's axes that stand, alone and whole, at ``positions`` in every one of ``reads``."""
-    # The results of a scan may differ in rank.
-    if any(k >= len(read.indices) for read in reads for k in positions):
-        return None
-    options = {tuple(id(read.indices[k]) for k in positions) for read in reads}
-    if len(options) != 1:
-        return None
-    indices: list[Expr] = [reads[0].indices[k] for k in positions]
-    rows = tuple(
-        index
-        for index, like in zip(indices, model, strict=True)
-        if isinstance(index, Axis) and index.dom.min is ZERO and index.extent is like.extent
-    )
-    return rows if len(set(rows)) == len(model) else None
-
-
-def _producer_positions(rows: Rows, reads: Sequence[Read]) -> tuple[int, ...] | None:
-    if not reads or any(axis.dom.min is not ZERO for axis in rows):
-        return None
-    first = reads[0]
-    places = {index: position for position, index in enumerate(first.indices)}
-    if not all(
-        axis in places and fold.index(first.tensor.shape[places[axis]]) is axis.extent for axis in rows
-    ):
-        return None
-    positions = tuple(places[axis] for axis in rows)
-    return positions if _reader_rows(positions, reads, rows) else None

@@ -19,6 +19,7 @@ _LONGEST_FORMULA = 256
 _LARGEST_INDEX = 40
 """Nodes. Composed index maps cost more to simplify and to run than a stored copy does."""
 _SPARSE = 4
+_LONGEST_CLOSED_FORM = 8
 
 
 class _Use(NamedTuple):
@@ -48,13 +49,15 @@ def inline_cheap_stages(
     """
     uses: dict[Stage, _Uses] = {stage: {} for stage in stages}
     trails = dict.fromkeys(stages, _Trail())
+    closed = _closed_forms(stages)
     for stage in reversed(stages):
         op = stage.op
         if not isinstance(op, LoopOp):
             continue
         trail = None
         if is_inlinable(stage) and not keep(stage):
-            trail = _inlined_trail(op, uses[stage], trails[stage], budget)
+            is_free = stage in closed
+            trail = trails[stage] if is_free else _inlined_trail(op, uses[stage], trails[stage], budget)
         if trail:
             stage.compute_inline()
         lazy = any(root.has & Has.SELECT for root in op.expressions)
@@ -68,6 +71,17 @@ def inline_cheap_stages(
                 conditions = outer.union(inner)
                 uses[producer][key] = min(uses[producer].get(key, conditions), conditions, key=len)
             trails[producer] = _Trail(*map(max, trails[producer], trail or _Trail()))
+
+
+def _closed_forms(stages: tuple[Stage, ...]) -> dict[Stage, int]:
+    """Return the cost of each short formula of positions alone, such as a causal mask. None is stored."""
+    costs: dict[Stage, int] = {}
+    for stage in filter(is_inlinable, stages):
+        sources = [stage._schedule[read.tensor] for read in stage.op.reads]
+        if all(each in costs for each in sources) and not any(x.has & Has.CHECKED for x in stage.op.body):
+            cost = max(arithmetic_cost(stage.op.body), 1) + sum(costs[each] for each in sources)
+            costs |= {stage: cost} if cost <= _LONGEST_CLOSED_FORM else {}
+    return costs
 
 
 def _point(op: LoopOp, use: _Use) -> Mapping[Axis, Expr]:

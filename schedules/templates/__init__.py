@@ -24,6 +24,7 @@ def apply_template(
     choices: Mapping[str, Any] | Choices | None = None,
     rewrites: bool | Collection[str] = True,
     donated: Sequence[Tensor] = (),
+    memory_budget: int | None = None,
 ) -> Schedule:
     """Return a schedule for any graph.
 
@@ -34,28 +35,32 @@ def apply_template(
     from tedsl.schedules.templates.request import Request
     from tedsl.schedules.templates.steps import StepMismatch
 
-    schedule = create_schedule(list(outputs))
     picks = choices if isinstance(choices, Choices) else Choices(choices)
     allowed = _allowed_rewrites(rewrites)
-    request = Request(schedule, target, picks, allowed, tuple(donated))
-    if allowed:
+
+    def start() -> Schedule:
         from tedsl.rewrite import DEFAULT_REWRITES
 
-        for name in DEFAULT_REWRITES:
-            request.rewrite(name)
-        request.rewrite("split_scans" if target.kind == "cuda" else "split_lone_scans")
-    try:
-        _schedule_graph(request)
-    except StepMismatch as mismatch:
-        picks.values[mismatch.knob] = False
-        return apply_template(outputs, target, choices=picks, rewrites=rewrites, donated=donated)
+        schedule = create_schedule(list(outputs))
+        scans = "split_scans" if target.kind == "cuda" else "split_lone_scans"
+        for name in filter(allowed.__contains__, (*DEFAULT_REWRITES, scans)):
+            schedule.rewrite(name)
+        return schedule
+
+    while True:
+        request = Request(start(), target, picks, allowed, tuple(donated), memory_budget, start)
+        try:
+            schedule = _schedule_graph(request)
+            break
+        except StepMismatch as mismatch:
+            picks.values[mismatch.knob] = False
     for stage in schedule.stages:
         if request.is_custom(stage):
             TEMPLATES[stage.origin_op.tag, target.kind](schedule, stage.output(), target)
     return schedule
 
 
-def _schedule_graph(request: Request) -> None:
+def _schedule_graph(request: Request) -> Schedule:
     """The templates leave scans, and the stages of their steps, to the end. Each step is then a graph."""
     if request.target.kind == "cuda":
         from tedsl.schedules.templates.cuda import schedule_for_cuda as template
@@ -64,10 +69,11 @@ def _schedule_graph(request: Request) -> None:
         from tedsl.schedules.templates.cpu import schedule_for_cpu as template
         from tedsl.schedules.templates.cpu.recurrences import schedule_scan
 
-    template(request)
+    request = request._replace(schedule=template(request))
     for stage in request.schedule.stages:
         if isinstance(stage.op, ScanOp) and not stage._scan and not request.is_custom(stage):
             schedule_scan(stage, request, _schedule_graph)
+    return request.schedule
 
 
 def _allowed_rewrites(rewrites: Any) -> frozenset[str]:

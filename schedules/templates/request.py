@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tedsl.lang.tensor import Tensor
@@ -18,6 +19,12 @@ class Request(NamedTuple):
     choices: Choices
     rewrites: frozenset[str]
     donated: tuple[Tensor, ...]
+    memory_budget: int | None
+    start: Callable[[], Schedule]
+    """Makes the schedule as every template first sees it."""
+
+    def restarted(self) -> Request:
+        return self._replace(schedule=self.start())
 
     def rewrite(self, name: str) -> bool:
         """Apply a rewrite, unless the user turned it off."""

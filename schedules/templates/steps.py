@@ -26,7 +26,7 @@ from tedsl.schedules.templates.loops import order_first
 from tedsl.schedules.templates.request import Request
 from tedsl.schedules.trace import decode
 
-Template: TypeAlias = Callable[[Request], None]
+Template: TypeAlias = Callable[[Request], Schedule]
 _Option = TypeVar("_Option")
 
 _FOR_WHOLE_OUTPUTS = ("stream", "store_in")

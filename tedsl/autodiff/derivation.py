@@ -28,6 +28,8 @@ class Derivation:
     head: Tensor | None
     location: Location | None
     backwards: dict[int, Backward] = field(default_factory=dict)
+    copies: Mapping[Operation, Operation] = field(default_factory=dict)
+    """What rewrites have made of the operations that ``backwards`` were traced with."""
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -36,7 +38,7 @@ class Derivation:
     def gradients(self) -> list[Tensor]:
         """Return a gradient for each variable, whose ``derivation`` says where it came from."""
         results = []
-        for position, tensor in enumerate(self._derive({})):
+        for position, tensor in enumerate(self._derive()):
             summary = "gradient", (self.output, self.variables[position], self.head)
             op = tensor.op.revised(derivation=Origin(self, position), summary=summary)
             results.append(op.output(0))
@@ -46,15 +48,16 @@ class Derivation:
         """Return the gradients of the copy that ``copier`` has made of ``tensors``."""
         variables = tuple(map(copier.current, self.variables))
         output, head = copier.current(self.output), copier.current(self.head)
-        return replace(self, output=output, variables=variables, head=head)._derive(copier.copies)
+        copies = {**copier.copies, **{old: copier.copies.get(new, new) for old, new in self.copies.items()}}
+        return replace(self, output=output, variables=variables, head=head, copies=copies).gradients()
 
-    def _derive(self, copies: Mapping[Operation, Operation]) -> list[Tensor]:
+    def _derive(self) -> list[Tensor]:
         output, head = self.output, self.head
         if head is not None and head.ndim > output.ndim:
             single = placeholder(output.shape, head.dtype, head.name)
-            return batched(replace(self, head=single)._derive(copies), single, head)
+            return batched(replace(self, head=single)._derive(), single, head)
         sweep = Sweep(self.variables, self.location)
-        sweep.backwards, sweep.copies = self.backwards, copies
+        sweep.backwards, sweep.copies = self.backwards, self.copies
         seed: Expr = fold.const(1, output.dtype)
         if head is not None:
             seed = fold.cast(Read(head, sweep.frame(output).axes), output.dtype)

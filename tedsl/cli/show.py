@@ -1,4 +1,4 @@
-"""Print what the compiler makes of a kernel. With no view chosen: the graph, the schedule and the loops.
+"""Print what the compiler makes of a kernel. By default: the graph, the plan, the schedule and the loops.
 
 tedsl show softmax_cross_entropy f32:n,c i64:n --grad
 tedsl show losses.py:focal f32:4096,1000 i64:4096 --diff vectorize
@@ -20,6 +20,7 @@ from tedsl.report.inspection import Inspection
 
 _VIEWS = {
     "graph": "the dataflow graph, with tags and fused groups",
+    "plan": "what is stored and why, what is computed again, and the peak workspace",
     "schedule": "the schedule, as Python to paste",
     "ir": "the loop IR, as scheduled",
     "passes": "the names of the passes, and how much each changed",
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     if options.target is None:
         options.target = "cuda" if options.cuda or options.ptx else "llvm"
     if not any(getattr(options, name) for name in (*_VIEWS, "after", "diff")) and options.html is None:
-        options.graph = options.schedule = options.ir = True
+        options.graph = options.plan = options.schedule = options.ir = True
     if options.html is not None:
         _check_page_path(options.html)
     inspection = Workload(options).inspection()
@@ -58,6 +59,7 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         data = {title: content for title, _, content in views}
         data |= {"graph": [node.as_dict() for node in inspection.nodes]} if options.graph else {}
+        data |= {"plan": data["plan"].as_dict()} if "plan" in data else {}
         findings = [finding.as_dict() for finding in inspection.findings]
         print_json(
             {
@@ -75,6 +77,8 @@ def run(options: argparse.Namespace) -> int:
             terminal.print_heading(title)
         if title == "graph":
             terminal.print_graph(inspection.nodes)
+        elif title == "plan":
+            print(content)
         elif title == "passes":
             terminal.print_pairs(
                 [(name, f"+{a} -{r}" if a or r else "no change") for name, (a, r) in content.items()]
@@ -103,6 +107,8 @@ def _views(inspection: Inspection, options: argparse.Namespace) -> Iterator[tupl
     """Yield each view's title, its language and its content."""
     if options.graph:
         yield "graph", "", None
+    if options.plan and not inspection.findings:
+        yield "plan", "", inspection.plan()
     if options.schedule:
         yield "schedule", "python", str(inspection.schedule.trace)
     if options.ir:

@@ -46,6 +46,9 @@ def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--grad", action="store_true", help="add the gradient of the first floating array")
     parser.add_argument("--wrt", metavar="NAMES", help="add the gradients of these arguments, as in x,weight")
+    parser.add_argument(
+        "--memory-budget", metavar="BYTES", type=float, help="what intermediate tensors may take, as in 64e6"
+    )
     parser.add_argument("--target", default="llvm", help='"llvm" (the default), "cuda" or "cuda -emulate"')
 
 
@@ -68,7 +71,7 @@ class Workload:
         """``function`` has the gradient that was asked for, and ``plain`` has not."""
         self.name: str = options.kernel.rpartition(":")[2].rpartition(".")[2]
         self._callers = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)}
-        self.target = resolve_target(options.target)
+        self.target, self.memory_budget = resolve_target(options.target), options.memory_budget
         self.specs: dict[Tensor, ArraySpec] = {}
         self.jitted: Jitted | None = None
         self.program: Program | None = None
@@ -209,7 +212,7 @@ class Workload:
 
     def _trace(self) -> None:
         with users_code(f"{self.name} refused its arguments"):
-            self.jitted = jit(self.function, self.target)
+            self.jitted = jit(self.function, self.target, memory_budget=self.memory_budget)
             program = self.jitted.program(*self._positional, **self._named)
         if not program.outputs:
             raise UsageError(f"{self.name} returns no tensor, so there is nothing to compile")

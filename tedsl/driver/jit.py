@@ -14,7 +14,7 @@ from tedsl.autodiff.controls import global_name
 from tedsl.driver.calls import Call, Convention, Symbol, default_target, function_name
 from tedsl.driver.program import Program
 from tedsl.driver.pytree import flatten, unflatten
-from tedsl.driver.scheduling import has_records
+from tedsl.driver.scheduling import checked_budget, has_records
 from tedsl.driver.self_check import build_trusted
 from tedsl.driver.sharing import Variant
 from tedsl.driver.shortcuts import Shortcuts, finish, need_autograd
@@ -38,6 +38,7 @@ def jit(
     donate_argnums: int | Iterable[int] = (),
     *,
     rewrites: bool | Iterable[str] = True,
+    memory_budget: int | None = None,
     dynamic_batch: bool = True,
 ) -> Any:
     """Return a function that traces, schedules and compiles ``fn`` for the arrays it is given.
@@ -45,12 +46,11 @@ def jit(
     A call gives what a fresh trace would: ``fn`` is traced again whenever something that it reads has
     changed. Floats are run-time scalars, unless ``static_argnames`` names them. ``target`` defaults to
     where the arrays are. An argument in ``donate_argnums`` may be overwritten by a result of its shape
-    and dtype. ``rewrites`` is passed to ``auto_schedule``. With ``dynamic_batch``, shapes share kernels.
+    and dtype. ``rewrites`` and ``memory_budget`` are passed to ``auto_schedule``. With ``dynamic_batch``,
+    shapes share kernels.
     """
-    if fn is None:
-        options = {"rewrites": rewrites, "dynamic_batch": dynamic_batch}
-        return lambda fn: Jitted(fn, target, static_argnames, donate_argnums, **options)  # type: ignore[arg-type]
-    return Jitted(fn, target, static_argnames, donate_argnums, rewrites, dynamic_batch)
+    options = target, static_argnames, donate_argnums, rewrites, dynamic_batch, checked_budget(memory_budget)
+    return (lambda fn: Jitted(fn, *options)) if fn is None else Jitted(fn, *options)
 
 
 class Jitted:
@@ -66,6 +66,7 @@ class Jitted:
         donate_argnums: int | Iterable[int],
         rewrites: bool | Iterable[str],
         dynamic_batch: bool,
+        memory_budget: int | None,
     ) -> None:
         if not callable(function) or isinstance(function, Kernel):
             raise DTypeError(f"jit takes a Python function on tensors, not {type(function).__name__}")
@@ -74,7 +75,7 @@ class Jitted:
         self._target = None if target is None else parse_target(target)
         self._convention = Convention(function, static_argnames, donate_argnums)
         self._rewrites = sorted(rewrites, key=str) if isinstance(rewrites, (set, frozenset)) else rewrites
-        self._dynamic_batch = dynamic_batch
+        self._dynamic_batch, self._memory_budget = dynamic_batch, memory_budget
         self.compile_count = 0
         """How many kernels this function has needed, whether compiled or found on disk."""
         self.clear()
@@ -100,7 +101,8 @@ class Jitted:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        options = (self._convention.static, self._convention.donated, self._rewrites, self._dynamic_batch)
+        convention = self._convention.static, self._convention.donated
+        options = *convention, self._rewrites, self._dynamic_batch, self._memory_budget
         return global_name(self) or (Jitted, (self._function, self._target and str(self._target), *options))
 
     def __repr__(self) -> str:
@@ -192,7 +194,9 @@ class Jitted:
     def _program(self, graph: Graph, on_gpu: bool) -> Program:
         target = resolve_target(self._target or default_target(on_gpu))
         name = function_name(self._function)
-        return Program(name, graph.inputs, graph.outputs, target, graph.donated, self._rewrites)
+        return Program(
+            name, graph.inputs, graph.outputs, target, graph.donated, self._rewrites, self._memory_budget
+        )
 
 
 def _is_for_gpu(call: Call, hidden: Sequence[Any]) -> bool:

@@ -43,6 +43,7 @@ class Program:
     target: Target
     donated: tuple[Tensor, ...] = ()
     rewrites: Any = True
+    memory_budget: int | None = None
 
     @property
     def args(self) -> list[Tensor | Var]:
@@ -52,7 +53,7 @@ class Program:
     @property
     def computation(self) -> str:
         """What its tuning records are filed under."""
-        return computation_key(self.outputs, self.rewrites, self.donated)
+        return computation_key(self.outputs, self.rewrites, self.donated, self.memory_budget)
 
     def recorded_choices(self) -> Mapping[str, Any] | None:
         return recorded_choices(lambda: self.computation, self.target)
@@ -83,7 +84,7 @@ class Program:
     def _build(self, chosen: Mapping[str, Any]) -> Kernel:
         donated = [position for position, each in enumerate(self.inputs) if each in set(self.donated)]
         hints = [each.hint for each in Graph(self.inputs, ()).sizes]
-        options = ascii([sorted(chosen.items()), self.rewrites, donated, hints])
+        options = ascii([sorted(chosen.items()), self.rewrites, self.memory_budget, donated, hints])
         key = ["jit", self.name, fingerprint(self.outputs, self.args), options]
         if not {op.tag for op in topological_order(each.op for each in self.outputs)} <= _BUILT_IN_TAGS:
             # A user's template may schedule this tag, and only the schedule shows what it does.
@@ -120,7 +121,12 @@ class Program:
 
         donated = tuple(overwrites.values())
         return apply_template(
-            list(self.outputs), self.target, choices=choices, rewrites=self.rewrites, donated=donated
+            list(self.outputs),
+            self.target,
+            choices=choices,
+            rewrites=self.rewrites,
+            donated=donated,
+            memory_budget=self.memory_budget,
         )
 
     def _lower(self, choices: Mapping[str, Any], lower: Callable[..., _Result]) -> _Result:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tedsl.driver.targets import resolve_target
+from tedsl.errors import ScheduleError, located
 from tedsl.lang.fingerprint import fingerprint
 from tedsl.lang.graph import as_operations
 from tedsl.lang.tensor import Tensor
@@ -20,10 +22,13 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 
-def auto_schedule(outputs: Any, target: str | Target = "llvm", *, rewrites: Any = True) -> Schedule:
+def auto_schedule(
+    outputs: Any, target: str | Target = "llvm", *, rewrites: Any = True, memory_budget: int | None = None
+) -> Schedule:
     """Return a fast schedule for ``outputs``, made of the public primitives.
 
-    ``rewrites=False`` turns off the algebraic rewrites, such as the online softmax.
+    ``rewrites=False`` turns off the algebraic rewrites, such as the online softmax. ``memory_budget`` is
+    the bytes that intermediate tensors may take: to keep to it, large ones are computed in chunks, or again.
     """
     from tedsl.schedules.templates import apply_template
 
@@ -31,16 +36,28 @@ def auto_schedule(outputs: Any, target: str | Target = "llvm", *, rewrites: Any 
     listed = outputs if isinstance(outputs, (list, tuple)) else [outputs]
     tensors = [tensor for each in listed for tensor in ([each] if isinstance(each, Tensor) else each.outputs)]
     resolved = resolve_target(target)
-    recorded = recorded_choices(lambda: computation_key(tensors, rewrites), resolved)
-    return or_default(
-        recorded, lambda choices: apply_template(tensors, resolved, choices=choices, rewrites=rewrites)
-    )
+    budget = checked_budget(memory_budget)
+    recorded = recorded_choices(lambda: computation_key(tensors, rewrites, (), budget), resolved)
+    options = {"rewrites": rewrites, "memory_budget": budget}
+    return or_default(recorded, lambda choices: apply_template(tensors, resolved, choices=choices, **options))
 
 
-def computation_key(outputs: Sequence[Tensor], rewrites: Any, donated: Sequence[Tensor] = ()) -> str:
+def checked_budget(budget: Any) -> int | None:
+    if budget is None:
+        return None
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 1 <= float(budget) < 2**63:
+        message = f"memory_budget= takes a positive number of bytes, such as 256 * 2**20, not {budget!r}"
+        raise ScheduleError(located(message))
+    return int(float(budget))
+
+
+def computation_key(
+    outputs: Sequence[Tensor], rewrites: Any, donated: Sequence[Tensor] = (), memory_budget: int | None = None
+) -> str:
     """Return what a computation's tuning records are filed under: all that a template sees, but names."""
     allowed = sorted(map(str, rewrites)) if isinstance(rewrites, list | tuple | set | frozenset) else rewrites
-    return make_key(fingerprint(outputs, donated, names=False), ascii(allowed))
+    budget = () if memory_budget is None else (str(memory_budget),)
+    return make_key(fingerprint(outputs, donated, names=False), ascii(allowed), *budget)
 
 
 def has_records() -> bool:

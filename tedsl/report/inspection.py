@@ -21,6 +21,7 @@ from tedsl.ir.expr import Expr
 from tedsl.ir.stmt import Function
 from tedsl.lang.tensor import PlaceholderOp, Tensor
 from tedsl.report.graph import Node, graph_nodes, graph_text
+from tedsl.report.plan import Plan, plan_of
 from tedsl.report.roofline import Measurement, measure
 from tedsl.report.work import Work, count_work
 from tedsl.runtime.kernel import Kernel
@@ -124,6 +125,12 @@ class Inspection:
     def graph(self) -> str:
         """Return the dataflow graph as a table, with each stage's tag and the group that it is fused into."""
         return graph_text(self.nodes)
+
+    def plan(self) -> Plan:
+        """Return what is stored and why, what is computed again, and the peak workspace."""
+        if self.findings:
+            raise refusal(self.findings)
+        return plan_of(self.schedule, self.passes, self.target, self.sizes)
 
     def ir(self, after: str = FIRST_PASS) -> str:
         """Return the loop IR after a pass."""

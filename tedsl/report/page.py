@@ -43,6 +43,7 @@ def page(inspection: Inspection, timed: bool) -> str:
         _figures(inspection, measured),
         [_finding(finding, position, inspection) for position, finding in enumerate(inspection.findings)],
         _card("graph", "Dataflow graph", _LEGEND, tag("div.scroll", graph_picture(inspection.nodes, faulty))),
+        () if inspection.findings else _card("plan", "Plan", "", tag("pre.scroll", str(inspection.plan()))),
         tag("div.panes", source_pane(inspection), ir_pane(inspection), code_pane(inspection)),
         tag("div.charts", _roofline(measured, excuse), _history(inspection)),
         tag(

@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tedsl.lang.tensor import Tensor
+from tedsl.rewrite import canonical
 from tedsl.rewrite.copies import drop_copies
+from tedsl.rewrite.defer_scale import defer_scale
 from tedsl.rewrite.hoist_initial_values import hoist_initial_values
 from tedsl.rewrite.inline_gathers import inline_gathers
 from tedsl.rewrite.leave_one_out import leave_one_out
@@ -24,6 +26,7 @@ from tedsl.rewrite.round_factors import round_factors
 from tedsl.rewrite.scans import scans
 from tedsl.rewrite.share import share
 from tedsl.rewrite.stabilise import stabilise
+from tedsl.rewrite.sum_picks import sum_picks
 from tedsl.rewrite.tiny import tiny_logarithms
 from tedsl.rewrite.widen_accumulators import widen_accumulators
 
@@ -31,17 +34,23 @@ __all__ = ["DEFAULT_REWRITES", "REWRITES"]
 
 REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "hoist_initial_values": hoist_initial_values,
+    "skip_views": canonical.skip_views,
     "stabilise": stabilise,
     "widen_accumulators": widen_accumulators,
     "share": share,
     "tiny_logarithms": tiny_logarithms,
     "log_sum_exp": log_sum_exp,
     "reuse_exponentials": reuse_exponentials,
+    "views": canonical.views,
+    "axes": canonical.axes,
+    "factors": canonical.factors,
     "drop_copies": drop_copies,
     "scans": scans,
     "split_lone_scans": split_lone_scans,
     "split_scans": split_scans,
     "online": online,
+    "sum_picks": sum_picks,
+    "defer_scale": defer_scale,
     "leave_one_out": leave_one_out,
     "negative_exponents": negative_exponents,
     "privatise_scatters": privatise_scatters,
@@ -53,11 +62,15 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
 
 DEFAULT_REWRITES = (
     "hoist_initial_values",
+    "skip_views",
     "stabilise",
     "widen_accumulators",
     "share",
     "tiny_logarithms",
     "reuse_exponentials",
+    "views",
+    "axes",
+    "factors",
     "drop_copies",
     "scans",
 )

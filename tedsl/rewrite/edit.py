@@ -62,12 +62,21 @@ class Edit:
         """Return expressions of the old graph as they now are."""
         return rewrite_all(roots, self._read, lambda node: node.has & Has.READ)
 
-    def finish(self) -> Sequence[Tensor]:
-        """Return the new outputs, or the old ones if a check of an index or a size would be lost."""
+    def finish(self, carry_conditions: bool = False) -> Sequence[Tensor]:
+        """Return the new outputs, or the old ones if a check of an index or a size would be lost.
+
+        With ``carry_conditions``, an output takes over the conditions on sizes of the stages that are gone.
+        """
         if self._roots.isdisjoint(self._replaced):
             return self.outputs
         results = [self._tensor(tensor) for tensor in self.outputs]
-        kept = _checks(topological_order(tensor.op for tensor in results))
+        order = topological_order(tensor.op for tensor in results)
+        kept = _checks(order)
+        lost = tuple(each for op in self.order for each in op.conditions if each.condition not in kept)
+        if lost and carry_conditions and isinstance(last := order[-1], ComputeOp):
+            heir = last.revised(conditions=last.conditions + lost)
+            results = [heir.output(each.value_index) if each.op is last else each for each in results]
+            kept |= {each.condition for each in lost}
         return results if _checks(self.order) <= kept else self.outputs
 
     def _tensor(self, tensor: Tensor) -> Tensor:

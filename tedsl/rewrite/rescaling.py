@@ -26,6 +26,8 @@ def weight_and_rate(term: Expr, element: Expr, peak: Expr) -> tuple[Expr, float]
     weight = rewrite(term, done={node: fold.const(1, node.dtype) for node in exponentials})
     if not exponentials or _above((weight,), {peak}):
         return None
+    if _is_plain_multiple(term, fold.call("exp", element - peak), moving):
+        return weight, 1.0
     import sympy
 
     translated = _to_sympy((term, weight), element, peak)
@@ -37,6 +39,21 @@ def weight_and_rate(term: Expr, element: Expr, peak: Expr) -> tuple[Expr, float]
     if not (rate.is_number and rate.is_positive) or sympy.simplify(ratio * sympy.exp(rate * (m - x))) != 1:
         return None
     return weight, float(rate)
+
+
+def _is_plain_multiple(term: Expr, exponential: Expr, moving: Collection[Expr]) -> bool:
+    """Settle the usual case at sight, since importing sympy takes longer than compiling a loss."""
+    while term is not exponential:
+        match term:
+            case Binary("*" | "/", rest, other) if other not in moving:
+                term = rest
+            case Binary("*", other, rest) if other not in moving:
+                term = rest
+            case Select(test, rest, Const(0)) | Select(test, Const(0), rest) if test not in moving:
+                term = rest
+            case _:
+                return False
+    return True
 
 
 def _above(roots: Collection[Expr], leaves: Collection[Expr]) -> dict[Expr, None]:

@@ -10,14 +10,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tedsl.autodiff.copying import Copier, dependencies
-from tedsl.autodiff.derivation import Derivation, origin, sources
+from tedsl.autodiff.derivation import sources
 from tedsl.ir import fold
 from tedsl.ir.expr import Binary, Call, Const, Expr, Has, Read
 from tedsl.ir.walk import post_order, rewrite_all
 from tedsl.lang.graph import topological_order
-from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, SizeCondition, Tensor
+from tedsl.lang.tensor import ComputeOp, Operation, Tensor
 from tedsl.rewrite import scaled
+from tedsl.rewrite.rederive import Rederiver
 from tedsl.rewrite.scaled import Scaled
 from tedsl.rewrite.scaled_forms import EXPONENTIALS, Forms, total
 
@@ -31,48 +31,25 @@ def stabilise(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     calls = post_order((each for op in order for each in op.expressions), lambda node: node.has & Has.CALL)
     if not any(isinstance(node, Call) and node.function in EXPONENTIALS for node in calls):
         return outputs
-    stabiliser = _Stabiliser(order)
-    stabiliser.visit(outputs)
-    if not stabiliser.has_changed(outputs):
-        return outputs
-    return _with_conditions(list(map(stabiliser.current, outputs)), outputs)
+    return _Stabiliser(order).run(outputs)
 
 
-class _Stabiliser(Copier):
+class _Stabiliser(Rederiver):
     def __init__(self, order: Sequence[Operation]) -> None:
-        super().__init__({})
-        derivations = (found.derivation for op in order if (found := origin(op)))
-        self._variables = {each for derivation in derivations for each in derivation.variables}
+        super().__init__(order)
         self._opaque: set[Tensor] = set()
         self._forms = Forms(self._opaque)
-        self._gradients: dict[Derivation, list[Tensor]] = {}
         self._reciprocals: set[Expr | Tensor] = set()
         """Multiples of the reciprocal of an exponential, by which multiplying is dividing."""
         self._body: Sequence[Expr] = ()
 
-    def needs(self, op: Operation) -> Sequence[Tensor]:
-        if (found := origin(op)) is None:
-            return dependencies(op)
-        forward = found.derivation.tensors
-        if any(each.op not in self.copies for each in forward) or self._is_stale(found.derivation):
-            return forward
-        return dependencies(op)
-
-    def _is_stale(self, derivation: Derivation) -> bool:
-        return self.has_changed([derivation.output])
-
     def copy(self, op: Operation) -> Operation:
-        if (found := origin(op)) and self._is_stale(found.derivation):
-            if found.derivation not in self._gradients:
-                self._gradients[found.derivation] = found.derivation.again(self)
-            copy = self._gradients[found.derivation][found.position].op
-        else:
-            copy = super().copy(op)
-            if isinstance(op, ComputeOp) and isinstance(copy, ComputeOp):
-                self._forms.bodies[copy] = op, self._body
-                pairs = zip(copy.outputs, self._body, strict=True)
-                self._reciprocals.update(tensor for tensor, value in pairs if value in self._reciprocals)
-        self._opaque.update(copy.output(each.value_index) for each in op.outputs if each in self._variables)
+        copy = super().copy(op)
+        if isinstance(op, ComputeOp) and isinstance(copy, ComputeOp) and not self.is_derived_again(op):
+            self._forms.bodies[copy] = op, self._body
+            pairs = zip(copy.outputs, self._body, strict=True)
+            self._reciprocals.update(tensor for tensor, value in pairs if value in self._reciprocals)
+        self._opaque.update(copy.output(each.value_index) for each in op.outputs if each in self.variables)
         return copy
 
     def formulas(self, op: ComputeOp, body: Sequence[Expr]) -> Sequence[Expr]:
@@ -137,19 +114,3 @@ def _logarithm_of_one_plus(form: Scaled) -> Expr | None:
     # A sum with weights loses a tiny term, so it serves only near overflow.
     is_small = form.magnitude() < scaled.largest_exponent(form.coefficient.dtype) / 2
     return fold.select(is_small, fold.call("log1p", form.value()), whole.logarithm())
-
-
-def _with_conditions(results: list[Tensor], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Give the results the conditions on sizes of the stages that are no longer read."""
-
-    def conditions(tensors: Sequence[Tensor]) -> dict[Expr, SizeCondition]:
-        order = topological_order(tensor.op for tensor in tensors)
-        steps = {stage for op in order if isinstance(op, ScanOp) for stage in op.cell}
-        return {each.condition: each for op in order if op not in steps for each in op.conditions}
-
-    kept = conditions(results)
-    lost = [each._replace(read=None) for key, each in conditions(outputs).items() if key not in kept]
-    read = {each.op for op in topological_order(tensor.op for tensor in results) for each in op.input_tensors}
-    last = next(tensor.op for tensor in results if tensor.op not in read)
-    holder = last.revised(conditions=(*last.conditions, *lost)) if lost else last
-    return [holder.output(tensor.value_index) if tensor.op is last else tensor for tensor in results]

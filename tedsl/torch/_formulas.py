@@ -47,9 +47,10 @@ class Formula:
         graph: Graph,
         build: Builder | None = None,
         origin: tuple[Graph, tuple[Step, ...]] | None = None,
+        memory_budget: int | None = None,
     ) -> None:
         self.name, self.graph, self._build = name, graph, build
-        self._origin = origin or (graph, ())
+        self._origin, self._memory_budget = origin or (graph, ()), memory_budget
         self.is_tensor = tuple(isinstance(each, Tensor) for each in graph.inputs)
         self._integers = [k for k, x in enumerate(graph.inputs) if isinstance(x, Var) and x.role is Role.SIZE]
         self._labels = [f"argument {x.name!r}" if isinstance(x, Tensor) else "" for x in graph.inputs]
@@ -79,19 +80,24 @@ class Formula:
         if self._build:
             return self._build(graph, on_gpu)
         target = resolve_target(default_target(on_gpu))
-        return build_trusted(Program(self.name, graph.inputs, graph.outputs, target, graph.donated))
+        budget = self._memory_budget
+        return build_trusted(
+            Program(self.name, graph.inputs, graph.outputs, target, graph.donated, True, budget)
+        )
 
     @cached_property
     def text(self) -> str:
         """What ``formula_from`` reads, in any process: the graph itself, and how this comes from it."""
         graph, steps = self._origin
-        return f"{(self.name, steps)!r}\n{Table(graph).to_json()}"
+        return f"{(self.name, steps, self._memory_budget)!r}\n{Table(graph).to_json()}"
 
     def derived(self, step: Step) -> Formula:
         if step not in self._derived:
             graph = (_pullback if step[0] == "pullback" else _with_gradients)(self.graph, *step[1:])
             origin = self._origin[0], (*self._origin[1], step)
-            self._derived.setdefault(step, Formula(self.name, graph, self._build, origin))
+            self._derived.setdefault(
+                step, Formula(self.name, graph, self._build, origin, self._memory_budget)
+            )
         return self._derived[step]
 
 
@@ -118,8 +124,9 @@ def formula_from(text: str) -> Formula:
     head, _, table = text.partition("\n")
     importlib.import_module("tedsl.driver.backward")  # Its class may be in the table.
     try:
-        name, steps = ast.literal_eval(head)
-        base = formula_from(f"{(name, ())!r}\n{table}") if steps else Formula(name, from_json(table))
+        name, steps, budget = ast.literal_eval(head)
+        if not steps:
+            return Formula(name, from_json(table), memory_budget=budget)
     except (ValueError, SyntaxError) as error:
         raise TargetError("another version of tedsl wrote this graph; export or trace it again") from error
-    return functools.reduce(Formula.derived, steps, base)
+    return functools.reduce(Formula.derived, steps, formula_from(f"{(name, (), budget)!r}\n{table}"))

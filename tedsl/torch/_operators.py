@@ -10,23 +10,29 @@ from typing import Any
 import torch
 
 from tedsl.autodiff.controls import global_name
+from tedsl.driver.scheduling import checked_budget
 from tedsl.errors import DTypeError
 from tedsl.torch._compiling import in_dynamo
 from tedsl.torch._resolver import Resolver, resolver_named
 
 
-def op(fn: Callable[..., Any] | None = None, *, static_argnames: str | Iterable[str] = ()) -> Any:
+def op(
+    fn: Callable[..., Any] | None = None,
+    *,
+    static_argnames: str | Iterable[str] = (),
+    memory_budget: int | None = None,
+) -> Any:
     """Return ``fn``, which is written with ``tedsl.ops``, as a differentiable function of PyTorch tensors.
 
     As with ``jit``, a call gives what a fresh trace would, and floats are run-time scalars unless
     ``static_argnames`` names them. ``fn`` returns a tensor, or a tuple, list or dict of them. Called with
-    tedsl tensors, the result is just ``fn``.
+    tedsl tensors, the result is just ``fn``. ``memory_budget`` is passed to ``auto_schedule``.
     """
     if fn is None:
-        return functools.partial(op, static_argnames=static_argnames)
+        return functools.partial(op, static_argnames=static_argnames, memory_budget=memory_budget)
     if not callable(fn):
         raise DTypeError(f"op takes a Python function on tedsl tensors, not {type(fn).__name__}")
-    return Operator(fn, static_argnames)
+    return Operator(fn, static_argnames, checked_budget(memory_budget))
 
 
 def call(name: str, args: Sequence[Any], keywords: Mapping[str, Any], overwrites: bool = False) -> Any:
@@ -39,9 +45,11 @@ def call(name: str, args: Sequence[Any], keywords: Mapping[str, Any], overwrites
 class Operator:
     """What ``op`` returns."""
 
-    def __init__(self, function: Callable[..., Any], static_argnames: str | Iterable[str] = ()) -> None:
+    def __init__(
+        self, function: Callable[..., Any], static_argnames: str | Iterable[str], memory_budget: int | None
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._resolver = Resolver(function, static_argnames)
+        self._resolver = Resolver(function, static_argnames, memory_budget=memory_budget)
         self._key = self._resolver.key
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
@@ -55,7 +63,11 @@ class Operator:
     def __reduce__(self) -> Any:
         return global_name(self) or (
             Operator,
-            (self._resolver.specialiser.function, self._resolver.convention.static),
+            (
+                self._resolver.specialiser.function,
+                self._resolver.convention.static,
+                self._resolver.memory_budget,
+            ),
         )
 
     def __repr__(self) -> str:

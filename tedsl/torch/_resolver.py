@@ -62,7 +62,9 @@ class Resolver:
         static_argnames: str | Iterable[str] = (),
         build: Builder | None = None,
         is_constant: Callable[[float], bool] = _never,
+        memory_budget: int | None = None,
     ) -> None:
+        self.memory_budget = memory_budget
         self.convention = Convention(function, static_argnames, ())
         self.name, self._build, self._is_constant = function_name(function), build, is_constant
         names = [self.convention.name(k) for k in range(len(inspect.signature(function).parameters))]
@@ -101,7 +103,9 @@ class Resolver:
 
     def formula(self, variant: Variant) -> Formula:
         formula: Formula | None = variant.compiled.get(Formula)
-        return formula or variant.compiled.setdefault(Formula, Formula(self.name, variant.graph, self._build))
+        return formula or variant.compiled.setdefault(
+            Formula, Formula(self.name, variant.graph, self._build, memory_budget=self.memory_budget)
+        )
 
     def resolve(self, parts: Parts, widens: bool) -> tuple[Variant, list[Any], Answer]:
         """Return the graph for a call, and its inputs, with the hidden ones. Autocast ``widens`` halves."""

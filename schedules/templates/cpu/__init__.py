@@ -5,26 +5,52 @@ from __future__ import annotations
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import ZERO
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
-from tedsl.schedules.fusion.chunks import Budget, Chunks, open_chunks
+from tedsl.schedules.fusion.chunks import WHOLE, Chunks
 from tedsl.schedules.fusion.costs import TRANSCENDENTAL, is_constant, volume
-from tedsl.schedules.fusion.flow import Node
-from tedsl.schedules.fusion.groups import Group
+from tedsl.schedules.fusion.flow import Node, flow_graph
 from tedsl.schedules.fusion.inline import inline_cheap_stages
+from tedsl.schedules.fusion.planner import Backend, Grouping, plan_fusion
+from tedsl.schedules.fusion.pricing import Prices
+from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.cpu.long_rows import can_take_rows_in_turn, splits_rows, wants_rows_in_turn
-from tedsl.schedules.templates.cpu.merged_rows import flow_with_merged_rows
 from tedsl.schedules.templates.cpu.nests import prefers_nest, schedule_nest
 from tedsl.schedules.templates.cpu.recurrences import schedule_scatter
 from tedsl.schedules.templates.cpu.rows import schedule_group
 from tedsl.schedules.templates.cpu.storage import CHEAPER_THAN_MEMORY, shrink_whole_tensors
 from tedsl.schedules.templates.request import Request
 
-BUDGET = Budget(bytes=48 * 2**20, step=24, least_rows=96)
 _LONG_ROW_BYTES = 512
 """From here on, picking one element from a row costs less than adding them all again."""
 
 
-def schedule_for_cpu(request: Request) -> None:
+def schedule_for_cpu(request: Request) -> Schedule:
+    target = request.target
+    # Other processes and threads take their share of the last cache.
+    caches = (target.l2_bytes, 1), (min(target.l3_bytes // 2, 2**25), 3)
+    prices = Prices(caches, memory=8, launch=2**21, step=24)
+    request, chunks, grouping = plan_fusion(request, Backend(_prepare, prices, _is_alone))
+    nodes, groups = _grouped(request, chunks) if chunks.loops else grouping
+    for group in groups:
+        schedule_group(group, request, chunks.part(group.anchor.stage))
+    grouped = {node for group in groups for node in group.rows}
+    for node in nodes:
+        if (
+            node in grouped
+            or request.is_custom(node.stage)
+            or node.stage._scan
+            or isinstance(node.stage.op, ScanOp)
+        ):
+            continue
+        if isinstance(node.stage.op, ScatterOp):
+            schedule_scatter(node, request)
+        elif isinstance(node.stage.op, ComputeOp):
+            schedule_nest(node, request, chunks.part(node.stage), node.key)
+    chunks.close()
+    return request.schedule
+
+
+def _prepare(request: Request) -> Grouping:
     schedule = request.schedule
     longest = max(map(_reduced_bytes, schedule.stages))
     if longest > request.target.l2_bytes and request.choices.flag(
@@ -40,26 +66,12 @@ def schedule_for_cpu(request: Request) -> None:
     inline_cheap_stages(
         schedule.stages, request.is_custom, CHEAPER_THAN_MEMORY if recompute else TRANSCENDENTAL - 1
     )
-    chunks = open_chunks(request, BUDGET)
-    nodes, groups = _grouped(request, chunks)
-    if shrink_whole_tensors([group for group in groups if group.anchor.stage not in chunks.parts], request):
-        nodes, groups = _grouped(request, chunks)
-    for group in groups:
-        schedule_group(group, request, chunks.part(group.anchor.stage))
-    grouped = {node for group in groups for node in group.rows}
-    for node in nodes:
-        if (
-            node in grouped
-            or request.is_custom(node.stage)
-            or node.stage._scan
-            or isinstance(node.stage.op, ScanOp)
-        ):
-            continue
-        if isinstance(node.stage.op, ScatterOp):
-            schedule_scatter(node, request)
-        elif isinstance(node.stage.op, ComputeOp):
-            schedule_nest(node, request, chunks.part(node.stage))
-    chunks.close()
+    grouping = _grouped(request, Chunks())
+    return _grouped(request, Chunks()) if shrink_whole_tensors(grouping.groups, request) else grouping
+
+
+def _is_alone(node: Node, request: Request) -> bool:
+    return not node.is_input and not node.stage._scan and prefers_nest(node, request, WHOLE)
 
 
 def _reduced_bytes(stage: Stage) -> int:
@@ -70,10 +82,8 @@ def _reduced_bytes(stage: Stage) -> int:
     return volume(reduction.axes) * byte_size(reduction.dtype)
 
 
-def _grouped(request: Request, chunks: Chunks) -> tuple[list[Node], list[Group]]:
-    nodes = flow_with_merged_rows(
-        request.schedule, lambda each: each not in chunks.parts and not request.is_custom(each)
-    )
+def _grouped(request: Request, chunks: Chunks) -> Grouping:
+    nodes = flow_graph(request.schedule)
 
     def eligible(node: Node) -> bool:
         stage = node.stage
@@ -87,5 +97,5 @@ def _grouped(request: Request, chunks: Chunks) -> tuple[list[Node], list[Group]]
     groups = chunks.groups(nodes, eligible, lambda node: in_turn(node) or not splits_rows(node, request))
     turning = [group for group in groups if group.inner(group.anchor) and in_turn(group.anchor)]
     if not all(map(can_take_rows_in_turn, turning)):
-        return nodes, chunks.groups(nodes, eligible, lambda node: not splits_rows(node, request))
-    return nodes, groups
+        groups = chunks.groups(nodes, eligible, lambda node: not splits_rows(node, request))
+    return Grouping(nodes, groups)

@@ -37,10 +37,10 @@ class Plan:
         """For a member that reduces across rows, this becomes the stage of its partial results."""
 
     def pick(self, knob: str, options: Sequence[int], default: int) -> int:
-        return self.request.choices.pick(f"stage{self.group.anchor.number}.{knob}", options, default)
+        return self.request.choices.pick(f"{self.group.anchor.key}.{knob}", options, default)
 
     def flag(self, knob: str, default: bool) -> bool:
-        return self.request.choices.flag(f"stage{self.group.anchor.number}.{knob}", default)
+        return self.request.choices.flag(f"{self.group.anchor.key}.{knob}", default)
 
     def registers(self, nodes: Sequence[Node]) -> int:
         """Return how many vectors one iteration takes: enough to hide latency, too few to spill."""

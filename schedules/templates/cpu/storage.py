@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tedsl.ir.dtypes import HALVES
 from tedsl.lang.tensor import same_shape
 from tedsl.schedules.fusion.costs import TRANSCENDENTAL, tensor_bytes, volume
-from tedsl.schedules.fusion.flow import Node
+from tedsl.schedules.fusion.flow import Node, can_hold
 from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.legality import is_inlinable, is_movable
 from tedsl.schedules.templates.request import Request
@@ -24,13 +23,7 @@ def is_donated(node: Node, request: Request) -> bool:
 
 def can_lodge(guest: Node, host: Node, request: Request) -> bool:
     """Whether ``host`` is an output that reads ``guest`` element by element, and could hold it until then."""
-    if not host.is_output or host.reduced or is_donated(host, request) or not is_inlinable(guest.stage):
-        return False
-    kept, output = guest.stage.output(), host.stage.output()
-    aligned = all(
-        a is b for read in host.reads[guest] for a, b in zip(read.indices, host.spatial, strict=False)
-    )
-    return aligned and kept.dtype == output.dtype not in HALVES and same_shape(kept.shape, output.shape)
+    return is_inlinable(guest.stage) and can_hold(host, guest, request.donated)
 
 
 def shrink_whole_tensors(groups: Sequence[Group], request: Request) -> bool:
@@ -46,9 +39,7 @@ def shrink_whole_tensors(groups: Sequence[Group], request: Request) -> bool:
                 (each for each in node.readers if each not in hosts and can_lodge(node, each, request)), None
             )
             cheap = _is_cheap_to_repeat(node, target.l2_bytes)
-            if host and (
-                not cheap or request.choices.flag(f"stage{node.number}.keep", 2 * size <= target.l3_bytes)
-            ):
+            if host and (not cheap or request.choices.flag(f"{node.key}.keep", 2 * size <= target.l3_bytes)):
                 hosts.add(host)
                 node.stage.store_in(host.stage.output())
             elif cheap:

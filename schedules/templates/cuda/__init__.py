@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from tedsl.ir.dtypes import byte_size, working_dtype
 from tedsl.ir.expr import Read
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
-from tedsl.schedules.fusion.chunks import Chunks, open_chunks
+from tedsl.schedules.fusion.chunks import Chunks
 from tedsl.schedules.fusion.costs import TRANSCENDENTAL, is_constant, moving, volume
 from tedsl.schedules.fusion.flow import Node, flow_graph, transposed_read
 from tedsl.schedules.fusion.groups import Group, Order
 from tedsl.schedules.fusion.inline import inline_cheap_stages
+from tedsl.schedules.fusion.planner import Backend, Grouping, plan_fusion
+from tedsl.schedules.fusion.pricing import Prices
 from tedsl.schedules.intrinsics import CUBLAS, MMA
+from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
-from tedsl.schedules.templates.cuda.chunk_edges import BUDGET, deal_depth, schedule_chunk_edge
+from tedsl.schedules.templates.cuda.chunk_edges import deal_depth, schedule_chunk_edge
 from tedsl.schedules.templates.cuda.columns import deal_columns
 from tedsl.schedules.templates.cuda.contraction import find_contraction, schedule_contraction
 from tedsl.schedules.templates.cuda.held_values import values_to_hold
@@ -25,33 +28,25 @@ from tedsl.schedules.templates.cuda.padding import align_rows
 from tedsl.schedules.templates.cuda.recurrences import schedule_scatter
 from tedsl.schedules.templates.cuda.row_plan import longest_held_row
 from tedsl.schedules.templates.cuda.rows import schedule_rows
-from tedsl.schedules.templates.cuda.tensor_cores import find_products, fused_epilogues, schedule_products
+from tedsl.schedules.templates.cuda.tensor_cores import (
+    find_products,
+    products_in_registers,
+    schedule_products,
+)
 from tedsl.schedules.templates.cuda.totals import Hosts, schedule_scalar
 from tedsl.schedules.templates.cuda.transpose import schedule_transpose, tileable
 from tedsl.schedules.templates.request import Request
 
 _CHEAPER_THAN_MEMORY = 6 * TRANSCENDENTAL
 """Instructions for each element that a GPU repeats in the time it waits for memory anyway."""
+_PRICES = Prices((), memory=10, launch=2**27, step=128, least=32, half_products=16, least_summed_rows=1024)
 _LONG_ROW = 2**15
 _ROW_FOR_ONE_CLUSTER = 2**19
 
 
-def schedule_for_cuda(request: Request) -> None:
+def schedule_for_cuda(request: Request) -> Schedule:
+    request, chunks, _ = plan_fusion(request, Backend(_prepare, _PRICES, _is_alone, products_in_registers))
     schedule = request.schedule
-    if request.choices.flag("online", any(_outgrows_memory(stage, request) for stage in schedule.stages)):
-        request.rewrite("online")
-    request.rewrite("inline_gathers")
-    if CUBLAS.runs_on(request.target):
-        request.rewrite("plain_products")
-    if MMA.runs_on(request.target):
-        request.rewrite("round_factors")
-    held = values_to_hold(request, _is_ordinary, _has_enough_rows)
-    inline_cheap_stages(
-        schedule.stages,
-        lambda stage: request.is_custom(stage) or stage.origin_op in held,
-        _CHEAPER_THAN_MEMORY,
-    )
-    chunks = open_chunks(request, BUDGET._replace(epilogues=fused_epilogues(request)))
     nodes = flow_graph(schedule)
     unchunked = [node for node in nodes if node.stage not in chunks.parts]
     dealt = [node for node in unchunked if _is_ordinary(node, request) and deal_columns(node, request)]
@@ -90,6 +85,33 @@ def schedule_for_cuda(request: Request) -> None:
         elif (read := _tiled_read(node)) is not None:
             schedule_transpose(node, read, request)
     chunks.close()
+    return schedule
+
+
+def _prepare(request: Request) -> Grouping:
+    schedule = request.schedule
+    if request.choices.flag("online", any(_outgrows_memory(stage, request) for stage in schedule.stages)):
+        request.rewrite("online")
+    request.rewrite("inline_gathers")
+    if CUBLAS.runs_on(request.target):
+        request.rewrite("plain_products")
+    if MMA.runs_on(request.target):
+        request.rewrite("round_factors")
+    held = values_to_hold(request, _is_ordinary, _has_enough_rows)
+    inline_cheap_stages(
+        schedule.stages,
+        lambda stage: request.is_custom(stage) or stage.origin_op in held,
+        _CHEAPER_THAN_MEMORY,
+    )
+    nodes = flow_graph(schedule)
+    groups = Chunks().groups(
+        nodes, lambda node: _is_ordinary(node, request), lambda node: _has_enough_rows(node, request)
+    )
+    return Grouping(nodes, groups)
+
+
+def _is_alone(node: Node, request: Request) -> bool:
+    return find_contraction(node) is not None
 
 
 def _schedule_groups(

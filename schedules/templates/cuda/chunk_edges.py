@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tedsl.schedules.fusion.chunks import Budget, Chunks, Part
+from tedsl.schedules.fusion.chunks import Chunks, Part
 from tedsl.schedules.fusion.costs import estimate, is_constant, moving, volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.templates.cuda.contraction import find_contraction
@@ -10,7 +10,6 @@ from tedsl.schedules.templates.cuda.machine import BLOCK, BLOCK_X, THREAD_X, WAR
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
-BUDGET = Budget(bytes=48 * 2**20, step=128, least_rows=128, least_summed_rows=1024)
 _TILE = 64 * 64
 _LEAST_DEPTH = 256
 

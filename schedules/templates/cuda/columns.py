@@ -34,7 +34,7 @@ def deal_columns(node: Node, request: Request) -> bool:
         return False
     wanted = threads_to_fill(request.target) / _THREADS_PER_RESULT / max(volume(spatial), 1)
     parts = power_of_two(wanted, 1, power_of_two(volume(reduced) / _LEAST_STEPS / 2, 1, 2**16))
-    parts = request.choices.pick(f"stage{node.number}.parts", (1, max(parts // 2, 1), parts * 2), parts)
+    parts = request.choices.pick(f"{node.key}.parts", (1, max(parts // 2, 1), parts * 2), parts)
     if parts == 1:
         return False
     first = next(k for k, index in enumerate(streams[0].indices) if not index.free.isdisjoint(reduced))

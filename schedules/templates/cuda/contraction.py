@@ -6,6 +6,7 @@ together, and each adds their products into its own small tile of registers.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tedsl.ir.expr import Axis, Has, Read
@@ -63,7 +64,7 @@ def _usefulness(axis: Axis) -> int:
 def schedule_contraction(node: Node, found: Contraction, request: Request, part: Part) -> None:
     """Schedule all of a contraction, or the ``part`` of it that one chunk covers."""
     schedule, stage, pick = request.schedule, node.stage, request.choices.pick
-    name = f"stage{node.number}"
+    name = node.key
     blocks = part.volume(node.spatial) / (8 * _SIDE) ** 2
     most = 8 if blocks >= request.target.sm_count and is_constant(node.spatial) and _is_narrow(node) else 4
     height, width = (
@@ -71,6 +72,10 @@ def schedule_contraction(node: Node, found: Contraction, request: Request, part:
         for knob, axis in (("rows", found.row), ("columns", found.column))
     )
     slab = pick(f"{name}.depth", (8, 16, 32), power_of_two(estimate(found.depth.extent), 1, 16))
+    height, width = (
+        math.gcd(count, part.multiple([axis]) // _SIDE)
+        for count, axis in ((height, found.row), (width, found.column))
+    )
     tiled = (found.row, found.column, found.depth)
     cached = [read for read in found.factors if is_only_read(node, read) and is_one_box(read, tiled)]
     slabs = [(schedule[schedule.cache_read(read.tensor, "shared", [stage])], read) for read in cached]

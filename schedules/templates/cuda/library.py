@@ -35,9 +35,7 @@ def find_library_products(nodes: Sequence[Node], chunks: Chunks, request: Reques
         if node.stage._scan or request.is_custom(node.stage) or find_contraction(node) is None:
             continue
         groups = _as_matrices(node, chunks)
-        if groups and request.choices.flag(
-            f"stage{node.number}.library", _pays(node, groups, chunks, request)
-        ):
+        if groups and request.choices.flag(f"{node.key}.library", _pays(node, groups, chunks, request)):
             found[node.stage] = groups
     return found
 
@@ -47,6 +45,9 @@ def _pays(node: Node, groups: Groups, chunks: Chunks, request: Request) -> bool:
         return False
     on_tensor_cores = node.all_reads()[0].dtype in HALVES
     shallow = on_tensor_cores and volume(groups[3]) < _DEPTH_PAST_AN_EPILOGUE
+    if node.stage in chunks.repeated:
+        # Every phase must get the same values, whatever reads them there.
+        return not shallow
     return not (shallow and find_epilogue(node, chunks, request))
 
 

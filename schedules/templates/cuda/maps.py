@@ -42,7 +42,7 @@ def schedule_map(group: Group, request: Request) -> Hosts:
 class _Map:
     def __init__(self, group: Group, request: Request) -> None:
         self.group, self.schedule = group, request.schedule
-        name, pick = f"stage{group.anchor.number}", request.choices.pick
+        name, pick = group.anchor.key, request.choices.pick
         rows = group.rows[group.anchor]
         run, everything = volume(rows[group.kept :]), volume(rows)
         self.sums = any(map(group.reduces_across_rows, group.rows))

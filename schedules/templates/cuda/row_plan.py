@@ -200,7 +200,7 @@ def longest_held_row(target: Target, element_bytes: int) -> int:
 
 def plan_rows(shape: RowShape, request: Request) -> RowPlan:
     """Short rows share a warp, longer ones get a block, and the longest that can be held a cluster."""
-    name, choices = f"stage{shape.group.anchor.number}", request.choices
+    name, choices = shape.group.anchor.key, request.choices
     count, length = volume(shape.group.rows[shape.group.anchor]), shape.length
     known = is_constant(axis for axes in shape.spread.values() for axis in axes)
     passes_values = bool(shape.kept) and not shape.regular
@@ -247,7 +247,7 @@ def _hold(
     shape: RowShape, vectors: int, lanes: int, threads: int, request: Request
 ) -> tuple[int, int, Scope]:
     """Return the threads of a block, the blocks of a cluster and the memory that hold a row, if any do."""
-    name, pick, target = f"stage{shape.group.anchor.number}", request.choices.pick, request.target
+    name, pick, target = shape.group.anchor.key, request.choices.pick, request.target
     clusters = [each for each in (1, 2, 4, 8) if each <= target.max_cluster_size]
     widths = [2**power for power in range(10)]
     each_thread = max(_REGISTER_BYTES // (shape.register_bytes() * lanes), 1)

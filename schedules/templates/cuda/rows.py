@@ -76,7 +76,7 @@ class _Rows:
             marks = self._split(stage, [stage.op.axis[k] for k in source.dimensions], source.tensor)
             _mark(stage, marks)
             self._prefetch(stage, source, marks)
-        if self.request.choices.flag(f"stage{self.group.anchor.number}.stream", False):
+        if self.request.choices.flag(f"{self.group.anchor.key}.stream", False):
             for node in exposed:
                 if shape.spread[node] and not moving(node.reduced):
                     node.stage.stream()
@@ -85,7 +85,7 @@ class _Rows:
         """Fetch a later block's row into L2, so that memory stays busy while this block computes."""
         others = [k for k in range(source.tensor.ndim) if k not in source.dimensions]
         threads = [loop for loop, mark in marks if mark == self.element_tag]
-        name = f"stage{self.group.anchor.number}.prefetch"
+        name = f"{self.group.anchor.key}.prefetch"
         ahead = self.request.choices.pick(name, (0, 2, 4, 8), 0) * 2**20
         if ahead and others and threads:
             rows = -(-ahead // (self.shape.length * byte_size(source.tensor.dtype)))

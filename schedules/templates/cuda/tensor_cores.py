@@ -17,7 +17,7 @@ from tedsl.ir.facts import Facts, slack
 from tedsl.ir.polynomial import linear_in, to_expr
 from tedsl.ir.simplify import simplify
 from tedsl.schedules.fusion.chunks import Chunks, Part
-from tedsl.schedules.fusion.flow import Node, flow_graph
+from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.intrinsics import MMA
 from tedsl.schedules.precision import stored_dtype
@@ -67,10 +67,9 @@ def find_products(nodes: Sequence[Node], chunks: Chunks, request: Request) -> di
     return products
 
 
-def fused_epilogues(request: Request) -> dict[Stage, Stage]:
-    """Return, before there are chunks, the stage that will take each product from its registers."""
-    products = find_products(flow_graph(request.schedule), Chunks(), request)
-    return {node.stage: each.epilogue.node.stage for node, each in products.items() if each.epilogue}
+def products_in_registers(nodes: Sequence[Node], request: Request) -> list[Node]:
+    """Return, before there are chunks, the products that an epilogue will take from their registers."""
+    return [node for node, product in find_products(nodes, Chunks(), request).items() if product.epilogue]
 
 
 def _half_factors(node: Node, found: Contraction) -> tuple[Read, Read] | None:

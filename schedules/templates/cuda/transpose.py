@@ -31,7 +31,7 @@ def tileable(node: Node, read: Read) -> bool:
 
 def schedule_transpose(node: Node, read: Read, request: Request) -> None:
     schedule, stage = request.schedule, node.stage
-    height = request.choices.pick(f"stage{node.number}.tile", (32, 64), 32)
+    height = request.choices.pick(f"{node.key}.tile", (32, 64), 32)
     row, column = read.indices[-1], moving(node.spatial)[-1]
     assert isinstance(row, Axis)
     tile = schedule[schedule.cache_read(read.tensor, "shared", [stage])]

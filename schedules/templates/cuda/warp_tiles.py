@@ -48,10 +48,13 @@ class Tiling(NamedTuple):
 
 def choose_tiling(node: Node, found: Contraction, request: Request, part: Part) -> Tiling:
     """Return a tiling that the target can launch, whatever values the knobs have."""
-    name, pick, target = f"stage{node.number}", request.choices.pick, request.target
+    name, pick, target = node.key, request.choices.pick, request.target
 
     def extent(axis: Axis) -> int:
         return part.size(axis)
+
+    def fitted(side: int, axis: Axis) -> int:
+        return math.gcd(side, part.multiple([axis]))
 
     def known_tiles(axis: Axis, side: int) -> int:
         return -(-extent(axis) // side) if is_constant([axis]) or axis in part.sizes else 0
@@ -60,6 +63,7 @@ def choose_tiling(node: Node, found: Contraction, request: Request, part: Part) 
     terms = math.prod(map(extent, node.reduced))
     rows, columns = _block_tile(batch, extent(found.row), extent(found.column), terms, target)
     rows, columns = pick(f"{name}.tile_rows", _SIDES, rows), pick(f"{name}.tile_columns", _SIDES, columns)
+    rows, columns = fitted(rows, found.row), fitted(columns, found.column)
     warp_rows, warp_columns = _warp_tile(rows, columns)
     warp_rows = min(pick(f"{name}.warp_rows", _WARP_SIDES, warp_rows), rows)
     warp_columns = min(pick(f"{name}.warp_columns", _WARP_SIDES, warp_columns), columns)
@@ -79,6 +83,7 @@ def choose_tiling(node: Node, found: Contraction, request: Request, part: Part) 
         (each for each in _PIPELINES if each[0] <= deepest and shared_bytes(*each) <= room), _PIPELINES[-1]
     )
     depth, stages = pick(f"{name}.tile_depth", _DEPTHS, depth), pick(f"{name}.stages", range(1, 6), stages)
+    depth = fitted(depth, found.depth)
     while shared_bytes(depth, stages) > target.max_shared_bytes:
         depth, stages = (depth, stages - 1) if stages > 2 else (depth // 2, stages)
 

@@ -12,28 +12,26 @@ from tedsl.driver.packaging import package
 from tedsl.ir.dtypes import numpy_dtype
 from tedsl.runtime.cuda.emulator.module import EmulatorFault
 from tedsl.runtime.cuda.kernel import CudaKernel
-from tedsl.schedules.templates.choices import Choices
 from tedsl.target import parse_target
 from tests.codegen.cuda.building import EMULATED, spread
 from tests.devices import CUDA
+from tests.schedules.templates.knobs import Preferring
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error")]
 TARGET = f"{CUDA} -libs=cublas"
 
 
-class Preferring(Choices):
-    """Gives each knob the value for the last part of its name."""
-
-    def pick(self, name, options, default):
-        wanted = self.values.get(name.rpartition(".")[2], default)
-        return wanted if wanted in options else default
-
-
 def compiled(function, *arrays, shapes=None, target=TARGET, **knobs):
     shapes = shapes or [each.shape for each in arrays]
     inputs = [te.placeholder(shape, each.dtype.name) for shape, each in zip(shapes, arrays, strict=True)]
-    program = te.jit(function, target=target).program(*inputs)
-    return te.build(program.schedule(Preferring({"library": True} | knobs)), program.args, target)
+    program = te.jit(function, target=target, memory_budget=4096 if "chunk" in knobs else None).program(
+        *inputs
+    )
+    return te.build(
+        program.schedule(Preferring({"library": True, "cut": "0", "online_and_sum_picks": False} | knobs)),
+        program.args,
+        target,
+    )
 
 
 def calls(kernel):
@@ -77,9 +75,7 @@ def test_a_product_is_one_call_if_its_tensors_are_batches_of_matrices(subscripts
     [
         lambda a, b: a[0, 0, 3:, 5:] @ b[0, :-5, 1:],
         lambda a, b: a[0, 0] @ a[0, 0].T,
-        lambda a, b: (a @ b[0])[:, 1:, :-1] * 2,
-        lambda a, b: (a @ b[0])[..., 3] * 2,
-        lambda a, b: (a[0] @ b)[:, 4] * 2,
+        lambda a, b: (a[0] @ b)[1:, :-1, 2:] * 2,
     ],
 )
 def test_slices_of_the_factors_and_of_the_result_become_offsets_and_strides(formula):
@@ -87,6 +83,12 @@ def test_slices_of_the_factors_and_of_the_result_become_offsets_and_strides(form
     kernel = compiled(formula, a, b)
     assert calls(kernel)
     assert_array_equal(kernel(a, b), formula(a, b))
+
+
+@pytest.mark.parametrize("key", [np.s_[:, 1:, :-1], np.s_[..., 3], np.s_[:, :, 4]])
+def test_a_product_that_a_slice_leaves_no_matrix_of_is_still_right(key):
+    a, b = numbers(2, 3, 20, 30), numbers(30, 17)
+    assert_array_equal(compiled(lambda a, b: (a @ b)[key] * 2, a, b)(a, b), (a @ b)[key] * 2)
 
 
 def test_one_kernel_serves_every_size_and_an_empty_sum_is_zero():

@@ -8,10 +8,10 @@ import torch
 import tedsl as te
 from tedsl import ops
 from tedsl.schedules.templates import apply_template
-from tedsl.schedules.templates.choices import Choices
 from tedsl.target import parse_target
 from tests.codegen.cuda.building import EMULATED, build
 from tests.devices import CUDA
+from tests.schedules.templates.knobs import Preferring
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error")]
 TYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
@@ -35,11 +35,11 @@ def compiled(function, *arrays, target=CUDA, shapes=None, **knobs):
     inputs = [te.placeholder(shape, each.dtype.name) for shape, each in zip(shapes, arrays, strict=True)]
     result = function(*inputs)
     outputs = list(result) if isinstance(result, tuple) else [result]
-    known = Choices()
-    apply_template(outputs, parse_target(target), choices=known)
-    choices = {name: knobs[key] for name in known.knobs if (key := name.rpartition(".")[2]) in knobs}
-    assert {name.rpartition(".")[2] for name in choices} == set(knobs)
-    return build(apply_template(outputs, parse_target(target), choices=choices), [*inputs, *outputs], target)
+    choices = Preferring(knobs | ({"cut": "0"} if "chunk" in knobs else {}))
+    budget = 4096 if "chunk" in knobs else None
+    schedule = apply_template(outputs, parse_target(target), choices=choices, memory_budget=budget)
+    assert choices.taken >= set(knobs)
+    return build(schedule, [*inputs, *outputs], target)
 
 
 def assert_rounds(result, exact):

@@ -123,6 +123,10 @@ class _Application:
             position = next((k for k, axis in enumerate(layout) if body.reduced >> axis & 1), len(layout) - 1)
             dimensions[-1] = last._replace(axis=lane, extent=width)
             dimensions.insert(position, last._replace(axis=panel, extent=-(-last.extent // width)))
+            # The panels are cut from one chunk of the axis, so the loop over chunks completes them.
+            chunked = zip(body.part.inner, body.part.shared, strict=True)
+            origins = {body.origins[axis] for axis in tile.vector}
+            dimensions[:0] = [_Dimension(loop, 1, True) for axis, loop in chunked if axis in origins]
         axes = [each.axis for each in dimensions]
         packed = schedule.pack(self.stage.output(), axes, "global" if at is None else "local")
         copy = _stage_of(self.stage, packed)

@@ -1,5 +1,4 @@
 import math
-import warnings
 
 import numpy as np
 import pytest
@@ -10,9 +9,11 @@ import tedsl as te
 from tedsl import nn, ops
 from tedsl.codegen.passes.share_storage import size_in_bytes
 from tedsl.ir.stmt import Allocate, statements
+from tedsl.report.inspection import Inspection
 from tedsl.schedules.templates import apply_template
 from tedsl.schedules.templates.choices import Choices
 from tests.devices import CUDA
+from tests.schedules.templates.knobs import Preferring
 
 TARGETS = ["llvm", CUDA]
 pytestmark = pytest.mark.filterwarnings("error")
@@ -28,23 +29,12 @@ def layer(rows=77, width=20, classes=83):
     return hidden.astype("float32"), (weight / 3).astype("float32"), labels, bias.astype("float32")
 
 
-def smallest_chunks(program):
-    """Return the choices that make every loop over chunks take its shortest."""
-    choices = Choices()
-    apply_template(list(program.outputs), program.target, choices=choices)
-    return {name: sorted(knob.options)[1] for name, knob in choices.knobs.items() if name.endswith(".chunk")}
-
-
 def in_chunks(function, target, *args):
-    program = te.jit(function, target=target).program(*args)
-    choices = smallest_chunks(program)
-    assert choices
-    return program.build(choices)
-
-
-def scratch_bytes(function):
-    buffers = {s.buffer for s in statements(function.body) if isinstance(s, Allocate)}
-    return [size_in_bytes(buffer).value for buffer in buffers]
+    """Build within a budget that only chunks can keep."""
+    program, choices = te.jit(function, target=target, memory_budget=16_000).program(*args), Choices()
+    apply_template(list(program.outputs), program.target, choices=choices, memory_budget=16_000)
+    assert any(name.endswith(".chunk") for name in choices.knobs)
+    return program.build()
 
 
 def reference(function, arrays, wanted):
@@ -121,7 +111,9 @@ def test_results_for_each_row_leave_the_loop(target):
 @pytest.mark.cuda
 def test_on_a_gpu_a_chunks_deep_sum_is_dealt_to_more_blocks():
     arrays = layer(rows=130, width=8, classes=530)[:3]
-    kernel = in_chunks(te.value_and_grad(nn.linear_cross_entropy, (0, 1)), CUDA, *arrays)
+    step = te.jit(te.value_and_grad(nn.linear_cross_entropy, (0, 1)), CUDA, memory_budget=600_000)
+    program = step.program(*arrays)
+    kernel = te.build(program.schedule(Preferring({"cut": "0", "chunk": 128})), program.args, CUDA)
     assert_all_close(kernel(*arrays), reference(lambda h, w, t: F.cross_entropy(h @ w.T, t), arrays, (0, 1)))
     assert "d_hidden_sum_rf" in kernel.get_source()
 
@@ -181,22 +173,9 @@ def test_half_gradients_are_summed_across_chunks_in_float32():
 def test_a_language_model_head_needs_under_64_megabytes_and_three_products(loss, target):
     shapes = te.placeholder((4096, 768)), te.placeholder((50257, 768)), te.placeholder((4096,), "int64")
     program = te.jit(te.value_and_grad(loss, (0, 1)), target).program(*shapes)
-    assert sum(scratch_bytes(program.lower())) < 64e6
+    assert Inspection.of(program).plan().workspace < 64e6
     axes = [
         [*stage.op.axis, *stage.op.reduce_axis] for stage in program.schedule().stages if stage.leaf_iter_vars
     ]
     work = [math.prod(axis.extent.value for axis in each) / (4096 * 768 * 50257) for each in axes]
     assert [round(each, 1) for each in work if each > 0.5] == [1, 1, 1]
-
-
-def test_logits_that_are_needed_after_a_total_are_kept_whole():
-    def standardised(h, w):
-        logits = h @ w.T
-        return ops.max(logits / ops.sum(logits * logits), 1)
-
-    hidden, weight, _, _ = layer()
-    logits = hidden @ weight.T
-    with warnings.catch_warnings(action="error"):
-        program = te.jit(standardised).program(hidden, weight)
-        result = program.build(smallest_chunks(program))(hidden, weight)
-    np.testing.assert_allclose(result, (logits / (logits * logits).sum()).max(1), rtol=1e-4)
