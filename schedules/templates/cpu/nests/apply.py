@@ -125,8 +125,8 @@ class _Application:
             dimensions.insert(position, last._replace(axis=panel, extent=-(-last.extent // width)))
             # The panels are cut from one chunk of the axis, so the loop over chunks completes them.
             chunked = zip(body.part.inner, body.part.shared, strict=True)
-            origins = {body.origins[axis] for axis in tile.vector}
-            dimensions[:0] = [_Dimension(loop, 1, True) for axis, loop in chunked if axis in origins]
+            origin = body.origins[layout[-1]]
+            dimensions[:0] = [_Dimension(loop, 1, True) for axis, loop in chunked if axis is origin]
         axes = [each.axis for each in dimensions]
         packed = schedule.pack(self.stage.output(), axes, "global" if at is None else "local")
         copy = _stage_of(self.stage, packed)
