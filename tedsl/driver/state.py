@@ -172,6 +172,7 @@ class _Search:
             self.escape(self.evaluate(function, "__defaults__"))
         if function.__kwdefaults__:
             self.escape(self.evaluate(function, "__kwdefaults__"))
+        builtins = function.__builtins__  # type: ignore[attr-defined]
         bound = dict(zip(code.co_varnames[: code.co_argcount], args, strict=False))
         self.escape(*args[len(bound) :])
         if "super" in code.co_names:
@@ -181,7 +182,7 @@ class _Search:
                 self.imported(path.name, function.__globals__.get("__package__"))
             elif path.scope == "global":
                 value = self.item(function.__globals__, path.name)
-                self.follow(self.item(function.__builtins__, path.name) if value is MISSING else value, path)
+                self.follow(self.item(builtins, path.name) if value is MISSING else value, path)
             elif path.name in bound:
                 self.follow(bound[path.name], path)
             elif path.name in cells and path.name != "__class__":

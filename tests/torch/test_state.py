@@ -237,6 +237,7 @@ def test_changing_numbers_do_not_recompile_and_keep_to_their_forward_pass(backen
     assert counter.frame_count <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_compiled_code_sees_its_own_assignments_and_trains_captured_parameters(backend):
     torch.compiler.reset()
