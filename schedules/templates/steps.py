@@ -101,8 +101,8 @@ class _Step:
         self._tiles = tiles
         self._fixed = {dimension: var(f"fixed{dimension}") for dimension, tile in tiles.items() if tile == 1}
         self._copies: dict[Tensor, Tensor] = {}
-        self._dropped: dict[Stage, list[Axis]] = {}
-        """The loops that a stage has and its copy lacks, which stay outermost."""
+        self._dropped: dict[Stage, dict[Axis, Expr]] = {}
+        """The loops that a stage has and its copy lacks, with the variable for each. They stay outermost."""
         members = self._places[scan.op.dimension]
         needed = set(members)
         for stage in reversed(self.whole.stages):
@@ -148,7 +148,7 @@ class _Step:
             old = axis_at(op, position)
             tile = Axis(old.name, Range(ZERO, fold.index(self._tiles[dimension])))  # type: ignore[union-attr]
             point[old] = self._fixed.get(dimension, tile)
-        self._dropped[stage] = [old for old, new in point.items() if not isinstance(new, Axis)]
+        self._dropped[stage] = {old: new for old, new in point.items() if not isinstance(new, Axis)}
         axes = tuple(new for axis in op.axis if isinstance(new := point.get(axis, axis), Axis))
 
         def reconnect(node: Expr) -> Expr | None:
@@ -178,7 +178,7 @@ class _Step:
         """Apply the primitives that the step was given, from ``start`` on, to the whole schedule."""
         for stage, dropped in self._dropped.items():
             if not stage._inlined:
-                order_first(stage, dropped)
+                order_first(stage, list(dropped))
         copies = list(self.schedule._stages.values())
         results: list[list[Axis]] = [[] for _ in range(start)]
         for step in steps[start:]:
@@ -205,45 +205,44 @@ class _Step:
                 return first.op.output(first.value_index + position)
             case {"stage": number, "axis": position}:
                 stage = self.whole[self._firsts[number]]
-                return [axis for axis in stage.op.axis if axis not in set(self._dropped.get(stage, ()))][
-                    position
-                ]
+                return [axis for axis in stage.op.axis if axis not in self._dropped.get(stage, ())][position]
         return decode(value, [self.whole[each] for each in self._firsts], self.schedule, results)
 
     def _apply(
         self, primitive: str, subject: Any, source: Stage, made: Sequence[Stage], args: list[Any], kwargs: Any
     ) -> Any:
         """Call a primitive, with the axes that the step lacks put back into its arguments."""
-        dropped = self._dropped.get(source, [])
+        dropped = self._dropped.get(source)
         if not dropped:
             return getattr(subject, primitive)(*args, **kwargs)
-        positions = [k for k, axis in enumerate(source.op.axis) if axis in set(dropped)]
-        positions.sort(key=lambda k: [id(each) for each in dropped].index(id(source.op.axis[k])))
+        places = {dropped[axis]: k for k, axis in enumerate(source.op.axis) if axis in dropped}
         if primitive == "reorder_storage":
             args = [*dropped, *args]
         elif primitive == "rfactor":
-            wanted = (*args[2:], kwargs.pop("factor_axis", 0))[0] % (len(source.op.axis) - len(dropped) + 1)
-            free = [k for k in range(len(source.op.axis)) if k not in positions]
-            place = (*free, len(source.op.axis))[wanted]
-            args, positions = [*args[:2], place], [k + (k >= place) for k in positions]
+            others = [k for k in range(len(source.op.axis) + 1) if k not in places.values()]
+            place = others[(*args[2:], kwargs.pop("factor_axis", 0))[0]]
+            args, places = [*args[:2], place], {fixed: k + (k >= place) for fixed, k in places.items()}
         elif primitive == "pack":
-            used = self._fixed_axes_in(made[0], dropped)
-            args, positions = [args[0], [*used, *args[1]], *args[2:]], list(range(len(used)))
+            needed = self._variables_of(made[0].origin_op)
+            used = [axis for axis, fixed in dropped.items() if fixed in needed]
+            args, places = (
+                [args[0], [*used, *args[1]], *args[2:]],
+                {dropped[a]: k for k, a in enumerate(used)},
+            )
         count = len(self.whole._stages)
         result = getattr(subject, primitive)(*args, **kwargs)
         for stage in list(self.whole._stages.values())[count:]:
-            self._dropped[stage] = [stage.op.axis[k] for k in positions]
-            order_first(stage, self._dropped[stage])
+            order = (fixed for fixed in self._fixed.values() if fixed in places)
+            self._dropped[stage] = {stage.op.axis[places[fixed]]: fixed for fixed in order}
+            order_first(stage, list(self._dropped[stage]))
         if primitive == "fuse" and not args:
-            order_first(source, dropped)
+            order_first(source, list(dropped))
         return result
 
-    def _fixed_axes_in(self, copy: Stage, dropped: Sequence[Axis]) -> list[Axis]:
-        """Return those of a stage's ``dropped`` axes on which a part of its formula, ``copy``, depends."""
-        sources = (
-            self.whole[self._firsts[self.schedule[tensor]._number]] for tensor in copy.op.input_tensors
-        )
-        if any(self._dropped.get(stage) for stage in sources):
-            return list(dropped)
-        free = frozenset().union(*(value.free for value in copy.op.expressions))
-        return [axis for axis, fixed in zip(dropped, self._fixed.values(), strict=False) if fixed in free]
+    def _variables_of(self, copy: Operation) -> set[Expr]:
+        """Return the variables on which a stage of the step depends, by its formula or by what it reads."""
+        found: set[Expr] = {variable for value in copy.expressions for variable in value.free}
+        for tensor in copy.input_tensors:
+            source = self.whole[self._firsts[self.schedule[tensor]._number]]
+            found.update(self._dropped.get(source, {}).values())
+        return found

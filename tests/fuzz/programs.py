@@ -51,7 +51,7 @@ class ProgramWriter:
         rank = self.random.choice((1, 1, 2, 2, 2, 2, 3))
         self.input(self.small([self.extent() for _ in range(rank)]), self.dtype)
         kinds = {self.formula: 12, self.reduction: 8, self.scan: 1.2, self.scatter: 0.6, self.softmax: 0.8}
-        kinds[self.pieces] = 1.5
+        kinds |= {self.pieces: 1.5, self.loop: 1.2, self.table: 0.8}
         for _ in range(self.random.choice((1, 2, 2, 2, 3, 3, 4)) - self.differentiable or 1):
             source = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
             self.random.choices(list(kinds), list(kinds.values()))[0](source)
@@ -461,6 +461,55 @@ class ProgramWriter:
         )
         self.keep(name, source._replace(bound=(source.bound + 1) * self.lengths[shape[along]]), shape)
         self.features.add("scan")
+
+    def loop(self, source):
+        """An ``ops.scan`` along the first axis, whose step may reduce, multiply, gather or hold a loop."""
+        if not source.shape or source.dtype not in ("float32", "float64", "int64") or self.script["special"]:
+            return self.formula(source)
+        name, (steps, *rest) = self.name("t"), source.shape
+        first = self.input(rest, source.dtype)
+        bodies = ["c + x", "x - c", "ops.fori_loop(0, 2, lambda i, y: x - y, c)"]
+        if rest and self.lengths[rest[-1]]:
+            bodies += ["ops.sum(c, -1, keepdims=True) - x", "ops.cumsum(c + x, -1)", "c[..., ::-1] + x"]
+            if self.lengths[rest[-1]] <= 70:
+                weights, order = self.input([rest[-1]] * 2, source.dtype), self.name("y")
+                self.script.run(f'{order} = labels("{order}", ({rest[-1]},), {rest[-1]})')
+                bodies += [f"c @ {weights.text} + x", f"ops.take(c, {order}, -1) + x"] * 2
+        # The choice keeps every value small.
+        body = f"ops.where(ops.abs(y := {self.random.choice(bodies)}) < 3.5, y, x)"
+        exact = source.exact and source.bound < 1000
+        body = body if exact else f"ops.tanh({bodies[0]}).astype(x.dtype)" if source.dtype in FLOATS else "x"
+        output = self.random.choice(("n", "c", "n * 2 - x"))
+        step = f"lambda c, x: (n := {body}, {output})"
+        last = self.chance(0.5)
+        self.script.run(
+            f"{name} = ops.scan({step}, {first.text}, {source.text}, reverse={self.chance(0.3)})[{1 - last}]"
+        )
+        result = source._replace(bound=3 * source.bound + 9, exact=exact)
+        self.keep(name, result, tuple(rest if last else (steps, *rest)))
+        self.features.add("loop")
+
+    def table(self, source):
+        """A ``te.recurrence`` that looks in one or two directions, which share a side of some wavefront."""
+        if not source.shape or source.dtype not in ("float32", "float64", "int64") or self.script["special"]:
+            return self.formula(source)
+        name, axes = self.name("t"), self.axes_over(source.shape)
+        signs = [self.random.choice((-1, 1)) for _ in axes]
+        reads = []
+        for _ in range(self.random.choice((1, 2, 2, 3))):
+            steps = [self.random.choice((0, 0, 1, 1, 2)) for _ in axes]
+            steps[self.random.randrange(len(axes))] = 1
+            moved = (f"{axis} + {sign * step}" for axis, sign, step in zip(axes, signs, steps, strict=True))
+            reads.append(f"a[{', '.join(moved)}]")
+        exact, own = source.exact and source.bound < 1000, f"{source.text}[{', '.join(axes)}]"
+        total = f"({own} + {' - '.join(reads)})"
+        smooth = f"te.tanh({total} * 0.25)" if source.dtype in FLOATS else total
+        body = f"te.if_then_else(te.abs({total}) < 3.5, {total}, {own})" if exact else smooth
+        function = f"lambda a, {', '.join(axes)}: {body}"
+        arguments = f'{_tuple(source.shape)}, {function}, "{source.dtype}", "{name}", outside=1'
+        self.script.run(f"{name} = te.recurrence({arguments})")
+        self.keep(name, source._replace(bound=source.bound + 3, exact=exact), source.shape)
+        self.features.add("table")
 
     def scatter(self, source):
         if not source.shape or source.dtype == "bool" or self.differentiable:
