@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from tedsl.analysis.footprint import flattened
 from tedsl.codegen.lower.placement import Nest, Nests
 from tedsl.codegen.lower.storage_folding import window
 from tedsl.ir import fold
@@ -18,14 +19,20 @@ from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
 class Binding(NamedTuple):
     """``layout`` has, for each axis of the buffer, the tensor's axis and the first index held.
 
-    The buffer is circular along its axis ``folded``.
+    The buffer is circular along its axis ``folded``. The tensor's dimensions in ``merged``, given with their
+    extents, count as the last of them, flattened.
     """
 
     buffer: Buffer
     layout: tuple[tuple[int, Expr], ...]
     folded: int | None = None
+    merged: tuple[tuple[int, Expr], ...] = ()
 
     def indices(self, indices: Sequence[Expr]) -> tuple[Expr, ...]:
+        if self.merged:
+            dimensions, extents = zip(*self.merged, strict=True)
+            flat = flattened([indices[k] for k in dimensions], extents)
+            indices = [flat if k == dimensions[-1] else index for k, index in enumerate(indices)]
         held = (indices[axis] - start for axis, start in self.layout)
         return tuple(
             index % self.buffer.shape[k] if k == self.folded else index for k, index in enumerate(held)
@@ -95,12 +102,14 @@ class Bindings:
             if not nest.outer or nest.extents[axes[k]] is not ONE
         ]
         buffer = Buffer(tensor.name, dtype, tuple(nest.extents[axes[k]] for k in order), nest.scope)
-        return Binding(buffer, tuple((k, nest.starts[axes[k]]) for k in order))
+        merged = tuple((k, axes[k].extent) for k in nest.merged)
+        return Binding(buffer, tuple((k, nest.starts[axes[k]]) for k in order), merged=merged)
 
     def _allocate_in_place(self, nest: Nest, tensor: Tensor, dtype: str) -> Binding:
         """A scan or a scatter in another stage's loop holds just that iteration's part of its batch."""
         op, folded = nest.stage.op, None
-        starts, shape = [ZERO] * tensor.ndim, [fold.index(extent) for extent in tensor.shape]
+        starts: list[Expr] = [ZERO] * tensor.ndim
+        shape = [fold.index(extent) for extent in tensor.shape]
         for dimension in range(tensor.ndim) if nest.outer else ():
             if (axis := axis_at(op, dimension)) is not None:
                 starts[dimension], shape[dimension] = nest.starts[axis], nest.extents[axis]

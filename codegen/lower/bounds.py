@@ -1,25 +1,26 @@
 """Bound inference: the region that each stage computes, and so the extent of every loop.
 
 Readers go first. A stage inside a loop computes a box around what one iteration reads. The box has
-the same extents in every iteration, and guards cut it to the tensor.
+the same extents in every iteration, and guards cut it to the tensor. Through a reshape, the reads may run
+from the end of one row into the next, and no box is tight. The stage then computes just that run.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from tedsl.analysis.footprint import Reach, Region, enclosing_region, unflattened
 from tedsl.codegen.lower.placement import Conflict, Loop, Nest, Nests
 from tedsl.ir import fold
-from tedsl.ir.expr import ONE, TRUE, ZERO, Address, Axis, Expr, Has, Read, Var
+from tedsl.ir.expr import ONE, TRUE, ZERO, Address, Axis, Const, Expr, Has, Read, Var
 from tedsl.ir.facts import Facts
-from tedsl.ir.interval import Interval, constant_upper_bound, interval, union
+from tedsl.ir.interval import Interval
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Buffer, LoopKind
-from tedsl.ir.walk import reads, substitute, substitute_all
+from tedsl.ir.walk import reads, substitute_all
 from tedsl.lang.steps import axis_at, first_values
-from tedsl.lang.tensor import Operation, ScanOp, Tensor
+from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, Tensor
 from tedsl.schedules import legality
 from tedsl.schedules.relations import Align, descendants, extents_down, values_down, values_up
 
@@ -34,9 +35,11 @@ def infer_bounds(nests: Nests, whole: Collection[Operation], addresses: Mapping[
     that buffer's address into account.
     """
     uses: dict[Operation, list[Use]] = {op: [] for op in nests}
+    joined = ((op, nest.stage.placement) for op, nest in nests.items())
+    sharing = {each for op, place in joined if place and place.shares_loops for each in (op, place.host)}
     for op, nest in reversed(list(nests.items())):
         stage = nest.stage
-        _bound(nest, uses[op], addresses)
+        _bound(nest, uses[op], addresses, op in whole or op in sharing)
         nest.is_argument = op in whole
         if nest.is_argument and nest.outer:
             _write_once(nest, uses[op], nests)
@@ -47,18 +50,25 @@ def infer_bounds(nests: Nests, whole: Collection[Operation], addresses: Mapping[
             uses[part.op].append((nest, None))
 
 
-def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer]) -> None:
+def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer], needs_box: bool) -> None:
     stage = nest.stage
     roots = stage.roots()
     nest.starts = {axis: axis.dom.min for axis in roots}
     partial: set[Axis] = set()
     if nest.outer:
-        for axis, region in _regions(nest, uses):
+        reaches = _reaches(nest, uses)
+        for axis, region in _regions(nest, uses, reaches):
             if region:
                 nest.starts[axis], roots[axis] = region
                 partial.add(axis)
                 if isinstance(stage.op, ScanOp):
-                    nest.ends[axis].append(simplify(sum(region)))
+                    nest.ends[axis].append(simplify(region.start + region.extent))
+        if not needs_box and (run := _run(nest, uses, reaches, roots)):
+            nest.merged, (start, length) = run
+            *leading, last = (stage.op.axis[k] for k in nest.merged)
+            nest.starts |= dict.fromkeys(leading, ZERO) | {last: start}
+            roots |= dict.fromkeys(leading, ONE) | {last: length}
+            partial.update((*leading, last))
     leaves = nest.variables
     nest.shift = _shift(nest, roots, leaves, addresses)
     nest.extents = extents_down(stage.relations, roots, nest.shift)
@@ -77,7 +87,7 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer]) 
         facts = loop.facts
 
     values, limits = values_up(stage.relations, nest.extents, leaves, nest.shift)
-    nest.point = {axis: nest.starts[axis] + values[axis] for axis in roots}
+    nest.point = _point(nest, values)
     for axis in stage.op.axis:
         if axis in partial:
             limits |= dict.fromkeys((nest.point[axis] >= 0, nest.point[axis] < axis.extent), axis)
@@ -91,6 +101,14 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer]) 
     nest.facts = facts.assuming(fold.conjunction(nest.guards))
 
 
+def _point(nest: Nest, offsets: Mapping[Axis, Expr]) -> dict[Axis, Expr]:
+    """Return the value of each axis, given how far it is from the start of the region."""
+    point = {axis: start + offsets[axis] for axis, start in nest.starts.items()}
+    if axes := [nest.stage.op.axis[k] for k in nest.merged]:
+        point.update(zip(axes, unflattened(point[axes[-1]], [axis.extent for axis in axes]), strict=True))
+    return point
+
+
 def _has_own_copy(nest: Nest, tag: str | None) -> bool:
     """Whether the threads along ``tag`` do not share the stage's memory, so that each must fill its own."""
     in_kernel = tag is not None and any(loop.thread for loop in nest.outer)
@@ -102,32 +120,76 @@ def facts_inside(loops: Sequence[Loop]) -> Facts:
     return facts or Facts()
 
 
-def _regions(nest: Nest, uses: Sequence[Use]) -> Iterator[tuple[Axis, tuple[Expr, Expr] | None]]:
-    """Yield each axis along which parts can be computed, with its start and extent, or None for all of it."""
+def _reaches(nest: Nest, uses: Sequence[Use]) -> dict[Nest, Reach]:
+    """Return where each reader goes in one iteration of the loop that ``nest`` is computed at."""
     stage, depth = nest.stage, len(nest.outer)
     if not uses:
         raise Conflict(stage, "nothing in that loop reads it")
-    for reader, _ in uses:
+    readers = dict.fromkeys(reader for reader, _ in uses)
+    for reader in readers:
         if len(reader.path) < depth or reader.path[depth - 1] is not nest.outer[-1]:
             raise Conflict(stage, f"{reader.stage.name!r} reads it outside that loop")
-    facts = facts_inside(nest.outer)
-    # Shared memory serves every thread of the block at once.
-    spread = [loop for loop in nest.outer if nest.scope == "shared" and loop.shares_memory]
-    readers = dict.fromkeys(reader for reader, _ in uses)
-    footprints = {reader: _footprint(reader, (*spread, *reader.path[depth:])) for reader in readers}
+    return {reader: _reach(reader, (*_spread(nest), *reader.path[depth:])) for reader in readers}
+
+
+def _spread(nest: Nest) -> list[Loop]:
+    """Shared memory serves every thread of the block at once."""
+    return [loop for loop in nest.outer if nest.scope == "shared" and loop.shares_memory]
+
+
+def _regions(
+    nest: Nest, uses: Sequence[Use], reaches: Mapping[Nest, Reach]
+) -> Iterator[tuple[Axis, Region | None]]:
+    """Yield each axis along which parts can be computed, with its region, or None for all of it."""
+    stage, spread = nest.stage, _spread(nest)
     for dimension in range(len(stage.op.shape)):
         if (axis := axis_at(stage.op, dimension)) is None:
             continue
         indices = dict.fromkeys((reader, _index(nest, reader, read, dimension)) for reader, read in uses)
-        found = [None if index is None else footprints[reader].covers(index) for reader, index in indices]
+        found = [None if index is None else reaches[reader].covers(index) for reader, index in indices]
         ends = _ends(nest, dict(zip(indices, found, strict=True)))
         nest.ends[axis] = [end for end in ends if end.free.isdisjoint(loop.variable for loop in spread)]
-        known = [each for each in found if each is not None]
-        if len(known) < len(found):
-            yield axis, None
-        else:
-            covered = functools.reduce(lambda a, b: union(a, b, facts), known)
-            yield axis, _box(covered, None if nest.has_whole_tiles else axis.extent, nest.outer, facts)
+        yield axis, _enclosing(nest, found, None if nest.has_whole_tiles else axis.extent)
+
+
+def _enclosing(nest: Nest, parts: Sequence[Interval | None], whole: Expr | None) -> Region | None:
+    return enclosing_region(parts, whole, [loop.variable for loop in nest.outer], facts_inside(nest.outer))
+
+
+def _run(
+    nest: Nest, uses: Sequence[Use], reaches: Mapping[Nest, Reach], box: Mapping[Axis, Expr]
+) -> tuple[range, Region] | None:
+    """Return the dimensions along which the reads cover a run of elements much smaller than their box."""
+    stage, accesses = nest.stage, [(reaches[reader], read) for reader, read in uses if read is not None]
+    fixed = any(loop.thread or loop.kind is LoopKind.UNROLLED for loop in nest.loops)
+    laid_out = stage.storage_order or stage.alignments or any(isinstance(r, Align) for r in stage.relations)
+    if (
+        not isinstance(stage.op, ComputeOp)
+        or len(accesses) < len(uses)
+        or stage.scan
+        or any(nest.ends.values())
+    ):
+        return None
+    if fixed or laid_out or stage.intrinsic or nest.has_whole_tiles:
+        return None
+    axes, found = stage.op.axis, None
+    for last in reversed(range(1, len(axes))):
+        if not any(reach.wraps(read.indices[last]) for reach, read in accesses):
+            continue
+        for first in reversed(range(last)):
+            if box[axes[first + 1]] is not axes[first + 1].extent:
+                break
+            merged = axes[first : last + 1]
+            extents = [axis.extent for axis in merged]
+            parts = [reach.covers_flat(read.indices[first : last + 1], extents) for reach, read in accesses]
+            region, volume = _enclosing(nest, parts, None), fold.product(box[axis] for axis in merged)
+            if region and isinstance(region.extent, Const) and (2 * volume < 3 * region.extent) is not TRUE:
+                found = range(first, last + 1), region
+                if box[axes[first]] is not axes[first].extent:
+                    break
+        if found:
+            return found
+    return None
 
 
 def _ends(nest: Nest, covered: Mapping[tuple[Nest, Any], Interval | None]) -> list[Expr]:
@@ -144,25 +206,7 @@ def _is_update(producer: Nest, reader: Nest) -> bool:
     return isinstance(op, ScanOp) and any(each.op is producer.stage.origin_op for each in op.update)
 
 
-class _Footprint(NamedTuple):
-    """Where a reader's axes go while some of its loops run."""
-
-    point: dict[Axis, Expr]
-    running: list[Var]
-    facts: Facts
-    guards: Collection[Expr]
-
-    def covers(self, index: Expr) -> Interval | None:
-        facts = self.facts
-        if index.has & Has.CHECKED:
-            # Where the reader runs at all, the check may be sure to pass.
-            facts = facts.assuming(
-                fold.conjunction(g for g in self.guards if g.free.isdisjoint(self.running))
-            )
-        return interval(simplify(substitute(index, self.point), self.facts), self.running, facts)
-
-
-def _footprint(reader: Nest, loops: Sequence[Loop]) -> _Footprint:
+def _reach(reader: Nest, loops: Sequence[Loop]) -> Reach:
     """An axis whose loops all run covers just its region, however far past the end they count."""
     stage, facts = reader.stage, facts_inside(reader.path)
     running = [loop.variable for loop in loops]
@@ -178,8 +222,7 @@ def _footprint(reader: Nest, loops: Sequence[Loop]) -> _Footprint:
             running.append(offset)
             facts = facts.within(offset, ZERO, extent)
     values, _ = values_up(stage.relations, reader.extents, given, reader.shift)
-    point = {axis: start + values[axis] for axis, start in reader.starts.items()}
-    return _Footprint(point, running, facts, reader.guards)
+    return Reach(_point(reader, values), running, facts, reader.guards)
 
 
 def _index(producer: Nest, reader: Nest, read: Read | None, dimension: int) -> Expr | None:
@@ -189,26 +232,6 @@ def _index(producer: Nest, reader: Nest, read: Read | None, dimension: int) -> E
     return (
         op.scan_axis if _is_update(producer, reader) and dimension == op.dimension else axis_at(op, dimension)
     )
-
-
-def _box(
-    covered: Interval, whole: Expr | None, outer: Sequence[Loop], facts: Facts
-) -> tuple[Expr, Expr] | None:
-    start = simplify(covered.first, facts)
-    length = simplify(covered.last - covered.first + 1, facts)
-    if length.has & Has.AXIS:
-        bound = constant_upper_bound(length, facts)
-        if bound is not None:
-            length = fold.index(bound)
-        elif widest := interval(length, [loop.variable for loop in outer], facts):
-            length = widest.last
-        else:
-            return None
-    length = simplify(fold.maximum(length, 0))
-    # A single step stays one even when it is all there is: a scan must not run ahead.
-    if whole is not None and (length is not ONE or start is ZERO) and Facts().proves(length >= whole):
-        return None
-    return start, length
 
 
 def _shift(

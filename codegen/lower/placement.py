@@ -70,6 +70,8 @@ class Nest:
     extents: dict[Axis, Expr] = field(default_factory=dict)
     ends: dict[Axis, list[Expr]] = field(default_factory=dict)
     """Within a scan, where its current part of the batch ends. Others may be working on what follows."""
+    merged: range = range(0)
+    """The dimensions that the region runs through as one. The last has its start and its extent."""
     shift: Expr = ZERO
     point: dict[Axis, Expr] = field(default_factory=dict)
     """Each axis of the operation, in terms of the loops."""

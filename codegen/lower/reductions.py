@@ -124,8 +124,9 @@ class ReductionCode(StageCode):
         held = sorted(
             (loop for loop in spatial if not loop.thread), key=lambda loop: loop.kind is LoopKind.VECTOR
         )
-        shape = (*(loop.extent for loop in held), *([fold.index(self.width)] if self.width > 1 else []))
-        here = tuple(loop.variable for loop in held)
+        stored = [loop for loop in held if loop.extent is not ONE or loop.kind is LoopKind.VECTOR]
+        shape = (*(loop.extent for loop in stored), *([fold.index(self.width)] if self.width > 1 else []))
+        here = tuple(loop.variable for loop in stored)
         each_lane = (*here, *([Lanes(self.width)] if self.width > 1 else []))
         this_lane = (*here, *([self.lanes.variable % self.width] if self.lanes and self.width > 1 else []))
         tiles = [Buffer(f"{self.name}.acc", working_dtype(dtype), shape, "local") for dtype in dtypes]

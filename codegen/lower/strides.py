@@ -18,7 +18,7 @@ def align_strides(body: Body, nests: Sequence[Nest], bindings: Bindings) -> Body
     """An axis that the buffer lacks, or that has come to be contiguous, is left alone."""
     moves: dict[Buffer, Relocation] = {}
     for nest in (each for each in nests if each.stage.alignments):
-        for buffer, layout, _ in (bindings.of[tensor][0] for tensor in nest.stage.origin_op.outputs):
+        for buffer, layout, *_ in (bindings.of[tensor][0] for tensor in nest.stage.origin_op.outputs):
             if buffer in bindings.allocations[nest]:
                 move = Relocation(buffer, tuple)
                 for dimension in reversed(range(len(layout) - 1)):

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tedsl.analysis.regions import solve_for
 from tedsl.ir import fold
-from tedsl.ir import polynomial as poly
-from tedsl.ir.expr import Expr, Has, Var
-from tedsl.ir.facts import slack
+from tedsl.ir.expr import Expr, Has
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import (
     Allocate,
@@ -81,19 +80,6 @@ def _unswitch(loop: Stmt) -> Body | None:
             if read and is_steady and variable not in condition.free:
                 return guarded(simplify(begin < end), guarded(condition, (replace(loop, body=body),)))
     return None
-
-
-def solve_for(condition: Expr, variable: Var) -> tuple[bool, Expr] | None:
-    """Return ``(True, begin)`` if the condition is ``variable >= begin``, ``(False, end)`` if ``< end``."""
-    margin = slack(condition)
-    if margin is None:
-        return None
-    slope, rest = poly.factor_out(margin, variable)
-    step = poly.as_constant(slope)
-    if not step or any(variable in atom.free for atom in poly.atoms(rest)):
-        return None
-    offset = poly.to_expr(rest)
-    return (True, fold.ceil_divide(-offset, step)) if step > 0 else (False, offset // -step + 1)
 
 
 def _common_guards(body: Body) -> tuple[list[Expr], Body]:

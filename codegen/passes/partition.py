@@ -6,7 +6,7 @@ import collections
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tedsl.codegen.passes.hoist_guards import solve_for
+from tedsl.analysis.regions import solve_for
 from tedsl.ir import fold
 from tedsl.ir.expr import FALSE, TRUE, ZERO, Const, Expr, Has, Load, Role, Var
 from tedsl.ir.facts import Facts, slack

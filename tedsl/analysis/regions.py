@@ -6,9 +6,10 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
+from tedsl.ir import fold
 from tedsl.ir import polynomial as poly
 from tedsl.ir.dtypes import INDEX
-from tedsl.ir.expr import Binary, Expr, Has
+from tedsl.ir.expr import Binary, Expr, Has, Var
 from tedsl.ir.facts import Facts, slack
 from tedsl.ir.interval import interval
 from tedsl.ir.simplify import simplify
@@ -76,3 +77,16 @@ def boundary(test: Expr, lanes: Collection[Expr], facts: Facts) -> Boundary | No
         return Boundary(position, first, last, not equal, None if width else equal, not equal)
     least -= not rising  # -value <= 0 is the opposite of -value - 1 >= 0.
     return Boundary(position, -((least + width) // step), -(least // step) - 1, not rising, None, rising)
+
+
+def solve_for(condition: Expr, variable: Var) -> tuple[bool, Expr] | None:
+    """Return ``(True, begin)`` if the condition is ``variable >= begin``, ``(False, end)`` if ``< end``."""
+    margin = slack(condition)
+    if margin is None:
+        return None
+    slope, rest = poly.factor_out(margin, variable)
+    step = poly.as_constant(slope)
+    if not step or any(variable in atom.free for atom in poly.atoms(rest)):
+        return None
+    offset = poly.to_expr(rest)
+    return (True, fold.ceil_divide(-offset, step)) if step > 0 else (False, offset // -step + 1)

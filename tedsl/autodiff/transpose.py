@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tedsl.analysis.inversion import invert
 from tedsl.autodiff.factors import Factor, factors_of, multiply
-from tedsl.autodiff.inversion import invert
 from tedsl.autodiff.stages import Frame, is_total, needed_guards
 from tedsl.autodiff.terms import Term, all_in_turn, pins
 from tedsl.ir import fold

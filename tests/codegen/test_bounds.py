@@ -86,3 +86,33 @@ def test_the_accumulators_of_a_register_tile_never_touch_memory():
     (hot,) = [block.partition("\tj")[0] for block in assembly.split("\n.LBB") if "vfmadd" in block]
     assert hot.count("vfmadd") == 12
     assert "rsp" not in hot
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "factor", "box"),
+    [
+        ((4, 65), (260,), 8, "8"),
+        ((4, 65), (260,), 100, "100"),
+        ((3, 65, 8), (195, 8), 2, "2, 8"),
+        ((3, 5, 13), (195,), 4, "4"),
+        ((6, 65), (65, 6), 1, "6"),
+        ((3, 5, 13), (13, 15), 1, "15"),
+        ((te.var("n"), te.var("m")), (-1,), 8, "8"),
+    ],
+)
+def test_through_a_reshape_producers_compute_only_the_run_that_is_read(before, after, factor, box):
+    x = te.placeholder(before, name="x")
+    a = te.compute(before, lambda *i: x(*i) + i[0], name="a")
+    b = te.compute(before, lambda *i: a(*i) * i[-1], name="b")
+    out = te.ops.reshape(b, after)
+    s = te.create_schedule(out)
+    outer, _ = s[out].split(out.op.axis[0], factor)
+    for stage in s[b], s[a]:
+        stage.compute_at(s[out], outer)
+    s[b].vectorize(b.op.axis[-1])
+    assert set(re.findall(r"\b[ab] = allocate\(float32\[(.*)\]\)", loops(s))) == {box}
+    data = whole_numbers([extent if isinstance(extent, int) else 7 for extent in before])
+    position = np.indices(data.shape)
+    np.testing.assert_array_equal(
+        run(out, {x: data}, s), ((data + position[0]) * position[-1]).reshape(after)
+    )

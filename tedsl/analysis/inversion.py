@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tedsl.analysis.footprint import flattened
 from tedsl.ir import fold
 from tedsl.ir import polynomial as poly
 from tedsl.ir.expr import ONE, TRUE, ZERO, Axis, Binary, Const, Expr, Has, Range
@@ -86,10 +87,8 @@ class _Solver:
     def _flattened(self, equations: Sequence[tuple[Axis, Expr]]) -> list[_Equation]:
         """Join the quotients and remainders of a reshape into one equation on the flat position."""
         digits = [(axis, index) for axis, index in equations if _divides(index) and not _on_data(index)]
-        known: Expr = ZERO
-        side: Expr = ZERO
-        for axis, index in digits:
-            known, side = known * axis.extent + axis, side * axis.extent + index
+        extents = [axis.extent for axis, _ in digits]
+        known, side = (flattened([digit[k] for digit in digits], extents) for k in (0, 1))
         side = poly.to_expr(poly.to_polynomial(rewrite(side, self._without_remainders)))
         if len(digits) < 2 or _divides(side):
             return list(equations)
@@ -166,13 +165,13 @@ class _Solver:
             part = Axis("r", Range(ZERO, divisor), "reduce")
             whole = known * divisor
         else:
-            turns = interval(dividend // divisor, [*self.unknown], facts)
-            if turns is None or (turns.first.has | turns.last.has) & Has.AXIS:
+            periods = interval(dividend // divisor, [*self.unknown], facts)
+            if periods is None or (periods.first.has | periods.last.has) & Has.AXIS:
                 return False
             part = Axis(
-                "turn", Range(ZERO, simplify(fold.maximum(turns.last - turns.first + 1, 0))), "reduce"
+                "period", Range(ZERO, simplify(fold.maximum(periods.last - periods.first + 1, 0))), "reduce"
             )
-            whole = known + turns.first * divisor
+            whole = known + periods.first * divisor
             self.bounds.append((known >= 0) & (known < divisor))
         self.unknown[part] = None
         self.pending.append((whole, dividend - (part if side.operator == "//" else part * divisor)))
