@@ -162,7 +162,7 @@ def test_nan_in_an_ignored_row_reaches_neither_loss_nor_gradient(target):
     [
         ("binary_cross_entropy", [0, 0, 1, 1, 1e-20, 0.5], [0, 1, 0, 1, 1, 0.5]),
         ("binary_cross_entropy_with_logits", [-1e4, 1e4, 0, 0, -20], [1, 0, 1, 0.3, 0]),
-        ("hinge_embedding_loss", [1, 1, 0], [-1, 1, -1]),
+        ("hinge_embedding_loss", [2, 1, 0], [-1, 1, -1]),
         ("l1_loss", [1, 2], [1, 0]),
         ("huber_loss", [1, 2, -1, math.nan, INF], [1, 1, 0, 0, 0]),
         ("smooth_l1_loss", [1, 2, -1, math.nan, INF], [1, 1, 0, 0, 0]),

@@ -199,7 +199,8 @@ def test_infinities_nan_and_huge_values_come_out_right(ours, theirs):
         (ops.relu, torch.relu),
         (ops.abs, torch.abs),
         (ops.softplus, torch.nn.functional.softplus),
-        (lambda x: ops.clip(x, 0, 1), lambda x: x.clamp(0, 1)),
+        # The gradient of clamp at a limit depends on the version.
+        (lambda x: ops.clip(x, 0, 1), lambda x: x.where((x >= 0) & (x <= 1), x.detach().clamp(0, 1))),
         (lambda x: ops.maximum(x, 0), lambda x: x.maximum(torch.tensor(0))),
         (lambda x: ops.norm(x[:, None], 2, 1), lambda x: x[:, None].norm(2, 1)),
         (ops.prod, torch.prod),
