@@ -42,6 +42,7 @@ from tedsl.codegen.passes.fuse_multiply_adds import fuse_multiply_adds
 from tedsl.codegen.passes.hoist_guards import hoist_guards
 from tedsl.codegen.passes.partition import partition_loops
 from tedsl.codegen.passes.simplify import simplify_loops
+from tedsl.codegen.passes.skip_masked_tiles import skip_masked_tiles
 from tedsl.codegen.passes.software_pipeline import software_pipeline
 from tedsl.codegen.passes.strip_mine import strip_mine
 from tedsl.codegen.passes.unclamp_loads import unclamp_loads
@@ -86,6 +87,7 @@ PASSES: Mapping[Phase, Sequence[tuple[Pass, Sequence[str]]]] = {
         (check_first, BOTH),
         (strip_mine, BOTH),
         (limit_unrolling, BOTH),
+        (skip_masked_tiles, CPU),
         (hoist_guards, BOTH),
         (branch_on_regions, BOTH),
         (unclamp_loads, CPU),

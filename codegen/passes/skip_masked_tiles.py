@@ -13,7 +13,17 @@ from tedsl.ir.expr import FALSE, TRUE, Binary, Const, Expr, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.interval import interval
 from tedsl.ir.simplify import simplify
-from tedsl.ir.stmt import Body, For, Function, If, LoopKind, Stmt, expressions, map_expressions, map_statements
+from tedsl.ir.stmt import (
+    Body,
+    For,
+    Function,
+    If,
+    LoopKind,
+    Stmt,
+    expressions,
+    map_expressions,
+    map_statements,
+)
 from tedsl.ir.walk import post_order, rewrite_all
 from tedsl.target import Target
 

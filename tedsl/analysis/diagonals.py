@@ -11,7 +11,7 @@ _LEAST_SPAN = 48
 
 
 def diagonal_margin(test: Expr, facts: Facts) -> Expr | None:
-    """If ``test`` sets two long ranges of indices against each other, return what is at least 0 where it holds."""
+    """For a test of two long ranges of indices, return what is at least 0 exactly where it holds."""
     margin = None if test.has & (Has.READ | Has.CHECKED) else slack(test)
     if margin is None:
         return None

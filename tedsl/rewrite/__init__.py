@@ -16,6 +16,7 @@ from tedsl.rewrite.hoist_initial_values import hoist_initial_values
 from tedsl.rewrite.inline_gathers import inline_gathers
 from tedsl.rewrite.leave_one_out import leave_one_out
 from tedsl.rewrite.log_sum_exp import log_sum_exp
+from tedsl.rewrite.masked_regions import masked_regions
 from tedsl.rewrite.negative_exponents import negative_exponents
 from tedsl.rewrite.online import online
 from tedsl.rewrite.parallel_scans import split_lone_scans, split_scans
@@ -54,6 +55,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "leave_one_out": leave_one_out,
     "negative_exponents": negative_exponents,
     "privatise_scatters": privatise_scatters,
+    "masked_regions": masked_regions,
     "inline_gathers": inline_gathers,
     "plain_products": plain_products,
     "round_factors": round_factors,

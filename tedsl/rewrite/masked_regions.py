@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from tedsl.analysis.diagonals import diagonal_margin
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS
-from tedsl.ir.expr import FALSE, TRUE, Axis, Binary, Const, Expr, Has, Read, Reduce
+from tedsl.ir.expr import FALSE, TRUE, Axis, Binary, Call, Const, Expr, Has, Read, Reduce
 from tedsl.ir.facts import Facts
 from tedsl.ir.polynomial import linear_in
 from tedsl.ir.simplify import simplify
@@ -57,7 +57,7 @@ def _with_constants(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
                 known[margin] = found
         if isinstance(body, Reduce):
             idle = [margin for margin, found in known.items() if found is body.reducer.identities[0]]
-            edit.rewrite(old, (_within(body, idle),))
+            edit.rewrite(old, (_within(body, idle, op),))
         else:
             for margin, found in known.items():
                 body = fold.select(margin >= 0, _inside(body, margin, op), found)
@@ -84,8 +84,8 @@ def _only_where_read(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         body = op.body[0]
         masks = [margin for margin in needed[old] if margin not in _margins(body, op)]
         if isinstance(body, Reduce):
-            edit.rewrite(old, (_within(body, masks), *op.body[1:]))
-        elif masks and body.has & (Has.CALL | Has.DIVISION):
+            edit.rewrite(old, (_within(body, masks, op), *op.body[1:]))
+        elif masks and body.has & Has.CALL:
             edit.rewrite(old, (fold.select(_test(masks), body, fold.const(0, body.dtype)),))
     return edit.finish()
 
@@ -105,7 +105,9 @@ def _domain(op: ComputeOp) -> Facts:
 
 def _margins(value: Expr, op: ComputeOp) -> Margins:
     """Return the masks that ``value`` tests. Which side is the inside is not known, so both are there."""
-    tests = (node for node in post_order((value,)) if isinstance(node, Binary) and node.operator in ("<", "<="))
+    tests = (
+        node for node in post_order((value,)) if isinstance(node, Binary) and node.operator in ("<", "<=")
+    )
     domain, found = None, {}
     for test in (each for each in tests if len(each.free) > 1 and not each.has & Has.READ):
         domain = domain or _domain(op)
@@ -122,12 +124,16 @@ def _test(margins: Iterable[Expr]) -> Expr:
     return fold.conjunction(margin >= 0 for margin in margins)
 
 
-def _within(reduction: Reduce, margins: Sequence[Expr]) -> Expr:
+def _within(reduction: Reduce, margins: Sequence[Expr], op: ComputeOp) -> Expr:
+    """Return the reduction of the terms inside the masks, which are then tested in one form, and once."""
     if not margins:
         return reduction
-    where = _test(margins)
-    where = fold.select(where, reduction.where, FALSE) if reduction.where.has & Has.READ else where & reduction.where
-    return Reduce(reduction.reducer, reduction.values, reduction.axes, where, reduction.index)
+    operands: Sequence[Expr] = reduction.operands
+    for margin in margins:
+        operands = [_inside(each, margin, op) for each in operands]
+    where, *values = operands
+    where = fold.select(_test(margins), where, FALSE) if where.has & Has.READ else _test(margins) & where
+    return Reduce(reduction.reducer, tuple(values), reduction.axes, where, reduction.index)
 
 
 def _at(known: Mapping[Expr, Expr], read: Read) -> dict[Expr, Expr]:
@@ -142,7 +148,9 @@ def _in_terms_of(read: Read, margins: Iterable[Expr]) -> Margins:
     """Return those of a reader's masks that follow from the indices of ``read``, in the producer's axes."""
     if not isinstance(op := read.tensor.op, ComputeOp):
         return {}
-    point = {index: axis for index, axis in zip(read.indices, op.axis, strict=True) if isinstance(index, Axis)}
+    point = {
+        index: axis for index, axis in zip(read.indices, op.axis, strict=True) if isinstance(index, Axis)
+    }
     fitting = (each for each in margins if all(x in point for x in each.free if isinstance(x, Axis)))
     return {simplify(substitute(margin, point)): None for margin in fitting}
 
@@ -178,6 +186,8 @@ def _outside(value: Expr, margin: Expr, op: ComputeOp, given: dict[Read, Expr], 
 
     def rule(node: Expr) -> Expr | None:
         match node:
+            case Call("exp" | "exp2", (Const(exponent),)) if exponent == -math.inf:
+                return fold.const(0, node.dtype)
             case Binary(operator, left, right) if node.dtype in FLOATS:
                 constant, other = (left, right) if isinstance(left, Const) else (right, left)
                 if not isinstance(constant, Const) or isinstance(other, Const):

@@ -62,6 +62,7 @@ def _prepare(request: Request) -> Grouping:
     if "avx512f" not in request.target.features:
         request.rewrite("negative_exponents")
     request.rewrite("privatise_scatters")
+    request.rewrite("masked_regions")
     recompute = request.choices.flag("recompute", False)
     inline_cheap_stages(
         schedule.stages, request.is_custom, CHEAPER_THAN_MEMORY if recompute else TRANSCENDENTAL - 1

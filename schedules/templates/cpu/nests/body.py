@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+from tedsl.analysis.diagonals import diagonal_margin
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, INDEX, byte_size, working_dtype
 from tedsl.ir.expr import (
@@ -87,7 +88,10 @@ class Body:
         self._own = frozenset(moving((*op.axis, *op.reduce_axis)))
         self.reduction = reduction = self.formula[0] if isinstance(self.formula[0], Reduce) else None
         self._roots = reduction.operands if reduction is not None else self.formula
+        self._facts = Facts().over((*op.axis, *op.reduce_axis))
         self._nodes = post_order(self._roots)
+        self._decided = {node for node in self._nodes if diagonal_margin(node, self._facts) is not None}
+        """Tests that only the tiles on a diagonal make."""
 
         self.axes: list[Axis] = []
         self.origins: list[Axis] = []
@@ -99,7 +103,7 @@ class Body:
             if axis not in set(part.shared):
                 self._add(axis, max(part.size(axis), 1))
         self._places: dict[Expr, int] = {axis: place for place, axis in enumerate(self.axes)}
-        self._facts = Facts().over((*op.axis, *op.reduce_axis, *self.axes))
+        self._facts = self._facts.over([axis for axis in self.axes if axis not in self._own])
         self.reduced = self._having(axis for axis in self.origins if axis.kind == "reduce")
         self.spatial = (1 << len(self.axes)) - 1 & ~self.reduced
         self.symbolic = self._having(
@@ -118,6 +122,7 @@ class Body:
         self.conditions = [
             Condition(self._masks[test], bool(test.has & Has.READ))
             for test in (_tests(reduction.where) if reduction is not None else ())
+            if test not in self._decided
         ]
         self.combining = arithmetic_cost(reduction.reducer.results) if reduction is not None else 0
         self.is_sum = reduction is not None and reduction.reducer.operator == "+"
@@ -230,7 +235,7 @@ class Body:
     def _term(self, roots: Sequence[Expr], stored: Collection[Expr]) -> Term:
         work: dict[int, float] = collections.defaultdict(float)
         loads = {}
-        for node in post_order(roots, lambda node: node not in stored):
+        for node in post_order(roots, lambda node: node not in stored and node not in self._decided):
             if isinstance(node, Read):
                 loads[node] = self._accesses[node]
             elif cost := _instructions(node):
