@@ -1,4 +1,4 @@
-"""Time a kernel against the memory floor: a kernel that reads and writes as many bytes, and no more.
+"""Time a kernel against the roof that binds it: moving its bytes, or doing its arithmetic.
 
   tedsl bench softmax_cross_entropy f32:4096,1000 i64:4096 --grad
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="how long to measure (default: 1)")
     parser.add_argument("--threads", type=int, help="how many CPU threads to use")
     parser.add_argument(
-        "--at-most", type=float, metavar="RATIO", help="exit with 1 if it is further over the floor"
+        "--at-most", type=float, metavar="RATIO", help="exit with 1 if it is further over its roof"
     )
 
 
@@ -49,14 +49,16 @@ def run(options: argparse.Namespace) -> int:
         terminal.print_pairs(
             [("kernel", repr(inspection.kernel).removeprefix("<Kernel ")[:-1]), *chosen, *pairs]
         )
-    if options.at_most is not None and data["over_floor"] > options.at_most:
-        complain(f"{data['over_floor']:.2f} times the floor is more than --at-most {options.at_most:g}")
+    if options.at_most is not None and data["over_roof"] > options.at_most:
+        complain(
+            f"{data['over_roof']:.2f} times the {data['roof']} roof is more than --at-most {options.at_most:g}"
+        )
         return FAILED
     return OK
 
 
 def _times(inspection: Inspection, seconds: float) -> tuple[dict[str, Any], _Pairs]:
-    measured = inspection.measure(seconds, with_peak=False)
+    measured = inspection.measure(seconds)
     work, threads = measured.work, get_num_threads() if inspection.target.kind == "llvm" else None
     moved = f"read {format_amount(work.bytes_read, 'B')} and write {format_amount(work.bytes_written, 'B')}"
     rates = (
@@ -70,8 +72,7 @@ def _times(inspection: Inspection, seconds: float) -> tuple[dict[str, Any], _Pai
         ("ratio", f"{measured.over_floor:.2f} times the floor"),
         ("rate", ", ".join(rates)),
     ]
-    data = {key: value for key, value in measured.as_dict().items() if key != "peak_flops"}
-    return data | {"threads": threads}, pairs
+    return measured.as_dict() | {"threads": threads}, pairs
 
 
 def _of(moved: int, needed: int) -> str:
@@ -91,5 +92,6 @@ def _traffic(inspection: Inspection, workload: Workload) -> tuple[dict[str, Any]
         ("written", _of(traffic.bytes_written, work.bytes_written)),
         ("ratio", f"{ratio:.2f} times the floor's bytes"),
     ]
-    verdict = {"seconds": None, "launches": len(traffic.launches), "over_floor": ratio}
+    verdict: dict[str, Any] = {"seconds": None, "launches": len(traffic.launches), "over_floor": ratio}
+    verdict |= {"roof": "memory", "over_roof": ratio}
     return work._asdict() | counted | verdict, pairs

@@ -130,8 +130,8 @@ def _figures(inspection: Inspection, measured: Measurement | None) -> Markup:
             (format_seconds(measured.seconds), f"a call, {where}"),
             (format_amount(measured.bytes_per_second, "B/s"), "of arguments"),
             (
-                f"{measured.over_floor:.2f}\N{MULTIPLICATION SIGN}",
-                f"the memory floor of {format_seconds(measured.floor_seconds)}",
+                f"{measured.over_roof:.2f}\N{MULTIPLICATION SIGN}",
+                f"the {measured.roof} roof of {format_seconds(measured.seconds / measured.over_roof)}",
             ),
         ]
     return tag(

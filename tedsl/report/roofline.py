@@ -30,7 +30,20 @@ class Measurement(NamedTuple):
     floor_seconds: float
     """For a kernel that reads and writes as many bytes and does nothing else, in the same caches."""
     peak_flops: float | None
-    """Float32 operations a second, from a kernel of multiply-adds."""
+    """Operations a second, from a kernel of multiply-adds: in float64 if all the floats are, else float32."""
+
+    @property
+    def arithmetic_seconds(self) -> float:
+        return self.work.flops / self.peak_flops if self.peak_flops else 0.0
+
+    @property
+    def roof(self) -> str:
+        """What binds the kernel: "memory" or "arithmetic"."""
+        return "arithmetic" if self.arithmetic_seconds > self.floor_seconds else "memory"
+
+    @property
+    def over_roof(self) -> float:
+        return self.seconds / max(self.floor_seconds, self.arithmetic_seconds)
 
     @property
     def over_floor(self) -> float:
@@ -43,7 +56,7 @@ class Measurement(NamedTuple):
     def as_dict(self) -> dict[str, Any]:
         derived = {"over_floor": self.over_floor, "bytes_per_second": self.bytes_per_second}
         times = {"seconds": self.seconds, "floor_seconds": self.floor_seconds, "peak_flops": self.peak_flops}
-        return self.work._asdict() | times | derived
+        return self.work._asdict() | times | derived | {"roof": self.roof, "over_roof": self.over_roof}
 
 
 def measure(
@@ -51,13 +64,19 @@ def measure(
 ) -> Measurement:
     target = kernel.target
     _check_timable(target)
-    contenders = [(kernel, _placed(inputs(), target)), _floor(work, target)]
+    arrays = inputs()
+    contenders = [(kernel, _placed(arrays, target)), _floor(work, target)]
+    length = 2**24 if target.kind == "cuda" else 2**17
+    if with_peak:
+        floats = {str(each.dtype) for each in arrays if "float" in str(getattr(each, "dtype", ""))}
+        is_double = bool(floats) and all(each.endswith("float64") for each in floats)
+        contenders.append(_compiled(_multiply_adds, (length,), target, "float64" if is_double else "float32"))
     share = seconds / _TURNS / len(contenders)
     turns = [
         [each.benchmark(*args, seconds=share).median for each, args in contenders] for _ in range(_TURNS)
     ]
-    own, floor = map(statistics.median, zip(*turns, strict=True))
-    return Measurement(work, own, floor, _peak_flops(target, share) if with_peak else None)
+    own, floor, *peak = map(statistics.median, zip(*turns, strict=True))
+    return Measurement(work, own, floor, 2 * _CHAINS * _STEPS * length / peak[0] if peak else None)
 
 
 def _check_timable(target: Target) -> None:
@@ -94,9 +113,9 @@ def _placed(values: Sequence[Any], target: Target) -> list[Any]:
 
 
 def _compiled(
-    function: Callable[..., Any], lengths: Sequence[int], target: Target
+    function: Callable[..., Any], lengths: Sequence[int], target: Target, dtype: str = "float32"
 ) -> tuple[Kernel, list[Any]]:
-    arrays = [np.full(length, 0.5, np.float32) for length in lengths]
+    arrays = [np.full(length, 0.5, dtype) for length in lengths]
     return jit(function, target).program(*arrays).build(), _placed(arrays, target)
 
 
@@ -116,16 +135,11 @@ def _floor(work: Work, target: Target) -> tuple[Kernel, list[Any]]:
     return _compiled(memory_floor, (copied, read - copied), target)
 
 
-def _peak_flops(target: Target, seconds: float) -> float:
+def _multiply_adds(x: Tensor) -> Tensor:
     def polynomials(value: Any) -> Any:
         chains = [value + chain for chain in range(1, _CHAINS + 1)]
         for _ in range(_STEPS):
             chains = [chain * value + 0.25 for chain in chains]
         return sum(chains[1:], chains[0])
 
-    def multiply_adds(x: Tensor) -> Tensor:
-        return compute(x.shape, lambda i: polynomials(x[i]))
-
-    length = 2**24 if target.kind == "cuda" else 2**17
-    kernel, args = _compiled(multiply_adds, (length,), target)
-    return 2 * _CHAINS * _STEPS * length / kernel.benchmark(*args, seconds=seconds).best
+    return compute(x.shape, lambda i: polynomials(x[i]))

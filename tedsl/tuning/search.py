@@ -1,12 +1,14 @@
 """Choose what to try next.
 
-Proposals come by turns from Optuna's TPE sampler, and from changing one knob of the fastest candidate
-that still has an untried neighbour. The second also stands in when Optuna repeats itself, so no
-schedule is measured twice, and a small space is searched to its end.
+Most proposals change one knob of the fastest candidate that still has an untried neighbour. The options
+nearest to the default go first: a template that has a cost model lists its runners-up in that order. Once
+those have been tried, Optuna's TPE sampler makes every other proposal. A neighbour stands in when Optuna
+repeats itself, so no schedule is measured twice, and a small space is searched to its end.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
 import math
@@ -25,6 +27,8 @@ from tedsl.tuning.transport import pack
 
 _MOST_MISSES = 2000
 """So many proposals in a row that are ruled out, or give a known schedule, end the search."""
+_NEAREST = 3
+"""Options on each side of a default that are tried before the sampler starts."""
 
 
 class Point(NamedTuple):
@@ -85,6 +89,9 @@ class Search:
         self._neighbours: dict[str, Iterator[dict[str, Any]]] = {}
         self._ranks: dict[str, float] = {}
         """Both by setting, for those whose neighbours are not used up."""
+        self._uses = collections.Counter[tuple[str, str]]()
+        """How many of the points taken had each option of each knob."""
+        self._is_sampling = False
 
     def take(self, point: Point) -> bool:
         """Note that ``point`` is being tried, and tell whether its schedule is new."""
@@ -92,6 +99,7 @@ class Search:
         if setting not in self._ranks and setting not in self._tried:
             self._neighbours[setting] = self._around(point.choices, point.knobs)
             self._ranks[setting] = math.inf
+            self._uses.update((name, repr(option)) for name, option in point.choices.items())
         self._tried.add(setting)
         is_new = point.schedule not in self._taken
         self._taken.add(point.schedule)
@@ -108,7 +116,7 @@ class Search:
         for misses in range(_MOST_MISSES):
             if not has_time():
                 return None
-            if not misses and self._random.random() < 0.5:
+            if not misses and self._is_sampling and self._random.random() < 0.5:
                 with self._model.asking() as suggest:
                     point = visit(self._space, {}, suggest)
             elif (neighbour := self._next_neighbour()) is not None:
@@ -135,12 +143,22 @@ class Search:
         return None
 
     def _around(self, choices: dict[str, Any], knobs: dict[str, Knob]) -> Iterator[dict[str, Any]]:
-        changes = [
-            (name, each) for name, knob in knobs.items() for each in knob.options if each != choices[name]
-        ]
+        changes = _changes(choices, knobs)
         self._random.shuffle(changes)
-        for name, option in changes:
+        changes.sort(key=lambda change: (self._uses[change[0], repr(change[1])], change[2]))
+        for name, option, distance in changes:
+            self._is_sampling |= distance > _NEAREST or self._uses[name, repr(option)] > 0
             yield choices | {name: option}
+
+
+def _changes(choices: Mapping[str, Any], knobs: Mapping[str, Knob]) -> list[tuple[str, Any, int]]:
+    """Return each other option of each knob, and how far it stands from the default."""
+    changes = []
+    for name, knob in knobs.items():
+        _, options, _ = _parameter(name, knob)
+        first = options.index(knob.default)
+        changes += [(name, each, abs(k - first)) for k, each in enumerate(options) if each != choices[name]]
+    return changes
 
 
 class _Model:

@@ -112,7 +112,13 @@ def test_bench_counts_the_bytes_that_the_result_needs_and_holds_a_limit():
     assert (found["bytes_read"], found["bytes_written"]) == (32 * 40 * 4 + 32 * 8, 32 * 40 * 4 + 4)
     assert found["over_floor"] == found["seconds"] / found["floor_seconds"] > 0
     code, out, _ = tedsl(f"bench {LOSS} --seconds 0.01 --at-most 1e-6")
-    assert code == 1 and "times the floor" in out
+    assert code == 1 and " roof" in out
+
+
+def test_bench_holds_a_large_product_to_the_arithmetic_roof():
+    found = tedsl("bench matmul f32:384,384 f32:384,384 --seconds 0.03 --json").json
+    assert (found["flops"], found["roof"]) == (2 * 384**3, "arithmetic")
+    assert found["over_roof"] == pytest.approx(found["seconds"] * found["peak_flops"] / found["flops"])
 
 
 def test_bench_counts_traffic_in_the_emulator_and_gives_no_time():

@@ -238,6 +238,8 @@ class Body:
         for node in post_order(roots, lambda node: node not in stored and node not in self._decided):
             if isinstance(node, Read):
                 loads[node] = self._accesses[node]
+            elif isinstance(node, Select) and node.condition in self._decided:
+                continue
             elif cost := _instructions(node):
                 work[self._masks[node]] += cost
         return Term(dict(work), loads)
