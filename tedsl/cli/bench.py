@@ -50,9 +50,8 @@ def run(options: argparse.Namespace) -> int:
             [("kernel", repr(inspection.kernel).removeprefix("<Kernel ")[:-1]), *chosen, *pairs]
         )
     if options.at_most is not None and data["over_roof"] > options.at_most:
-        complain(
-            f"{data['over_roof']:.2f} times the {data['roof']} roof is more than --at-most {options.at_most:g}"
-        )
+        roof = f"{data['over_roof']:.2f} times the {data['roof']} roof"
+        complain(f"{roof} is more than --at-most {options.at_most:g}")
         return FAILED
     return OK
 
@@ -66,10 +65,12 @@ def _times(inspection: Inspection, seconds: float) -> tuple[dict[str, Any], _Pai
         format_amount(work.flops / measured.seconds, "flop/s"),
     )
     on_threads = f", on {threads} thread{'s' * (threads > 1)}" if threads else ""
+    flops, peak = format_amount(work.flops, "flop"), format_amount(measured.peak_flops or 0, "flop/s")
     pairs = [
         ("time", f"{format_seconds(measured.seconds)} a call{on_threads}"),
-        ("floor", f"{format_seconds(measured.floor_seconds)} to {moved}"),
-        ("ratio", f"{measured.over_floor:.2f} times the floor"),
+        ("memory", f"{format_seconds(measured.floor_seconds)} to {moved}"),
+        ("arithmetic", f"{format_seconds(measured.arithmetic_seconds)} for {flops} at {peak}"),
+        ("ratio", f"{measured.over_roof:.2f} times the {measured.roof} roof"),
         ("rate", ", ".join(rates)),
     ]
     return measured.as_dict() | {"threads": threads}, pairs
