@@ -16,12 +16,12 @@ from tedsl import ops
 from tedsl.errors import DTypeError, ShapeError, TedslError
 from tedsl.ir.dtypes import FLOATS
 from tedsl.lang.tensor import Tensor, format_shape
-from tedsl.onnx import _arithmetic, _layers, _layout
+from tedsl.onnx import _arithmetic, _layers, _layout, _scatters
 from tedsl.onnx._folding import UnsupportedError
 from tedsl.onnx._node import Node, dtype_of
 from tedsl.onnx._sizes import reconciled
 
-CONVERTERS = _arithmetic.CONVERTERS | _layers.CONVERTERS | _layout.CONVERTERS
+CONVERTERS = _arithmetic.CONVERTERS | _layers.CONVERTERS | _layout.CONVERTERS | _scatters.CONVERTERS
 
 _DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET = 7

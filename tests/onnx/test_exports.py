@@ -84,3 +84,21 @@ def test_an_exported_convolutional_network_matches_pytorch_at_another_size(tmp_p
     x = torch.randn(3, 2, 13, 9)
     result = evaluated(from_onnx(tmp_path / "net.onnx"), x.numpy())
     np.testing.assert_allclose(result, network(x).detach(), rtol=1e-5, atol=1e-6)
+
+
+def test_a_scatter_of_the_greatest_elements_has_a_gradient_and_refuses_a_bad_index(target):
+    proto = parse(
+        """keep (float[4] x, float[4] base, int64[2] offset) => (float y) {
+            best, places = TopK(x, k)
+            moved = Add(places, offset)
+            kept = ScatterElements(base, moved, best)
+            y = ReduceSumSquare<keepdims = 0>(kept)
+        }""",
+        k=np.array([2]),
+    )
+    step = te.jit(te.value_and_grad(from_onnx(proto), (0, 1)), target)
+    x, base = np.float32([1, 4, 2, 3]), np.ones(4, "float32")
+    value, (d_x, d_base) = step(x, base, np.array([0, 0]))
+    assert value == 27 and d_x.tolist() == [0, 8, 0, 6] and d_base.tolist() == [2, 0, 2, 0]
+    with pytest.raises(te.BoundsError, match="index 4"):
+        step(x, base, np.array([0, 1]))
