@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tedsl.errors import BoundsError, DTypeError, ShapeError, located
+from tedsl.errors import BoundsError, DTypeError, RangeError, ShapeError, located
 from tedsl.ir.dtypes import BOOL, FLOATS, INTEGERS, integer_range, numpy_dtype, working_dtype
 from tedsl.ir.expr import (
     Axis,
@@ -274,6 +274,9 @@ class _Evaluator:
                     f"{site.holder}[{', '.join(map(str, position))}] gives the index {index}, "
                     f"but axis {site.axis} of {site.tensor!r} has length {extent}"
                 )
+                if site.requirement:
+                    holder = f"{site.holder!r}{position or ''}"
+                    raise RangeError(located(f"{site.requirement}, but {holder} is not", site.location))
                 raise BoundsError(located(message, site.location))
             return
         shape = self.arrays[node.tensor].shape

@@ -8,7 +8,7 @@ from tedsl.ir.expr import Call, Checked, Expr, Has, Read
 from tedsl.ir.walk import post_order, rewrite_all, substitute
 from tedsl.lang import tag
 from tedsl.lang.graph import topological_order
-from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, Tensor
+from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, SortOp, Tensor
 
 
 class Edit:
@@ -102,6 +102,8 @@ class Edit:
                 update=tuple(map(self._tensor, op.update)),
                 cell=tuple(self._replaced.get(stage, stage) for stage in op.cell),
             )
+        if isinstance(op, SortOp):
+            return op.revised(keys=self._tensor(op.keys))
         values = self.current(op.expressions)
         if isinstance(op, ScatterOp):
             return op.revised(where=values[0], value=values[1], indices=values[2:])
