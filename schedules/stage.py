@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tedsl.errors import ScheduleError, located
 from tedsl.ir.expr import TRUE, Axis, Expr
+from tedsl.ir.members import Members
 from tedsl.ir.stmt import LoopKind, Scope
 from tedsl.lang.tensor import LoopOp, Tensor, same_shape
 from tedsl.schedules import legality, loop_annotations, reshaping
@@ -88,7 +89,7 @@ class Stage:
     @property
     def leaf_iter_vars(self) -> tuple[Axis, ...]:
         """The loops, outermost first."""
-        return tuple(self._leaves)
+        return Members(self._leaves)
 
     def output(self, index: int = 0) -> Tensor:
         """Return a tensor that this stage computes."""

@@ -14,15 +14,6 @@ from tedsl.lang.tensor import Extent, Tensor
 TYPICAL_SIZE = 2048
 """What a symbolic size is taken to be, unless ``jit`` has seen a value of it."""
 TRANSCENDENTAL = 16
-_SIMPLE_FUNCTIONS = {
-    "negate": 0,
-    "not": 0,
-    "abs": 1,
-    "copysign": 1,
-    "fma": 1,
-    "round_to_storage": 2,
-    "sqrt": 6,
-}
 
 
 def estimate(extent: Extent) -> int:
@@ -57,9 +48,7 @@ def arithmetic_cost(roots: Sequence[Expr]) -> int:
 def _cost(node: Expr) -> int:
     match node:
         case Call(function):
-            return _SIMPLE_FUNCTIONS.get(
-                function, 1 if function in fold.ROUNDING_FUNCTIONS else TRANSCENDENTAL
-            )
+            return fold.FUNCTIONS[function].cost if function in fold.FUNCTIONS else TRANSCENDENTAL
         case Binary("/"):
             return 6
         case Binary():

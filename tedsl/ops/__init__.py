@@ -12,17 +12,27 @@ from tedsl.ops._associative import associative_scan
 from tedsl.ops._contractions import dot, einsum, matmul, outer
 from tedsl.ops._creation import arange, array, eye, full, full_like, ones, ones_like, zeros, zeros_like
 from tedsl.ops._cumulative import cummax, cumprod, cumsum, logcumsumexp
+from tedsl.ops._differences import cdist, diff
 from tedsl.ops._elementwise import (
     add, astype, bitwise_and, bitwise_or, bitwise_xor, clip, divide, equal, floor_divide, greater,
     greater_equal, invert, left_shift, less, less_equal, log_sigmoid, logaddexp, logical_and, logical_not,
     logical_or, logical_xor, multiply, negative, not_equal, reciprocal, relu, remainder, right_shift, sign,
     softplus, square, subtract, where, xlogy, gelu, logit, nan_to_num, polygamma, silu,
 )  # fmt: skip
-from tedsl.ops._gathers import gather_nd, one_hot, sequence_mask, take, take_along_axis, tril, triu
+from tedsl.ops._gathers import diagonal, gather_nd, one_hot, sequence_mask, take, take_along_axis, tril, triu
 from tedsl.ops._joining import concatenate, flip, pad, repeat, roll, split, stack, tile
 from tedsl.ops._loops import fori_loop, scan
 from tedsl.ops._methods import METHODS as _METHODS
+from tedsl.ops._order import argsort, median, searchsorted, sort, top_k
 from tedsl.ops._reductions import all, any, argmax, argmin, max, mean, min, norm, prod, std, sum, var
+from tedsl.ops._scatters import (
+    add_along_axis,
+    bincount,
+    put_along_axis,
+    segment_max,
+    segment_min,
+    segment_sum,
+)
 from tedsl.ops._shapes import (
     broadcast_to, broadcast_to_like, collapse_sum_like, collapse_sum_to, expand_dims, moveaxis, ravel,
     reshape, squeeze, swapaxes, transpose,
@@ -54,6 +64,8 @@ __all__ = [
     "concatenate", "stack", "split", "pad", "tile", "repeat", "flip", "roll",
     "array", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like", "arange", "eye",
     "take", "take_along_axis", "gather_nd", "one_hot", "sequence_mask", "tril", "triu",
+    "diagonal", "diff", "cdist", "sort", "argsort", "top_k", "median", "searchsorted",
+    "segment_sum", "segment_max", "segment_min", "bincount", "put_along_axis", "add_along_axis",
     "matmul", "dot", "outer", "einsum",
     "scan", "fori_loop", "associative_scan", "cummax", "logcumsumexp",
 ]  # fmt: skip

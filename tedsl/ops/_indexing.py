@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tedsl.analysis.access import DATA, axes_in
 from tedsl.errors import BoundsError, DTypeError, ShapeError, located
@@ -13,8 +13,10 @@ from tedsl.ir.expr import Expr, Has, Read
 from tedsl.ir.facts import Facts
 from tedsl.ir.walk import reads, rewrite, substitute
 from tedsl.lang import tag
+from tedsl.lang.accesses import is_sorted_position
 from tedsl.lang.broadcast import broadcast_read, broadcast_shape
 from tedsl.lang.compute import compute
+from tedsl.lang.declare import as_shape
 from tedsl.lang.tensor import ComputeOp, Extent, Tensor
 from tedsl.ops._arguments import as_indices, as_tensor, inserted, is_integer, shown
 
@@ -27,6 +29,8 @@ def wrapped(index: Any, extent: Extent) -> Expr:
         # The top half of uint64 would turn negative as an index, and is refused as that.
         return fold.index(index)
     index = _in_closed_form(fold.index(index))
+    if is_sorted_position(index, fold.index(extent)):
+        return index
     if not index.free and not index.has & Has.READ:
         return index + extent if index < 0 else index
     is_negative = Facts().over(axes_in(index)).decide(index < 0)
@@ -111,8 +115,43 @@ def _place_of_gathered(keys: Sequence[Any], spare: int) -> int:
     return sum(spare if key is Ellipsis else 1 for key in keys[: places[0]])
 
 
+class Selection(NamedTuple):
+    """The elements that a key selects. The axes of its index tensors, ``gathered``, stand at ``place``."""
+
+    source: Tensor
+    shape: tuple[Extent, ...]
+    slices: dict[int, tuple[Expr, int, int]]
+    """For an axis of the source: the first index, the step, and its place among the axes not gathered."""
+    picks: dict[int, Any]
+    """For each other axis, an integer or a tensor of them."""
+    gathered: tuple[Extent, ...]
+    place: int
+
+    def picked(self, inner: Sequence[Expr]) -> dict[int, Expr]:
+        """Return the indices on the picked axes, at a point of ``gathered``."""
+        return {
+            axis: wrapped(
+                broadcast_read(pick, inner) if isinstance(pick, Tensor) else pick, self.source.shape[axis]
+            )
+            for axis, pick in self.picks.items()
+        }
+
+    def indices(self, *i: Expr) -> list[Expr]:
+        """Return the indices in the source of the selected element at ``i``."""
+        end = self.place + len(self.gathered)
+        outer, found = (*i[: self.place], *i[end:]), self.picked(i[self.place : end])
+        found |= {axis: first + outer[source] * step for axis, (first, step, source) in self.slices.items()}
+        return [found[axis] for axis in range(self.source.ndim)]
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
     """Return ``x[key]``."""
+    chosen = selection(x, key)
+    name = "take" if any(isinstance(pick, Tensor) for pick in chosen.picks.values()) else "slice"
+    return compute(chosen.shape, lambda *i: x(*chosen.indices(*i)), name, tag.INJECTIVE)
+
+
+def selection(x: Tensor, key: Any) -> Selection:
     given = [_entry(x, each) for each in (key if isinstance(key, tuple) else (key,))]
     spare = x.ndim - sum(each is not None and each is not Ellipsis for each in given)
     ellipses = sum(each is Ellipsis for each in given)
@@ -138,13 +177,4 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     tensors = [each for each in picks.values() if isinstance(each, Tensor)]
     gathered = broadcast_shape(tensors) if tensors else ()
     place = _place_of_gathered(given, spare)
-
-    def element(*i: Expr) -> Expr:
-        inner, outer = i[place : place + len(gathered)], (*i[:place], *i[place + len(gathered) :])
-        indices = {axis: first + outer[source] * step for axis, (first, step, source) in slices.items()}
-        for axis, pick in picks.items():
-            index = broadcast_read(pick, inner) if isinstance(pick, Tensor) else pick
-            indices[axis] = wrapped(index, x.shape[axis])
-        return x(*(indices[axis] for axis in range(x.ndim)))
-
-    return compute(inserted(shape, place, *gathered), element, "take" if tensors else "slice", tag.INJECTIVE)
+    return Selection(x, as_shape(inserted(shape, place, *gathered), x.name), slices, picks, gathered, place)

@@ -9,7 +9,16 @@ from tedsl.errors import ShapeError, located
 from tedsl.lang.broadcast import elementwise
 from tedsl.lang.graph import topological_order
 from tedsl.lang.tensor import Tensor
-from tedsl.ops import _contractions, _cumulative, _elementwise, _gathers, _indexing, _reductions, _shapes
+from tedsl.ops import (
+    _contractions,
+    _cumulative,
+    _elementwise,
+    _gathers,
+    _indexing,
+    _reductions,
+    _scatters,
+    _shapes,
+)
 
 
 def _loose_or_packed(function: Callable[[Tensor, Any], Tensor], nothing: Any) -> Callable[..., Tensor]:
@@ -46,6 +55,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     "flatten": _shapes.ravel,
     "_elementwise": elementwise,
     "_operations": lambda tensor: topological_order([tensor.op]),
+    "_at": _scatters.At,
     "_getitem": _indexing.getitem,
     "_matmul": _contractions.matmul,
 }

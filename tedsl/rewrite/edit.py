@@ -18,12 +18,14 @@ class Edit:
         self.outputs = outputs
         self.order = topological_order(tensor.op for tensor in outputs)
         self.fixed: set[Operation] = set()
-        """The parts of scans and scatters, which keep their form."""
+        """The parts of scans, scatters and sorts, which keep their form."""
         for op in self.order:
             if isinstance(op, ScanOp):
                 self.fixed.update(op.cell, (tensor.op for tensor in op.init))
             elif isinstance(op, ScatterOp):
                 self.fixed.add(op.base.op)
+            elif isinstance(op, SortOp):
+                self.fixed.add(op.keys.op)
         self._roots = {tensor.op for tensor in outputs}
         self._replaced: dict[Operation, Operation] = {}
         self._inlined: dict[Operation, Sequence[Expr]] = {}

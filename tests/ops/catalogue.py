@@ -124,6 +124,10 @@ GROUPS = {
         case("flip", lambda x: ops.flip(x, 1), lambda x: x.flip(1), X),
         case("roll", lambda x: ops.roll(x, 4, 1), lambda x: x.roll(4, 1), X),
         case("slice", lambda x: x[1:, None, 2:-1:3], None, X),
+        case("diagonal", lambda x: ops.diagonal(x, -1, 2, 1), lambda x: x.diagonal(-1, 2, 1), CUBE),
+        case("diff", lambda x, y: ops.diff(x, 2, 0, y), lambda x, y: x.diff(2, 0, y), X, Y),
+        case("cdist", ops.cdist, torch.cdist, CUBE, np.concatenate([CUBE[0], uniform(1, 5)])),
+        case("cdist 1", lambda x, y: ops.cdist(x, y, 1), lambda x, y: torch.cdist(x, y, 1), X, Y),
         case("differences", lambda x: x[:, 1:] - x[:, :-1], None, X),
     ],
     "gathers": [

@@ -153,3 +153,109 @@ def test_division_that_truncates():
     x, y = np.array([-9, -8, 9, 9, -9, 0]), np.array([4, 4, -4, 4, -4, -4])
     results = run([te.truncdiv(a, b), te.truncmod(a, b)], {a: x, b: y})
     np.testing.assert_array_equal(results, [np.trunc(x / y), np.fmod(x, y)])
+
+
+def test_axes_and_tensors_are_found_in_their_lists():
+    A, other = te.placeholder((4, 8)), te.placeholder((4, 8))
+    k = te.reduce_axis((0, 8))
+    B = te.compute((4,), lambda i: te.sum(A[i, k], axis=k))
+    s = te.create_schedule(B.op)
+    outer, inner = s[B].split(k, 2)
+    loops = s[B].leaf_iter_vars
+    assert inner in loops and k not in loops and loops.index(outer) == 1 and loops.count(inner) == 1
+    assert A in B.op.input_tensors and other not in B.op.input_tensors
+    assert k in B.op.reduce_axis and k not in B.op.axis
+    with pytest.raises(ValueError, match="'k' is not among"):
+        loops.index(k)
+
+
+def test_a_size_is_worked_out_from_a_multiple_of_it(target):
+    m = te.var("m")
+    A = te.placeholder((8 * m + 1,), name="A")
+    B = te.compute((m,), lambda i: A[8 * i + 8], name="B")
+    kernel = tvm.build(te.auto_schedule(B, target=target), [A, B], target)
+    for count in 3, 5, 0:
+        a = whole_numbers(8 * count + 1)
+        np.testing.assert_array_equal(kernel(a), a[8::8])
+    with pytest.raises(te.ShapeError, match=r"'A' must have shape \(17,\), but has shape \(20,\)"):
+        kernel(whole_numbers(20))
+
+
+@pytest.mark.parametrize("n", [64, te.var("n")], ids=["known", "symbolic"])
+def test_an_exact_quotient_is_an_extent(n):
+    A = te.placeholder((n,), name="A")
+    packed = te.compute((n / 32, 32), lambda i, j: A[i * 32 + j], name="packed")
+    kernel, a = tvm.build(te.create_schedule(packed.op), [A, packed]), whole_numbers(64)
+    np.testing.assert_array_equal(kernel(a), a.reshape(2, 32))
+    with pytest.raises(
+        te.ShapeError, match="must be an integer" if type(n) is int else "n / 32 .* must be whole"
+    ):
+        te.placeholder((n / 48,)) if type(n) is int else kernel(whole_numbers(70))
+
+
+def test_a_reduction_with_an_initial_value_is_factored_and_counts_it_once():
+    A, start = te.placeholder((3, 50), name="A"), te.placeholder((3,), name="start")
+    k = te.reduce_axis((0, 50))
+    B = te.compute((3,), lambda i: te.sum(A[i, k], axis=k, where=k > 4, init=start[i]), name="B")
+    s = te.create_schedule(B.op)
+    partial = s.rfactor(B, s[B].split(k, nparts=4)[0])
+    s[partial].parallel(partial.op.axis[0])
+    a, first = whole_numbers((3, 50)), whole_numbers(3, seed=1)
+    automatic = te.auto_schedule(B)
+    assert "hoist_initial_values" in str(automatic.trace)
+    for schedule in s, automatic:
+        np.testing.assert_array_equal(tvm.build(schedule, [A, start, B])(a, first), a[:, 5:].sum(1) + first)
+    slopes = te.gradient(te.ops.sum(B), [start])
+    assert tvm.build(te.auto_schedule(slopes), [A, start, *slopes])(a, first).tolist() == [1, 1, 1]
+
+
+def test_the_initial_value_is_the_result_of_an_empty_reduction():
+    A = te.placeholder((te.var("n"),), name="A")
+    k = te.reduce_axis((0, A.shape[0]))
+    B = te.compute((), lambda: te.max(A[k], axis=k, init=2.5))
+    kernel = tvm.build(te.create_schedule(B.op), [A, B])
+    assert [kernel(np.float32(each)) for each in ([], [1], [1, 7])] == [2.5, 2.5, 7]
+    with pytest.raises(te.ShapeError, match="cannot use an axis that it reduces"):
+        te.compute((), lambda: te.max(A[k], axis=k, init=A[k]))
+
+
+def test_a_scope_tags_what_has_no_tag():
+    A = te.placeholder((2,))
+
+    @te.tag_scope(tag="conv")
+    def layer(**options):
+        return te.compute((2,), lambda i: A[i], **options)
+
+    with te.tag_scope("outer"):
+        tags = [layer().op.tag, layer(tag="own").op.tag, te.compute((2,), lambda i: A[i]).op.tag]
+    assert tags == ["conv", "own", "outer"] and te.compute((2,), lambda i: A[i]).op.tag == ""
+
+
+def test_the_consumer_of_a_reduction_across_threads_takes_a_store_predicate():
+    A, k = te.placeholder((10, 70), name="A"), te.reduce_axis((0, 70))
+    B = te.compute((10,), lambda i: te.sum(A[i, k], axis=k), name="B")
+    C = te.compute((10,), lambda i: B[i] + 1, name="C")
+    s, lane, row = te.create_schedule(C.op), te.thread_axis("threadIdx.x"), te.thread_axis("threadIdx.y")
+    block, inner = s[C].split(C.op.axis[0], factor=4)
+    partial = s.rfactor(B, s[B].split(k, factor=16)[1])
+    s[B].compute_at(s[C], inner)
+    s[C].bind(block, te.thread_axis("blockIdx.x"))
+    s[C].bind(inner, row)
+    s[B].bind(s[B].op.reduce_axis[0], lane)
+    s[partial].compute_at(s[B], s[B].op.reduce_axis[0])
+    s[C].set_store_predicate(lane.var.equal(0))
+    a = whole_numbers((10, 70))
+    np.testing.assert_array_equal(tvm.build(s, [A, C], CUDA)(a), a.sum(1) + 1)
+    with pytest.raises(te.ScheduleError, match="never be written"):
+        s[C].set_store_predicate(row.var.equal(0))
+
+
+def test_an_inlined_tensor_among_the_arguments_is_written_too():
+    A = te.placeholder((5,), name="A")
+    B = te.compute((5,), lambda i: A[i] + 1, name="B")
+    C = te.compute((5,), lambda i: B[i] * 2, name="C")
+    s = te.create_schedule(C.op)
+    s[B].compute_inline()
+    assert "(A[i_1] + 1.0) * 2.0" in str(tvm.lower(s, [A, B, C]))
+    a = whole_numbers(5)
+    np.testing.assert_array_equal(tvm.build(s, [A, B, C])(a), [a + 1, 2 * a + 2])
