@@ -14,9 +14,10 @@ from tedsl.ir import fold
 from tedsl.ir.dtypes import BOOL
 from tedsl.ir.expr import TRUE, ZERO, Axis, Const, Expr, Has, Range, Read
 from tedsl.ir.stmt import THREAD_INDICES, LoopKind, Scope
-from tedsl.ir.walk import substitute
+from tedsl.ir.walk import reads, substitute
 from tedsl.lang.steps import first_values
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, SortOp
+from tedsl.schedules.inlining import expanded
 from tedsl.schedules.iterations import Whole, reads_own_iteration
 from tedsl.schedules.relations import Align, IterationSpace, descendants
 from tedsl.schedules.threads import cooperates
@@ -171,6 +172,23 @@ def _check_whole_recurrences(stage: Stage) -> None:
             stage._refuse("compute_at", f"{reason}; give it an init of its own")
 
 
+def _true_readers(stage: Stage) -> list[Stage]:
+    """Return the stored readers. An inlined stage's choice may fall, for one of its readers, on another."""
+    schedule = stage._schedule
+    direct = schedule._readers(stage)
+    pending, found = list(direct), dict.fromkeys(direct)
+    while pending:
+        if (reader := pending.pop())._inlined:
+            fresh = [each for each in schedule._readers(reader) if each not in found]
+            found |= dict.fromkeys(fresh)
+            pending += fresh
+
+    def is_true(reader: Stage) -> bool:
+        return reader in direct or any(read.tensor.op is stage.origin_op for read in reads(expanded(reader)))
+
+    return [each for each in found if not each._inlined and is_true(each)]
+
+
 def check_compute_at(stage: Stage, place: Place) -> None:
     if not isinstance(stage.op, ComputeOp):
         _check_whole_recurrences(stage)
@@ -187,7 +205,8 @@ def check_compute_at(stage: Stage, place: Place) -> None:
             f"it is an output, and the iterations of {parent.name!r} down to {place.axis.name} do not each "
             "read their own part of it; use compute_with, or s.cache_write",
         )
-    pending, seen = list(readers), set(readers)
+    pending = _true_readers(stage)
+    seen = set(pending)
     while pending:
         reader = pending.pop()
         if any(host in inside for host in _hosts(reader) if host is reader or not _follows(reader, host)):

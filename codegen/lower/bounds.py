@@ -74,19 +74,22 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer], 
     nest.extents = extents_down(stage.relations, roots, nest.shift)
 
     facts = facts_inside(nest.outer)
+    idle: dict[Expr, Axis] = {}
     for leaf, loop in zip(stage.leaves, nest.loops, strict=True):
         if loop.facts is None:
             loop.extent = nest.extents[leaf]
             if loop.extent is ONE and leaf.kind == "spatial" and _has_own_copy(nest, loop.thread):
                 loop.kind, loop.thread = LoopKind.SERIAL, None
             loop.facts = facts.within(loop.variable, ZERO, loop.extent)
-        elif loop.extent is not nest.extents[leaf]:
-            raise Conflict(
-                stage, f"it needs {nest.extents[leaf]} iterations of a shared loop that has {loop.extent}"
-            )
+        elif loop.extent is not (needed := nest.extents[leaf]):
+            # The leader's readers may need more of the axis than this stage's do. It sits the rest out.
+            if leaf.kind != "spatial" or nest.merged or not Facts().proves(needed <= loop.extent):
+                raise Conflict(stage, f"it needs {needed} iterations of a shared loop that has {loop.extent}")
+            idle[loop.variable < needed] = leaf
         facts = loop.facts
 
     values, limits = values_up(stage.relations, nest.extents, leaves, nest.shift)
+    limits |= idle
     nest.point = _point(nest, values)
     for axis in stage.op.axis:
         if axis in partial:

@@ -42,7 +42,8 @@ def open_loops(
     for number, loop in enumerate(loops):
         parts: dict[Stage, Part] = {}
         for stage in (each for each in schedule.stages if each in loop):
-            later = [each for each in schedule._readers(stage) if sides.get(each, _OUTSIDE) != number]
+            readers = [] if (stage._copy_of or stage) in transient else schedule._readers(stage)
+            later = [each for each in readers if sides.get(each, _OUTSIDE) != number]
             parts |= _placed(stage, dict(zip(loop[stage], sizes, strict=True)), later)
         chunks.parts |= parts
         chunks.loops.append(list(parts))
@@ -89,14 +90,16 @@ def _separate(schedule: Schedule, loops: Sequence[_Loop], transient: set[Stage])
         readers: dict[int, list[Stage]] = {}
         for reader in schedule._readers(stage):
             readers.setdefault(sides.get(reader, _OUTSIDE), []).append(reader)
-        sides[stage], *others = sorted(readers, key=lambda side: (side == _OUTSIDE, side)) or [_OUTSIDE]
+        # Where inlining has folded its reads away, a stored stage needs no copy.
+        needing = [k for k in readers if stage._inlined or (k != _OUTSIDE and stage in loops[k])]
+        sides[stage], *others = sorted(needing, key=lambda side: (side == _OUTSIDE, side)) or [_OUTSIDE]
         cut = next((loop[stage] for loop in loops if stage in loop), None)
         for side in others:
             made = schedule.rematerialize(stage.output(), readers[side])
             copy = schedule[made[0] if isinstance(made, tuple) else made]
             sides[copy] = side
-            if cut is not None and side != _OUTSIDE:
-                loops[side].pop(stage, None)
+            if cut is not None:
+                del loops[side][stage]
                 loops[side][copy] = _like(cut, stage, copy)
     return sides
 

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from tedsl.lang.tensor import ComputeOp
 from tedsl.schedules.fusion.chunks import Chunks
 from tedsl.schedules.fusion.costs import moving
 from tedsl.schedules.fusion.flow import Node, can_hold, flow_graph
@@ -29,7 +30,7 @@ from tedsl.schedules.stage import Stage
 if TYPE_CHECKING:
     from tedsl.schedules.templates.request import Request
 
-_SAVING_PASSES = (("online", "sum_picks"), ("defer_scale",))
+_SAVING_PASSES = (("sum_scatters",), ("online", "sum_picks"), ("defer_scale",))
 """Rewrites that can save a phase, or let a second axis be cut. Each set is kept if it lowers the cost."""
 _SMALL_SHARE = 8
 """A tensor under this part of the budget is just stored."""
@@ -108,6 +109,8 @@ class _Planner:
     def _is_large(self, node: Node) -> bool:
         if node.is_input or node.is_output or node.stage._stored_in is not None or node.stage._scan:
             return False
+        if isinstance(node.stage.op, ComputeOp) and not is_movable(node.stage):
+            return False  # It is the first value of a scan or a scatter, whose memory it shares.
         return feared_bytes(node) * _SMALL_SHARE > self.budget.bytes
 
     def score(self) -> float:
@@ -115,7 +118,7 @@ class _Planner:
 
     def has_passes_to_save(self) -> bool:
         if self.offer is None:
-            return False
+            return bool(self.whole) and self._pricing().without_chunks().memory > self.budget.bytes
         region = self.offer.region
         return self.offer.quote.memory > self.budget.bytes or bool(region and len(region.phases) > 1)
 

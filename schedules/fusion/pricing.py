@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from tedsl.ir import fold
 from tedsl.ir.dtypes import HALVES, byte_size, working_dtype
 from tedsl.ir.expr import Axis, Const, Expr
 from tedsl.schedules.fusion.costs import estimate, moving
@@ -79,7 +80,11 @@ def elements(axes: Sequence[Axis]) -> int:
 
 
 def stored_bytes(node: Node) -> int:
-    return elements(node.spatial) * sum(byte_size(working_dtype(each)) for each in node.stage.op.dtypes)
+    return sum(
+        math.prod(length(fold.index(extent)) for extent in tensor.shape)
+        * byte_size(working_dtype(tensor.dtype))
+        for tensor in node.stage.origin_op.outputs
+    )
 
 
 def feared_bytes(node: Node) -> int:

@@ -11,7 +11,7 @@ from tedsl.codegen.llvm.workspace import plan_frame
 from tedsl.codegen.passes.share_storage import size_in_bytes
 from tedsl.codegen.pipeline import FIRST_PASS
 from tedsl.ir import fold
-from tedsl.ir.expr import Const, Expr, Read
+from tedsl.ir.expr import ONE, Const, Expr, Read
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Allocate, Body, Buffer, For, Function, LoopKind, statements
 from tedsl.ir.walk import substitute
@@ -77,13 +77,14 @@ def plan_of(
 
     nodes = {node.stage._number: node for node in flow_graph(schedule)}
     stored = []
-    for each in statements(passes[FIRST_PASS].body):
-        node = nodes.get(each.origin.stage) if isinstance(each, Allocate) and each.origin else None
-        if not isinstance(each, Allocate) or node is None or fold.product(each.buffer.shape) is fold.index(1):
-            continue
-        if each.buffer.name in {tensor.name for tensor in node.stage.origin_op.outputs}:
-            shape = f"{each.buffer.dtype}[{', '.join(str(known(extent)) for extent in each.buffer.shape)}]"
-            stored.append(Stored(node.stage.name, shape, known(size_in_bytes(each.buffer)), _reason(node)))
+    for each in (each for each in statements(passes[FIRST_PASS].body) if isinstance(each, Allocate)):
+        buffer, first = each.buffer, nodes.get(each.origin.stage) if each.origin else None
+        # A scan's or a scatter's memory is allocated by the stage of its first values.
+        writers = (first, *(x for x in first.readers if not x.reads[first])) if first else ()
+        node = next((x for x in writers[::-1] if buffer.name in {y.name for y in x.stage.op.outputs}), None)
+        if node and fold.product(buffer.shape) is not ONE:
+            shape = f"{buffer.dtype}[{', '.join(str(known(extent)) for extent in buffer.shape)}]"
+            stored.append(Stored(node.stage.name, shape, known(size_in_bytes(buffer)), _reason(node)))
     stored.sort(key=lambda each: (isinstance(each.bytes, int), isinstance(each.bytes, int) and -each.bytes))
     shared, private = _workspace(list(passes.values())[-1], target)
     return Plan(stored, dict(_recomputed(schedule)), known(shared), known(private))
@@ -106,8 +107,10 @@ def _reason(node: Node) -> str:
     if place is not None:
         what = "a packed piece" if stage._scope in ("local", "shared") and source else "one piece at a time"
         return f"{what}, for {readers}"
-    if source is not None and source._at:
-        return f"{readers} will need all of {source.name}"
+    if source is not None and (source._at or source._with) and source._scope != "local":
+        return f"{source.name} is computed in chunks, and {readers} will need all of it"
+    if stage._scope == "global" and op.reduction is None:
+        return f"a copy that is laid out for {readers}"
     if op.reduction is not None:
         return f"a reduction, which is complete before {readers} can read it"
     if len(node.readers) > 1:

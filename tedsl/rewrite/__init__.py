@@ -28,6 +28,7 @@ from tedsl.rewrite.scans import scans
 from tedsl.rewrite.share import share
 from tedsl.rewrite.stabilise import stabilise
 from tedsl.rewrite.sum_picks import sum_picks
+from tedsl.rewrite.sum_scatters import sum_scatters
 from tedsl.rewrite.tiny import tiny_logarithms
 from tedsl.rewrite.widen_accumulators import widen_accumulators
 
@@ -50,6 +51,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "split_lone_scans": split_lone_scans,
     "split_scans": split_scans,
     "online": online,
+    "sum_scatters": sum_scatters,
     "sum_picks": sum_picks,
     "defer_scale": defer_scale,
     "leave_one_out": leave_one_out,

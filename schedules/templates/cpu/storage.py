@@ -13,6 +13,7 @@ from tedsl.schedules.templates.request import Request
 
 CHEAPER_THAN_MEMORY = 3 * TRANSCENDENTAL
 """Instructions an element that take no longer than writing a value out to memory and reading it back."""
+_LARGEST_OUTER_PRODUCT = 2**23
 
 
 def is_donated(node: Node, request: Request) -> bool:
@@ -53,6 +54,8 @@ def _is_cheap_to_repeat(node: Node, large: int) -> bool:
     return (
         node.cost <= CHEAPER_THAN_MEMORY
         and len(sources) <= 2
+        # One that is far larger than its sources is the planner's, which computes it once for all readers.
+        and (bool(sources) or tensor_bytes(node.stage.output()) <= _LARGEST_OUTER_PRODUCT)
         and all(each.is_input for each in sources)
         and all(is_movable(each.stage) and volume(each.axes) <= volume(node.axes) for each in node.readers)
     )

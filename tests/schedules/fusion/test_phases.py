@@ -226,3 +226,26 @@ def test_a_plan_replays_from_its_trace():
     given = arrays(CASES[clip][0])
     value, *gradients = te.build(replayed, [a, b, *outputs])(*given)
     assert_matches_pytorch((value, gradients), clip, given)
+
+
+def test_a_few_picks_from_each_row_need_no_matrix_for_their_gradient():
+    def loss(X, h, w, ids):
+        pick = ops.take_along_axis if X is ops else torch.take_along_dim
+        return pick(X.log_softmax(h @ w.T, -1), ids, -1).mean()
+
+    given = arrays(((4, 34, 6), (203, 6), ((4, 34, 5), 203)))
+    given[2][..., 1] = given[2][..., 0]
+    function = with_gradients(loss, memory_budget=56_000)
+    assert_matches_pytorch(function(*given), loss, given)
+    assert inspect(function, *given).plan().workspace < SMALL_MATRIX_BYTES
+
+
+def test_a_column_that_is_joined_to_the_scores_adds_no_stored_matrix():
+    def loss(X, a, b):
+        scores = X.concatenate([(a * a).sum(1)[:, None], a @ b.T], 1)
+        return -X.log_softmax(scores, 1)[:, 0].mean()
+
+    given = arrays(((165, 6), (167, 6)))
+    function = with_gradients(loss, memory_budget=56_000)
+    assert_matches_pytorch(function(*given), loss, given)
+    assert inspect(function, *given).plan().workspace < SMALL_MATRIX_BYTES
