@@ -99,10 +99,10 @@ class Copier:
         rule = op.gradient_rule
         if isinstance(rule, Redirect):
             rule = Redirect(self.current(rule.target), rule.is_saved)
-        claim = (tag.INJECTIVE if op.reduction is None else tag.COMM_REDUCE) if is_rewritten else op.tag
         axes = spatial_axes(op.shape, [axis.name for axis in op.axis])
         body = substitute_all(body, dict(zip(op.axis, axes, strict=True)))
         copy = define(axes, body, op.name, location=op.location, gradient_rule=rule)
+        claim = (tag.INJECTIVE if copy.reduction is None else tag.COMM_REDUCE) if is_rewritten else op.tag
         # The conditions of its own reads have been found again.
         inherited = tuple(each for each in op.conditions if each.read is None)
         return copy.revised(tag=claim, conditions=copy.conditions + inherited)

@@ -5,29 +5,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
+from tedsl.autodiff.derivation import sources
 from tedsl.ir import fold
-from tedsl.ir.expr import TRUE, Binary, Expr, Read, Reduce, Select
-from tedsl.ir.walk import substitute
-from tedsl.lang import tag
-from tedsl.lang.compute import spatial_axes
+from tedsl.ir.expr import TRUE, Binary, Expr, Reduce, Select
+from tedsl.lang.graph import topological_order
 from tedsl.lang.reducers import at_first_point
-from tedsl.lang.tensor import Tensor
-from tedsl.rewrite.edit import Edit
+from tedsl.lang.steps import members
+from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, Tensor
+from tedsl.rewrite.rederive import Rederiver
 
 
 def hoist_initial_values(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    edit = Edit(outputs)
-    for old, op in edit.stages():
-        if (reduction := op.reduction) is not None and (parts := _parts(reduction)):
-            operator, term, initial = parts
-            axes = spatial_axes(op.shape, [axis.name for axis in op.axis])
-            term = substitute(term, dict(zip(op.axis, axes, strict=True)))
-            body = (Reduce(reduction.reducer, (term,), reduction.axes, TRUE, 0),)
-            plain = op.revised(axis=axes, body=body, tag=tag.COMM_REDUCE, gradient_rule=None)
-            edit.rewrite(old, (fold.binary(operator, Read(plain.output(0), op.axis), initial),))
-    return edit.finish()
+    order = topological_order((tensor.op for tensor in outputs), sources)
+    steps = {stage for op in order if isinstance(op, ScanOp) for stage in members(op.cell)}
+    found = {
+        op for op in order if isinstance(op, ComputeOp) and op.reduction is not None and _parts(op.reduction)
+    }
+    return _Hoister(order, found - steps).run(outputs) if found - steps else outputs
+
+
+class _Hoister(Rederiver):
+    """It derives the gradients again, so that "stabilise" still knows what they are the gradients of."""
+
+    def __init__(self, order: Sequence[Operation], chosen: Container[Operation]) -> None:
+        super().__init__(order)
+        self._chosen = chosen
+
+    def formulas(self, op: ComputeOp, body: Sequence[Expr]) -> Sequence[Expr]:
+        reduction = body[0]
+        if op not in self._chosen or not isinstance(reduction, Reduce) or not (parts := _parts(reduction)):
+            return body
+        operator, term, initial = parts
+        return (fold.binary(operator, Reduce(reduction.reducer, (term,), reduction.axes, TRUE, 0), initial),)
 
 
 def _parts(reduction: Reduce) -> tuple[str, Expr, Expr] | None:

@@ -249,3 +249,15 @@ def test_a_graph_that_is_stable_is_returned_as_it_is(loss):
 def test_the_former_name_of_the_rewrite_still_allows_it():
     stable = te.jit(lambda x: naive_logsumexp(x, 0), rewrites=["log_sum_exp"])
     assert stable(np.float32([1000, 0])) == 1000
+
+
+@pytest.mark.parametrize(("views", "init"), [(False, 0.0), (True, None)])
+def test_no_earlier_rewrite_hides_what_a_gradient_was_derived_from(views, init):
+    def loss(x, y):
+        k = te.reduce_axis((0, 2))
+        x = x + te.compute((2, 1), lambda i, _: te.max(x[i, k], axis=k, init=init))
+        p = ops.softmax(x, 1)
+        return -ops.log(p.reshape(-1)[ops.arange(2) * 2 + y] if views else p[ops.arange(2), y]).sum()
+
+    gradient = te.jit(te.grad(loss))(np.float32([[0, 200], [200, 0]]), np.array([0, 1]))
+    assert gradient.tolist() == [[-1, 1], [1, -1]]
