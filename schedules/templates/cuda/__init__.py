@@ -19,7 +19,6 @@ from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.cuda.chunk_edges import deal_depth, schedule_chunk_edge
 from tedsl.schedules.templates.cuda.columns import deal_columns
-from tedsl.schedules.templates.cuda.contraction import find_contraction, schedule_contraction
 from tedsl.schedules.templates.cuda.held_values import values_to_hold
 from tedsl.schedules.templates.cuda.library import find_library_products, schedule_library_product
 from tedsl.schedules.templates.cuda.machine import runs_along
@@ -33,6 +32,7 @@ from tedsl.schedules.templates.cuda.tensor_cores import (
     products_in_registers,
     schedule_products,
 )
+from tedsl.schedules.templates.cuda.tiles import find_tiles, schedule_tiles
 from tedsl.schedules.templates.cuda.totals import Hosts, schedule_scalar
 from tedsl.schedules.templates.cuda.transpose import schedule_transpose, tileable
 from tedsl.schedules.templates.request import Request
@@ -65,10 +65,10 @@ def schedule_for_cuda(request: Request) -> Schedule:
     )
     grouped = {node for group in groups for node in group.rows}
     # Found first, since scheduling a stage may redefine its neighbours.
-    contractions = {node: find_contraction(node) for node in nodes if node not in grouped}
+    tiled = {node: find_tiles(node) for node in nodes if node not in grouped}
     _schedule_groups(groups, chunks, nodes, request)
     schedule_products(products, chunks, request)
-    for node, contraction in contractions.items():
+    for node, tiles in tiled.items():
         stage = node.stage
         if node.is_input or request.is_custom(stage) or stage._scan or node in epilogues or node in products:
             continue
@@ -78,8 +78,8 @@ def schedule_for_cuda(request: Request) -> Schedule:
             schedule_scatter(node)
         elif stage in library:
             schedule_library_product(node, library[stage], chunks.part(stage))
-        elif contraction is not None:
-            schedule_contraction(node, contraction, request, chunks.part(stage))
+        elif tiles is not None:
+            schedule_tiles(node, tiles, request, chunks.part(stage))
         elif chunks.shares_loop(stage):
             schedule_chunk_edge(node, chunks.parts[stage])
         elif (read := _tiled_read(node)) is not None:
@@ -111,7 +111,7 @@ def _prepare(request: Request) -> Grouping:
 
 
 def _is_alone(node: Node, request: Request) -> bool:
-    return find_contraction(node) is not None
+    return find_tiles(node) is not None
 
 
 def _schedule_groups(
@@ -149,7 +149,7 @@ def _is_ordinary(node: Node, request: Request) -> bool:
     stage = node.stage
     if not isinstance(stage.op, ComputeOp) or stage._scan or request.is_custom(stage):
         return False
-    return find_contraction(node) is None and _tiled_read(node) is None
+    return find_tiles(node) is None and _tiled_read(node) is None
 
 
 def _tiled_read(node: Node) -> Read | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from tedsl.schedules.fusion.chunks import Chunks, Part
 from tedsl.schedules.fusion.costs import estimate, is_constant, moving, volume
 from tedsl.schedules.fusion.flow import Node
-from tedsl.schedules.templates.cuda.contraction import find_contraction
 from tedsl.schedules.templates.cuda.machine import BLOCK, BLOCK_X, THREAD_X, WARP, bind, power_of_two
+from tedsl.schedules.templates.cuda.tiles import find_tiles
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 
@@ -16,7 +16,7 @@ _LEAST_DEPTH = 256
 
 def deal_depth(node: Node, chunks: Chunks, request: Request) -> bool:
     """Cut a deep sum in pieces if a chunk's tiles are too few to fill the GPU, and say whether it was."""
-    part, found = chunks.part(node.stage), find_contraction(node)
+    part, found = chunks.part(node.stage), find_tiles(node)
     if not part or part.shared or found is None or not is_constant([found.depth]):
         return False
     tiles = max(part.volume(node.spatial) // _TILE, 1)

@@ -40,6 +40,8 @@ _MOST_THREADS = 512
 _SHARED_RESERVE = 4 * 2**10
 _VECTORS_PER_THREAD = 4
 _SHORT_ROW = 64
+_LEAST_SHARED_COLUMN = 16
+"""Fewer terms take one thread less time than a barrier does."""
 
 Scope: TypeAlias = Literal["local", "shared"] | None
 
@@ -162,8 +164,12 @@ class RowShape:
     def is_across(self) -> bool:
         anchor = self.group.anchor
         streams = self.streams[anchor] or anchor.all_reads()
+        last = self.group.rows[anchor][-1]
         along = sum(runs_along(each, axis) for each in streams for axis in self.model)
-        return sum(runs_along(each, self.group.rows[anchor][-1]) for each in streams) > along
+        across = sum(runs_along(each, last) for each in streams)
+        # A window runs along memory both ways. Its results are many, and share what they read.
+        slides = any(runs_along(each, last) and runs_along(each, self.model[-1]) for each in streams)
+        return across > along or (slides and estimate(last.extent) >= estimate(self.model[-1].extent))
 
     def has_one_layout(self) -> bool:
         """Whether the rows of all streams start equally far from a vector's edge."""
@@ -278,6 +284,8 @@ def _plan_across(shape: RowShape, request: Request, known: bool) -> RowPlan:
     """A warp takes neighbouring rows. If there are too few, the warps of a block share each."""
     count = volume(shape.group.rows[shape.group.anchor])
     wanted = min(threads_to_fill(request.target) / max(count, 1), shape.length / _VECTORS_PER_THREAD)
+    if known and shape.length < _LEAST_SHARED_COLUMN:
+        wanted = 1
     holds = known and shape.regular and 0 < shape.length * shape.register_bytes() <= WARP * _COLUMN_BYTES
     if holds:
         wanted = max(wanted, shape.length * shape.register_bytes() / _COLUMN_BYTES)
