@@ -19,6 +19,7 @@ from tedsl.driver.self_check import build_trusted
 from tedsl.driver.sharing import Variant
 from tedsl.driver.shortcuts import Shortcuts, finish, need_autograd
 from tedsl.driver.specialise import Found, Specialiser
+from tedsl.driver.strided import StridedKernels, is_worth_it
 from tedsl.driver.targets import resolve_target
 from tedsl.driver.tracing import Graph
 from tedsl.errors import DTypeError, ScheduleError, VerificationError
@@ -130,15 +131,21 @@ class Jitted:
             check_options(specialisation.options, inputs)
         if not specialisation.answer.output_count:
             return specialisation.answer.assemble(())
+        on_gpu = _is_for_gpu(call, hidden)
+        views = [host_view(each, "a captured array") if is_foreign(each) else each for each in hidden]
+        values = [*inputs, *views]
+        if any(map(is_worth_it, values)) and (
+            own := self._strided(specialisation.variant, on_gpu).prepare(values)
+        ):
+            return finish(specialisation.answer, own())
         try:
-            kernel = self._kernel(specialisation.variant, _is_for_gpu(call, hidden))
+            kernel = self._kernel(specialisation.variant, on_gpu)
         except (ScheduleError, VerificationError):
             if not specialisation.variant.give_up():
                 raise
             self._specialiser.forget_calls()
             return self._call(*args, **keywords)
-        views = [host_view(each, "a captured array") if is_foreign(each) else each for each in hidden]
-        result = kernel(*inputs, *views)
+        result = kernel(*values)
         if snapshot:
             if snapshot.shortcuts is None:
                 snapshot.shortcuts = Shortcuts(snapshot.state, self._convention, self._call)
@@ -185,6 +192,15 @@ class Jitted:
                     variant.compiled[on_gpu] = self._build(variant.graph, on_gpu)
         kernel: Kernel = variant.compiled[on_gpu]
         return kernel
+
+    def _strided(self, variant: Variant, on_gpu: bool) -> StridedKernels:
+        if (StridedKernels, on_gpu) not in variant.compiled:
+            target = parse_target(self._target or default_target(on_gpu))
+            on_host = target.kind == "llvm" or target.emulate
+            own = StridedKernels(variant.graph, on_host, functools.partial(self._build, on_gpu=on_gpu))
+            variant.compiled.setdefault((StridedKernels, on_gpu), own)
+        kernels: StridedKernels = variant.compiled[StridedKernels, on_gpu]
+        return kernels
 
     def _build(self, graph: Graph, on_gpu: bool) -> Kernel:
         kernel = build_trusted(self._program(graph, on_gpu))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -129,6 +129,34 @@ class _Memory:
 
     def __init__(self, owner: Any, interface: dict[str, Any]) -> None:
         self.owner, self.__array_interface__ = owner, interface
+
+
+def is_torch_tensor(value: object) -> bool:
+    return _is_instance(value, "torch", "Tensor")
+
+
+def allocation_of(array: np.ndarray) -> tuple[int, int]:
+    """Return the addresses between which the memory that ``array`` views is known to exist."""
+    low, high = np.lib.array_utils.byte_bounds(array)
+    owner: Any = array
+    while (base := getattr(owner, "base", None)) is not None:
+        owner, array = base, base if isinstance(base, np.ndarray) else array
+    start, end = np.lib.array_utils.byte_bounds(array)
+    if type(owner) is _Memory and is_torch_tensor(owner.owner):
+        storage = owner.owner.untyped_storage()
+        start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    return (start, end) if start <= low and high <= end else (low, high)
+
+
+def contiguous_at(address: int, shape: Sequence[int], owner: np.ndarray) -> np.ndarray:
+    """Return a read-only array of ``owner``'s dtype, in the allocation that ``owner`` keeps alive."""
+    interface = {
+        "version": 3,
+        "data": (address, True),
+        "typestr": f"V{owner.itemsize}",
+        "shape": tuple(shape),
+    }
+    return np.asarray(_Memory(owner, interface)).view(owner.dtype)
 
 
 def _from_torch(tensor: Any) -> np.ndarray:

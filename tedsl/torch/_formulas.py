@@ -16,6 +16,7 @@ from tedsl.driver.calls import default_target
 from tedsl.driver.graphs import Table, from_json
 from tedsl.driver.program import Program
 from tedsl.driver.self_check import build_trusted
+from tedsl.driver.strided import StridedKernels, is_worth_it
 from tedsl.driver.targets import resolve_target
 from tedsl.driver.tracing import Graph, own_stages
 from tedsl.errors import TargetError
@@ -58,13 +59,19 @@ class Formula:
         self.is_loss = not others and not first.shape and first.dtype in FLOATS
         self._derived: dict[Step, Formula] = {}
         self._kernels: dict[tuple[bool, bool], Kernel] = {}
+        self._strided_kernels: dict[tuple[bool, bool], StridedKernels] = {}
 
     def run(self, inputs: Sequence[Any], overwrites: bool = False) -> tuple[Any, ...]:
         """Launch the kernel. With ``overwrites``, a result may take the memory of the first input."""
         key = any([each.is_cuda for each in inputs if type(each) is not float]), overwrites
-        kernel = self._kernels.get(key) or self._kernels.setdefault(key, self._compile(*key))
         if self._integers:
             inputs = [int(each) if k in self._integers else each for k, each in enumerate(inputs)]
+        if any(map(is_worth_it, inputs)) and (own := self._strided(*key).prepare(inputs)):
+            outputs = own()
+            return outputs if type(outputs) is tuple else (outputs,)
+        kernel = self._kernels.get(key) or self._kernels.setdefault(
+            key, self._compile(self._graph(overwrites), key[0])
+        )
         if key[0] or overwrites:
             outputs = kernel(*inputs)
             return outputs if type(outputs) is tuple else (outputs,)
@@ -75,8 +82,17 @@ class Formula:
         outputs = kernel(*[host_view(each, label) if label else each for each, label in pairs])
         return tuple(map(to_torch, outputs)) if type(outputs) is tuple else (to_torch(outputs),)
 
-    def _compile(self, on_gpu: bool, overwrites: bool) -> Kernel:
-        graph = self.graph._replace(donated=self.graph.inputs[:1] if overwrites else ())  # type: ignore[arg-type]
+    def _strided(self, on_gpu: bool, overwrites: bool) -> StridedKernels:
+        if (on_gpu, overwrites) not in self._strided_kernels:
+            build = functools.partial(self._compile, on_gpu=on_gpu)
+            own = StridedKernels(self._graph(overwrites), not on_gpu, build)
+            self._strided_kernels.setdefault((on_gpu, overwrites), own)
+        return self._strided_kernels[on_gpu, overwrites]
+
+    def _graph(self, overwrites: bool) -> Graph:
+        return self.graph._replace(donated=self.graph.inputs[:1] if overwrites else ())  # type: ignore[arg-type]
+
+    def _compile(self, graph: Graph, on_gpu: bool) -> Kernel:
         if self._build:
             return self._build(graph, on_gpu)
         target = resolve_target(default_target(on_gpu))
