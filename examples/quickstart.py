@@ -1,4 +1,4 @@
-"""Define a loss, read its lowered IR, check its gradient, and time it."""
+"""Define a loss, read its plan, check its gradient, and time it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def main() -> None:
     labels = random.integers(0, 1024, 2048)
 
     step = te.jit(te.value_and_grad(focal_loss))
-    print(step.program(logits, labels).lower(), end="\n\n")
+    print(te.report.inspect(step, logits, labels).plan(), end="\n\n")
 
     loss, gradient = step(logits, labels)
     np.testing.assert_allclose(loss, loss_in_numpy(logits, labels), rtol=1e-5)
@@ -41,6 +41,7 @@ def main() -> None:
     ours = min(timeit.repeat(lambda: step(logits, labels), number=10, repeat=10)) / 10
     numpy = min(timeit.repeat(lambda: loss_in_numpy(logits, labels), number=1, repeat=10))
     print(f"loss and gradient: {ours * 1e3:.2f} ms; NumPy, for the loss alone: {numpy * 1e3:.2f} ms")
+    print("\nTo read the loops: tedsl show examples/quickstart.py:focal_loss f32:8,1024 i64:8 --grad --ir")
 
 
 if __name__ == "__main__":

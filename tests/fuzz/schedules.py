@@ -12,7 +12,7 @@ _WEIGHTS = {
     "bind": 0.4, "compute_at": 10, "compute_with": 6, "compute_inline": 2.5, "compute_root": 0.5,
     "cache_read": 2.5, "cache_write": 2.5, "rfactor": 4, "set_scope": 0.5, "reorder_storage": 1,
     "prefetch": 1, "stream": 0.7, "store_in": 2, "serial": 0.6, "set_store_predicate": 0.1,
-    "storage_align": 0.8, "double_buffer": 0.8, "tensorize": 0.05, "pack": 3,
+    "storage_align": 0.8, "double_buffer": 0.8, "tensorize": 0.05, "pack": 3, "rematerialize": 1,
 }  # fmt: skip
 PRIMITIVES = (*_WEIGHTS, "rewrite")
 
@@ -32,6 +32,7 @@ class ScheduleWriter:
         if has_half_product or self.chance(0.45 if self.on_gpu else 0.18):
             choices = self.random.choice((None, self.random.randrange(100)))
             options = f"choices={choices}, rewrites={self.chance(0.6)}, tiny_caches={self.chance(0.4)}"
+            options += f", memory_budget={self.random.choice((None, None, 64, 256, 2048))}"
             self.script.run(f"s = automatic(outputs, {options})")
             if any(stage._tensorized for stage in self.stages()) and self.chance(0.35):
                 self.disturb()
@@ -239,6 +240,10 @@ class ScheduleWriter:
 
     def cache_write(self, stage):
         self.add_stage(stage, f's.cache_write({_stage(stage)}.output(), "{self.random.choice(_SCOPES)}")')
+
+    def rematerialize(self, stage):
+        if tensor := self.input_of(stage):
+            self.add_stage(stage, f"s.rematerialize({tensor}, [{_stage(stage)}])")
 
     def rfactor(self, stage):
         stage = self.random.choice([each for each in self.stages() if each.op.reduce_axis] or [stage])

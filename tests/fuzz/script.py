@@ -119,7 +119,7 @@ class Script:
         self.arrays[tensor] = np.asarray(values)
         return tensor
 
-    def automatic(self, outputs, choices=None, rewrites=True, tiny_caches=False):
+    def automatic(self, outputs, choices=None, rewrites=True, tiny_caches=False, memory_budget=None):
         """With ``tiny_caches``, these small arrays take the paths meant for huge ones."""
         self.from_template = True
         target = parse_target(self["target"])
@@ -128,6 +128,7 @@ class Script:
             dataclasses.replace(target, l2_bytes=64, l3_bytes=512) if tiny_caches else target,
             choices=None if choices is None else RandomChoices(choices),
             rewrites=rewrites,
+            memory_budget=memory_budget,
             donated=tuple(self.donations().values()),
         )
 
