@@ -5,22 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tedsl.analysis.access import DATA, axes_in
 from tedsl.errors import BoundsError, DTypeError, ShapeError, located
 from tedsl.ir import fold
 from tedsl.ir.dtypes import BOOL, INTEGERS, UNSIGNED
-from tedsl.ir.expr import Expr, Has, Read
+from tedsl.ir.expr import Expr, Has
 from tedsl.ir.facts import Facts
-from tedsl.ir.walk import reads, rewrite, substitute
 from tedsl.lang import tag
 from tedsl.lang.accesses import is_sorted_position
 from tedsl.lang.broadcast import broadcast_read, broadcast_shape
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import as_shape
-from tedsl.lang.tensor import ComputeOp, Extent, Tensor
+from tedsl.lang.tensor import Extent, Tensor
 from tedsl.ops._arguments import as_indices, as_tensor, inserted, is_integer, shown
-
-_DEEPEST = 6
 
 
 def wrapped(index: Any, extent: Extent) -> Expr:
@@ -28,31 +24,12 @@ def wrapped(index: Any, extent: Extent) -> Expr:
     if isinstance(index, Expr) and index.dtype in UNSIGNED:
         # The top half of uint64 would turn negative as an index, and is refused as that.
         return fold.index(index)
-    index = _in_closed_form(fold.index(index))
+    index = fold.index(index)
     if is_sorted_position(index, fold.index(extent)):
         return index
     if not index.free and not index.has & Has.READ:
         return index + extent if index < 0 else index
-    is_negative = Facts().over(axes_in(index)).decide(index < 0)
-    return fold.select(is_negative & (index >= -extent), index + extent, index)
-
-
-def _in_closed_form(index: Expr) -> Expr:
-    """Look through positions such as ``arange(n)``. Their gradient is then a mask, and not a scatter."""
-
-    def formula(node: Expr) -> Expr | None:
-        op = node.tensor.op if isinstance(node, Read) else None
-        if not isinstance(node, Read) or not isinstance(op, ComputeOp) or op.reduce_axis or op.conditions:
-            return None
-        return substitute(op.body[node.tensor.value_index], dict(zip(op.axis, node.indices, strict=True)))
-
-    value = index
-    for _ in range(_DEEPEST):
-        found = {read: formula(read) for read in reads((value,))}
-        if not found or any(each is None for each in found.values()):
-            break
-        value = rewrite(value, done={read: each for read, each in found.items() if each is not None})
-    return index if value.has & DATA else value
+    return fold.select((index < 0) & (index >= -extent), index + extent, index)
 
 
 def _from_front(bound: Any, if_positive: Any, if_negative: Any) -> Expr:
