@@ -68,6 +68,7 @@ def test_only_the_numbers_that_pytorch_learnt_are_parameters():
     assert list(from_onnx(proto).parameters) == ["scale", "folded"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_an_exported_convolutional_network_matches_pytorch_at_another_size(tmp_path):
     torch.manual_seed(0)

@@ -41,7 +41,7 @@ def test_an_element_that_is_gathered_very_often_gets_its_whole_gradient():
     assert gradient(np.zeros(2, "float32"), np.zeros(LENGTH, "int64")).tolist() == [2_100_000, 0]
 
 
-@pytest.mark.parametrize("target", ["llvm", "cuda -emulate"])
+@pytest.mark.parametrize("target", ["llvm", pytest.param("cuda -emulate", marks=pytest.mark.slow)])
 def test_equal_elements_have_no_variance(target):
     def spreads(x):
         return nn.layer_norm(x, (768,)), ops.var(x, 1), ops.std(x), x - x.sum(1)[:, None] / 768

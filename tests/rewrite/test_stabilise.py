@@ -27,6 +27,10 @@ EXTREME = np.float32([[200, 199, 60, 201], [-200, -203, -201, -99], [90, -90, 89
 ARRAYS = [EXTREME, LABELS, WEIGHTS]
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def one_hot(t):
     return t[:, None] == ops.arange(4)
 
@@ -65,7 +69,7 @@ def assert_stable(fn, arrays=ARRAYS):
     assert_close(results(fn, arrays), results(fn, arrays, (), float64=True), 1e-4, 1e-4)
 
 
-@pytest.mark.parametrize("softmax", SOFTMAXES)
+@pytest.mark.parametrize("softmax", ["library", "quotient", slow("reciprocal"), slow("exp of log")])
 @pytest.mark.parametrize("name", PICKS)
 def test_the_gradient_is_stable_however_a_probability_is_picked(name, softmax):
     assert_stable(lambda x, t, w: ops.log(PICKS[name](SOFTMAXES[softmax](x), t)))
@@ -132,7 +136,7 @@ def test_binary_cross_entropy_of_a_sigmoid_is_that_of_the_logits(sigmoid):
     np.testing.assert_allclose(gradient / [1, 2, 3, 4, 5], [1, -np.exp(-30), 0, np.exp(-30), -1], rtol=1e-5)
 
 
-@pytest.mark.parametrize("target", ["llvm", "cuda -emulate"])
+@pytest.mark.parametrize("target", ["llvm", slow("cuda -emulate")])
 def test_a_gathered_probability_has_the_gradient_of_cross_entropy(target):
     def loss(x, y):
         return -ops.log(ops.softmax(x, 1)[ops.arange(2), y]).sum()
@@ -163,7 +167,7 @@ def forward_algorithm(emissions, transitions):
     return naive_logsumexp(te.scan(emissions[:1], update, state)[-1], 0)
 
 
-@pytest.mark.parametrize("target", ["llvm", "cuda -emulate"])
+@pytest.mark.parametrize("target", ["llvm", slow("cuda -emulate")])
 def test_a_plainly_written_crf_does_not_overflow(target):
     emissions = np.float32([[100, 101, -INF], [-INF, 300, 301], [5, -200, 6]])
     transitions = np.float32([[0, 1, 0], [2, -1, 0], [0, 0, 1]])
