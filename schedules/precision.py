@@ -11,6 +11,9 @@ from tedsl.lang.tensor import ComputeOp, PlaceholderOp, Tensor
 if TYPE_CHECKING:
     from tedsl.schedules.schedule import Schedule
 
+UNROUNDED = "unrounded"
+"""The tag of a placeholder that stands for a computed tensor, which has more bits than its half type."""
+
 
 def stored_dtype(schedule: Schedule, tensor: Tensor) -> str:
     """Return the type in which a GPU stores ``tensor``."""
@@ -29,7 +32,7 @@ def exact_halves(schedule: Schedule) -> set[Tensor]:
         for position, tensor in enumerate(stage.origin_op.outputs):
             if tensor.dtype not in HALVES:
                 continue
-            is_input = isinstance(op, PlaceholderOp) and not stage._scan
+            is_input = isinstance(op, PlaceholderOp) and not stage._scan and op.tag != UNROUNDED
             if is_input or (isinstance(op, ComputeOp) and is_exact(op.body[position], exact)):
                 exact.add(tensor)
     return exact

@@ -19,6 +19,7 @@ from tedsl.lang.tensor import ComputeOp, Extent, LoopOp, Operation, ScanOp, Scat
 from tedsl.schedules.fusion.costs import arithmetic_cost, volume
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.legality import enclosing_scans
+from tedsl.schedules.precision import UNROUNDED, exact_halves
 from tedsl.schedules.schedule import Schedule, create_schedule
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.choices import Choices
@@ -98,7 +99,7 @@ class _Step:
     def __init__(self, scan: Stage, tiles: Mapping[int, int]) -> None:
         self.whole = scan._schedule
         self._places = {dimension: cell_dimensions(scan.op, dimension) for dimension in tiles}
-        self._tiles = tiles
+        self._tiles, self._exact = tiles, exact_halves(self.whole)
         self._fixed = {dimension: var(f"fixed{dimension}") for dimension, tile in tiles.items() if tile == 1}
         self._copies: dict[Tensor, Tensor] = {}
         self._dropped: dict[Stage, dict[Axis, Expr]] = {}
@@ -135,9 +136,8 @@ class _Step:
     def _tensor(self, tensor: Tensor) -> Tensor:
         """What the step does not compute is one of its inputs."""
         if tensor not in self._copies:
-            self._copies[tensor] = placeholder(
-                self._shape(tensor.op, tensor.shape), tensor.dtype, tensor.name
-            )
+            op = placeholder(self._shape(tensor.op, tensor.shape), tensor.dtype, tensor.name).op
+            self._copies[tensor] = op.revised(tag="" if tensor in self._exact else UNROUNDED).output(0)
         return self._copies[tensor]
 
     def _copy(self, stage: Stage) -> Operation:

@@ -10,11 +10,11 @@ from tedsl.autodiff.stages import Frame
 from tedsl.autodiff.terms import Term, add_terms
 from tedsl.errors import ShapeError, located
 from tedsl.ir import fold
-from tedsl.ir.dtypes import BOOL, FLOATS
-from tedsl.ir.expr import FALSE, ONE, TRUE, ZERO, Axis, Expr, Has, Read
+from tedsl.ir.dtypes import BOOL, FLOATS, working_dtype
+from tedsl.ir.expr import FALSE, ONE, TRUE, ZERO, Axis, Call, Expr, Has, Read
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
-from tedsl.ir.walk import combine, substitute, substitute_all
+from tedsl.ir.walk import combine, post_order, substitute, substitute_all
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.declare import as_shape, placeholder
 from tedsl.lang.scan import scan_states
@@ -22,6 +22,9 @@ from tedsl.lang.tensor import ComputeOp, ScanOp, Tensor
 
 if TYPE_CHECKING:
     from tedsl.autodiff.reverse import Flow, Sweep
+
+_FADING = ("exp", "exp2", "sigmoid", "tanh")
+"""The slopes of these shrink an adjoint at every step, until it underflows."""
 
 
 def as_recurrence(op: ComputeOp) -> tuple[Tensor, ...]:
@@ -267,13 +270,16 @@ class _Backward:
     def _scan(self, adjoints: Sequence[tuple[_Adjoint, Frame, Term | None, Term]]) -> dict[Tensor, _Adjoint]:
         """Given each adjoint's states, frame, first term and later terms, return the results by state."""
         dimension, begin = self.op.dimension, simplify(fold.minimum(self.end, 1))
+        nodes = post_order(value for each in self.step.operations for value in each.expressions)
+        fades = any(isinstance(node, Call) and node.function in _FADING for node in nodes)
         inits, updates, states = [], [], []
         for adjoint, frame, first, later in adjoints:
             for state, view in (adjoint.value, Term.dense), (adjoint.taken, Term.presence):
                 if state is None:
                     continue
                 states.append(state)
-                updates.append(_tensor(view(later), frame, state.shape, frame.name))
+                value = _flushed(view(later)) if fades and state.dtype in FLOATS else view(later)
+                updates.append(_tensor(value, frame, state.shape, frame.name))
                 shape = replaced(state.shape, dimension, begin)
                 if first is None:
                     inits.append(blank(shape, state))
@@ -288,6 +294,16 @@ class _Backward:
             each.value: _Adjoint(results[each.value], None if each.taken is None else results[each.taken])
             for each, *_ in adjoints
         }
+
+
+def _flushed(adjoint: Expr) -> Expr:
+    """Return 0 for an adjoint that is about to become subnormal, on which a CPU is many times slower.
+
+    An exact 0 passes through, and so keeps its own slope.
+    """
+    least = 2.0 ** (-996 if adjoint.dtype == "float64" else -100)
+    size = fold.cast(abs(adjoint), working_dtype(adjoint.dtype))
+    return fold.select((size < least) & (adjoint != 0), fold.const(0, adjoint.dtype), adjoint)
 
 
 def _tensor(value: Expr, frame: Frame, shape: Sequence[int | Expr], name: str) -> Tensor:

@@ -15,7 +15,7 @@ from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, Tensor
 from tedsl.ops._arguments import replaced
 from tedsl.ops._associative import in_blocks, is_worth_blocks
-from tedsl.rewrite.scans import outermost_scans, substitute_each
+from tedsl.rewrite.scans import convert_in_steps, outermost_scans, substitute_each
 
 _ASSOCIATIVE = ("+", "max", "min")
 """Not products: a block's own could overflow where the whole one is 0."""
@@ -25,12 +25,17 @@ _ROWS_FOR_A_GPU = 2**14
 
 def split_lone_scans(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Split those with too few recurrences side by side for a CPU's cores."""
-    return substitute_each(outputs, functools.partial(_in_blocks, _ROWS_FOR_CORES))
+    return _split(outputs, _ROWS_FOR_CORES)
 
 
 def split_scans(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Split those with too few recurrences side by side for a GPU's threads."""
-    return substitute_each(outputs, functools.partial(_in_blocks, _ROWS_FOR_A_GPU))
+    return _split(outputs, _ROWS_FOR_A_GPU)
+
+
+def _split(outputs: Sequence[Tensor], enough_rows: int) -> Sequence[Tensor]:
+    """A scan that converts in its steps has two states, and could no longer be split."""
+    return convert_in_steps(substitute_each(outputs, functools.partial(_in_blocks, enough_rows)))
 
 
 def _in_blocks(

@@ -1,4 +1,4 @@
-"""Rewrites of scans: run equal ones once, and move large stages into the steps that read them."""
+"""Rewrites of scans: run equal ones once, and move into their steps what need not be stored whole."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tedsl.ir import fold
-from tedsl.ir.expr import Axis, Checked, Const, Expr, Has, Read, Reduce
+from tedsl.ir.expr import Axis, Cast, Checked, Const, Expr, Has, Read, Reduce
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
-from tedsl.ir.walk import rewrite_all
-from tedsl.lang.compute import spatial_axes
+from tedsl.ir.walk import rewrite_all, substitute
+from tedsl.lang.compute import define, spatial_axes
+from tedsl.lang.declare import placeholder
 from tedsl.lang.graph import topological_order
-from tedsl.lang.steps import axis_at, cell_dimensions, first_values, members, typical_size
+from tedsl.lang.scan import scan_states
+from tedsl.lang.steps import axis_at, cell_dimensions, first_values, members, parts, typical_size
 from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, Tensor, same_shape
 from tedsl.rewrite.edit import Edit
 
@@ -28,9 +30,45 @@ def scans(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     return outputs
 
 
+def convert_in_steps(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Where a scan's only use is to be converted to another type, let the steps do that.
+
+    The wide total of a running sum is then never stored whole.
+    """
+    return substitute_each(outputs, _conversions)
+
+
+def _conversions(
+    order: Sequence[Operation], outputs: Sequence[Tensor]
+) -> Iterator[tuple[Operation, Operation]]:
+    for op in outermost_scans(order):
+        readers = [each for each in order if any(tensor.op is op for tensor in each.input_tensors)]
+        if len(op.state) > 1 or len(readers) != 1 or any(each.op is op for each in outputs):
+            continue
+        match reader := readers[0]:
+            case ComputeOp(body=(Cast(dtype, Read(_, indices)),)) if (
+                same_shape(reader.shape, op.shape)
+                and all(a is b for a, b in zip(indices, reader.axis, strict=True))
+                and not any(reader in parts(each) for each in order)
+            ):
+                # The init is computed again, since a state whose init has a reader is stored whole.
+                (first,), (later,) = op.init, op.update
+                init = [_converted(first, first.op.body[first.value_index], first.op.axis, dtype), first]  # type: ignore[attr-defined]
+                update = [_converted(later, Read(later, reader.axis), reader.axis, dtype), later]
+                states = [placeholder(op.shape, dtype, reader.name), *op.state]
+                both = scan_states(init, update, states, op.name, op.dimension, op.tag)[0].op
+                yield reader, both.revised(conditions=(*op.conditions, *reader.conditions))
+
+
+def _converted(like: Tensor, value: Expr, old: Sequence[Axis], dtype: str) -> Tensor:
+    axes = spatial_axes(like.shape)
+    value = substitute(value, dict(zip(old, axes, strict=True)))
+    return define(axes, (fold.cast(value, dtype),), like.name, location=like.op.location).output(0)
+
+
 def substitute_each(
     outputs: Sequence[Tensor],
-    find: Callable[[Sequence[Operation], Sequence[Tensor]], Iterator[tuple[ScanOp, Operation]]],
+    find: Callable[[Sequence[Operation], Sequence[Tensor]], Iterator[tuple[Operation, Operation]]],
 ) -> Sequence[Tensor]:
     """Replace scans by what ``find`` yields for them, one at a time, and at most as many as there are."""
     for _ in range(len(outermost_scans(topological_order(each.op for each in outputs)))):
