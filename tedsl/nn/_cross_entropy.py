@@ -187,7 +187,7 @@ def cross_entropy(predictions: Tensor, targets: Tensor) -> Tensor:
     predictions, targets = matching(predictions, targets, "cross_entropy")
 
     def term(p: Expr, y: Expr) -> Expr:
-        return not_negative(p, "each probability of cross_entropy", ops.xlogy(y, p))
+        return ops.xlogy(y, not_negative(p, "each probability of cross_entropy", p))
 
     return _per_sample(elementwise(term, predictions, targets, name="xlogy"))
 
