@@ -51,6 +51,8 @@ _ONLY_BY_NAME = {
 """The special methods that merely using an object does not call."""
 _REFLECTION = {"__getattribute__", "__globals__", "__closure__", "__subclasses__"}
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+_FIELD_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(Path)["name"]))
+"""The last is that of a named tuple's fields."""
 _MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
@@ -411,7 +413,7 @@ class _Search:
                 self.complete = False
             elif hasattr(type(member), "__get__") and not callable(member) and is_instance:
                 self.escape(self.evaluate(owner, name))
-            elif not isinstance(member, types.GetSetDescriptorType | types.MemberDescriptorType):
+            elif not isinstance(member, _FIELD_DESCRIPTORS):
                 self.escape(member)
 
 

@@ -1,5 +1,6 @@
 """A constant that is changed between calls gets a new trace."""
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -129,3 +130,19 @@ def test_an_object_that_was_passed_is_not_kept_alive():
     del model
     gc.collect()
     assert reference() is None
+
+
+def test_a_function_that_reads_a_named_tuple_is_not_traced_at_every_call():
+    settings, traces = collections.namedtuple("Settings", "scale")(3.0), []
+
+    def scale_of(given):
+        return given.scale
+
+    @te.jit
+    def scaled(x):
+        traces.append(None)
+        return x * scale_of(settings)
+
+    scaled(X)
+    count = len(traces)
+    assert scaled(X).tolist() == [3, 3] and len(traces) == count
