@@ -18,6 +18,7 @@ _DEPTHS = (2, 7, 16, 20, 32, 33, 64, 72, 131, 300, 530)
 _MOST_ELEMENTS = 6000
 _LARGEST_EXACT = 2**22
 _SMOOTH = ("te.tanh({} * 0.25)", "te.sigmoid({})", "te.exp(te.tanh({}))", "te.sqrt({0} * {0} + 1)")
+_SMOOTH += ("ops.erfc({})", "ops.i0e({0} * {0})", "ops.digamma({0} * {0} + 2)", "ops.gelu({})")
 
 
 class Value(NamedTuple):
@@ -52,6 +53,7 @@ class ProgramWriter:
         self.input(self.small([self.extent() for _ in range(rank)]), self.dtype)
         kinds = {self.formula: 12, self.reduction: 8, self.scan: 1.2, self.scatter: 0.6, self.softmax: 0.8}
         kinds |= {self.pieces: 1.5, self.loop: 1.2, self.table: 0.8}
+        kinds |= {self.order: 0.7, self.segments: 0.7, self.window: 0.7}
         for _ in range(self.random.choice((1, 2, 2, 2, 3, 3, 4)) - self.differentiable or 1):
             source = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
             self.random.choices(list(kinds), list(kinds.values()))[0](source)
@@ -526,6 +528,62 @@ class ProgramWriter:
         )
         self.keep(name, source._replace(bound=source.bound * self.volume(source.shape)), tuple(shape))
         self.features.add("scatter")
+
+    def along(self, source):
+        """Return an axis that is not empty, if the values are exact enough to be compared."""
+        axes = [k for k, extent in enumerate(source.shape) if self.lengths[extent]]
+        return self.random.choice(axes) if axes and source.exact and source.bound < _LARGEST_EXACT else None
+
+    def operator(self, feature, text, like, shape):
+        name = self.name("t")
+        self.script.run(f"{name} = {text}")
+        self.keep(name, like, tuple(shape))
+        self.features.add(feature)
+
+    def order(self, source):
+        if (k := self.along(source)) is None:
+            return self.formula(source)
+        shape, x, down, roll = list(source.shape), source.text, self.chance(0.5), self.random.random()
+        positions = Value("", "int64", 2.0**63)
+        if roll < 0.15 and not self.differentiable:
+            text = f'ops.searchsorted(ops.sort({x}), {x}, "{"right" if down else "left"}")'
+            return self.operator("sort", text, positions, shape)
+        if roll < 0.6:
+            shape[k] = self.extent(f"({shape[k]} + 2) // 3" if self.chance(0.7) else 1)
+        part = 0 if self.differentiable else self.chance(0.4)
+        self.operator(
+            "sort", f"ops.top_k({x}, {shape[k]}, {k}, {down})[{part}]", [source, positions][part], shape
+        )
+
+    def segments(self, source):
+        if self.along(source) is None or source.dtype == "bool":
+            return self.formula(source)
+        ids, x, (rows, *rest) = self.name("y"), source.text, source.shape
+        updates = self.chance(0.4) and self.lengths[rows]
+        count = rows if updates else self.extent(self.random.randint(1, 6))
+        self.script.run(f'{ids} = labels("{ids}", ({rows},), {count})')
+        how = self.random.choice(("set", "add") if updates else ("sum", "max", "min"))
+        text = f"{x}.at[{ids}].{how}({x} * 2)" if updates else f"ops.segment_{how}({x}, {ids}, {count})"
+        if how in ("max", "min") and source.dtype in FLOATS:
+            text = f"ops.clip({text}, -9, 9)"
+        bound = source.bound * 3 * (self.lengths[rows] + 1)
+        self.operator("segments", text, source._replace(bound=bound), [count, *rest])
+
+    def window(self, source):
+        shape, x = list(source.shape), source.text
+        if len(shape) not in (2, 3) or source.dtype not in FLOATS or self.along(source) is None:
+            return self.formula(source)
+        if not self.lengths[shape[-1]]:
+            return self.formula(source)
+        stride, roll = self.random.randint(1, 3), self.random.random()
+        shape[-1] = self.extent(f"({shape[-1]} - 1) // {stride} + 1")
+        like = source._replace(bound=source.bound * 3 * LARGEST_INPUT * self.volume(shape[-2:-1]))
+        if roll < 0.4:
+            weight = self.input([self.extent(2), shape[-2], self.extent(3)], source.dtype)
+            text, shape[-2] = f"te.nn.conv1d({x}, {weight.text}, None, {stride}, 1)", weight.shape[0]
+        else:
+            text, like = f"te.nn.{'max' if roll < 0.7 else 'avg'}_pool1d({x}, 3, {stride}, 1)", source
+        self.operator("window", text, like._replace(exact=roll < 0.7), shape)
 
     def softmax(self, source):
         """The forms that the algebraic rewrites look for."""
