@@ -190,7 +190,9 @@ def _true_readers(stage: Stage) -> list[Stage]:
 
 
 def check_compute_at(stage: Stage, place: Place) -> None:
-    if not isinstance(stage.op, ComputeOp):
+    if isinstance(stage.op, SortOp):
+        stage._refuse("compute_at", f"{_shared_storage(stage)}; leave it at the root")
+    elif not isinstance(stage.op, ComputeOp):
         _check_whole_recurrences(stage)
     elif reason := _shared_storage(stage):
         stage._refuse("compute_at", f"{reason}; {_way_out(stage)}")

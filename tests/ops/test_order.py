@@ -169,6 +169,8 @@ def test_a_sort_runs_under_a_schedule_written_by_hand():
     for name in "sort_order", "sort_order_keys":
         with pytest.raises(te.ScheduleError, match="sort"):
             schedule[name].compute_inline()
+        with pytest.raises(te.ScheduleError, match="sort"):
+            schedule[name].compute_at(schedule[result], result.op.axis[0])
 
 
 @pytest.mark.parametrize(
