@@ -134,7 +134,8 @@ def _over_storage(graph: Graph, layouts: Layouts, numbers: Sequence[int | None])
 
     After its inputs it takes those sizes, and then the ``numbers`` that are ``None``.
     """
-    remaining, varying = iter(numbers), []
+    remaining = iter(numbers)
+    varying: list[Var] = []
 
     def number(name: str, example: int) -> Any:
         if (constant := next(remaining)) is not None:

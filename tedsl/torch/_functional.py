@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from tedsl.nn._linear import output_layer
 from tedsl.nn._reduction import chosen
 from tedsl.torch._calls import stands_in
 from tedsl.torch._conventions import as_in_pytorch
-from tedsl.torch._dispatch import is_autocast, is_eager
+from tedsl.torch._dispatch import is_autocast
 from tedsl.torch._errors import TorchBoundsError, TorchDTypeError, TorchShapeError
 from tedsl.torch._formulas import FUNCTIONS
 from tedsl.torch._operators import call
@@ -139,44 +138,24 @@ class _NoClasses(TorchShapeError, TorchBoundsError):
     """To PyTorch's cross-entropy, the missing axis is an index out of range."""
 
 
-def _drop_in(function: Callable[..., Any], check: Callable[..., None] | None = None) -> Callable[..., Any]:
-    """Return one of ``tedsl.nn``'s losses for PyTorch's tensors. ``check`` sees the arguments' values, if
-    they are on the host.
-    """
-    name, signature = f"tedsl.nn.{function.__name__}", inspect.signature(function)
+def _drop_in(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return one of ``tedsl.nn``'s losses for PyTorch's tensors."""
+    name = f"tedsl.nn.{function.__name__}"
 
     @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
     def loss(*args: Any, **keywords: Any) -> torch.Tensor:
-        result = call(name, args, keywords)
-        if check and not torch.compiler.is_compiling() and is_eager([result]) and result.is_cpu:
-            check(signature.bind(*args, **keywords).arguments)
+        result: torch.Tensor = call(name, args, keywords)
         return result
 
     return stands_in(loss)
 
 
-def _check_probabilities(arguments: dict[str, Any]) -> None:
-    for name in "input", "target":
-        values = arguments[name].detach()
-        low, high = torch.aminmax(values) if values.numel() else (0, 1)
-        if not 0 <= low <= high <= 1:
-            message = (
-                f"binary_cross_entropy takes probabilities, but the {name} runs from {low:g} to {high:g}"
-            )
-            raise TorchShapeError(located(f"{message}; for logits, use binary_cross_entropy_with_logits"))
-
-
-def _check_variance(arguments: dict[str, Any]) -> None:
-    if isinstance(variance := arguments["var"], torch.Tensor) and (variance < 0).any():
-        raise TorchShapeError(located("var has a negative entry, but it is a variance"))
-
-
-binary_cross_entropy = _drop_in(nn.binary_cross_entropy, _check_probabilities)
+binary_cross_entropy = _drop_in(nn.binary_cross_entropy)
 binary_cross_entropy_with_logits = _drop_in(nn.binary_cross_entropy_with_logits)
 cosine_embedding_loss = _drop_in(nn.cosine_embedding_loss)
 dice_loss = _drop_in(nn.dice_loss)
 focal_loss = _drop_in(nn.focal_loss)
-gaussian_nll_loss = _drop_in(nn.gaussian_nll_loss, _check_variance)
+gaussian_nll_loss = _drop_in(nn.gaussian_nll_loss)
 hinge_embedding_loss = _drop_in(nn.hinge_embedding_loss)
 huber_loss = _drop_in(nn.huber_loss)
 js_div = _drop_in(nn.js_div)

@@ -125,6 +125,8 @@ MISTAKES = {
     "smoothing": lambda f: f.cross_entropy(X, LABELS, label_smoothing=1.5),
     "ignoring probabilities": lambda f: f.cross_entropy(X, P, ignore_index=1),
     "not probabilities": lambda f: f.binary_cross_entropy(X, Q),
+    "target not probabilities": lambda f: f.binary_cross_entropy(P, Y),
+    "NaN probability": lambda f: f.binary_cross_entropy(X.sqrt().clamp(max=1), Q),
     "unequal shapes": lambda f: f.binary_cross_entropy(P, Q[0]),
     "no broadcast": lambda f: f.mse_loss(X, Y.T),
     "negative variance": lambda f: f.gaussian_nll_loss(X, Y, Z),
@@ -221,3 +223,10 @@ def test_sizes_that_depend_on_data_compile_as_one_graph(name):
     compiled = torch.compile(lambda x, y: MASKED[name](T, x, y), fullgraph=True, backend="aot_eager")
     expected = loss_and_gradient(lambda x: MASKED[name](F, x, IGNORING), X)
     torch.testing.assert_close(loss_and_gradient(compiled, X, IGNORING), expected)
+
+
+def test_probabilities_are_checked_in_a_compiled_graph_too():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, y: T.binary_cross_entropy(x, y), fullgraph=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="binary_cross_entropy"):
+        compiled(X, Q)

@@ -814,3 +814,13 @@ def test_a_c_program_runs_exported_kernels(tmp_path):
     assert_allclose(arrays[4], logits.cumsum(axis=0), rtol=1e-6)
     assert_array_equal(arrays[5].reshape(-1, 4), logits.reshape(-1, 4)[::-1])
     assert not arrays[6].any()
+
+
+def test_a_slice_on_the_gpu_is_read_with_no_copy(monkeypatch):
+    whole = np.arange(40 * 600, dtype=np.float32).reshape(40, 600)
+    tensor, step = install_torch(monkeypatch, DRIVER.new_stream())(whole), te.jit(lambda x: -x)
+    for rows, columns in (slice(None), slice(1, None)), (slice(2, None), slice(-1)):
+        result = step(tensor[rows, columns])
+        synchronize()
+        assert_array_equal(result.numpy(), -whole[rows, columns])
+    assert len(DRIVER.launches) == 2
