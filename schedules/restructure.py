@@ -83,8 +83,8 @@ def _give_formula(stage: Stage, new: tuple[Expr, ...]) -> None:
 def rematerialize(source: Stage, readers: Sequence[Stage]) -> tuple[Tensor, ...]:
     source._require_loops("rematerialize", inlined_too=True)
     op, schedule = source.op, source._schedule
-    if not isinstance(op, ComputeOp) or source._scan:
-        source._refuse("rematerialize", "it is built up in place, or belongs to a scan's step")
+    if not isinstance(op, ComputeOp):
+        source._refuse("rematerialize", "it is built up in place")
     if not readers:
         source._refuse("rematerialize", "name at least one reader")
     for reader in readers:
@@ -95,6 +95,7 @@ def rematerialize(source: Stage, readers: Sequence[Stage]) -> tuple[Tensor, ...]
     copy = _new_op(source, "again", list(fresh.values()), substitute_all(op.body, fresh), op.tag)
     added = schedule._add(copy)
     added._inlined, added._copy_of = source._inlined, source._copy_of or source
+    added._scan = source._scan
 
     def redirect(node: Expr) -> Expr | None:
         if isinstance(node, Read) and node.tensor.op is source.origin_op:

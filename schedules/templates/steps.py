@@ -69,10 +69,13 @@ def schedule_step(scan: Stage, tiles: Mapping[int, int], request: Request, templ
     if not choices.flag("as_a_graph", True):
         return False
     step = _Step(scan, {scan.op.dimension: 1, **tiles})
-    start = len(step.schedule.trace)
-    template(request._replace(schedule=step.schedule, choices=choices, rewrites=frozenset(), donated=()))
+    own = request._replace(
+        schedule=step.start(), start=step.start, choices=choices, rewrites=frozenset(), donated=()
+    )
+    inlined = len(own.schedule.trace)
+    scheduled = template(own)
     try:
-        step.repeat(step.schedule.trace.steps, start)
+        step.repeat(scheduled, inlined)
     except ScheduleError as error:
         raise StepMismatch(choices.full_name("as_a_graph")) from error
     return True
@@ -94,7 +97,7 @@ class _StepChoices(Choices):
 
 
 class _Step:
-    """``schedule`` is that of one step. A dimension with a tile of 1 is left out of its tensors."""
+    """The graph of one step. A dimension with a tile of 1 is left out of its tensors."""
 
     def __init__(self, scan: Stage, tiles: Mapping[int, int]) -> None:
         self.whole = scan._schedule
@@ -113,13 +116,19 @@ class _Step:
         for stage in self.whole.stages:
             if stage.origin_op in needed and isinstance(stage.op, LoopOp):
                 self._copies.update(zip(stage.origin_op.outputs, self._copy(stage).outputs, strict=True))
-        self.schedule: Schedule = create_schedule([self._copies[each] for each in scan.op.update])
+        self._outputs = [self._copies[each] for each in scan.op.update]
+        self._schedule = create_schedule(self._outputs)
         originals = {copy: tensor for tensor, copy in self._copies.items()}
-        self._firsts = [originals[op.output(0)] for op in self.schedule._stages]
+        self._firsts = [originals[op.output(0)] for op in self._schedule._stages]
         """By the number of a stage of the step, the tensor that its first output stands for."""
-        for first, stage in zip(self._firsts, self.schedule._stages.values(), strict=True):
+
+    def start(self) -> Schedule:
+        """Return a schedule of the step, with the stages inlined that are so in the whole."""
+        schedule = create_schedule(self._outputs)
+        for first, stage in zip(self._firsts, schedule._stages.values(), strict=True):
             if self.whole[first]._inlined:
                 stage.compute_inline()
+        return schedule
 
     def _own_tiles(self, op: Operation) -> dict[int, int]:
         """Map the dimensions of ``op`` that the scan's loops cut to the scan's own."""
@@ -174,12 +183,13 @@ class _Step:
             **common,
         )
 
-    def repeat(self, steps: Sequence[dict[str, Any]], start: int) -> None:
-        """Apply the primitives that the step was given, from ``start`` on, to the whole schedule."""
+    def repeat(self, schedule: Schedule, start: int) -> None:
+        """Apply the primitives of the step's ``schedule``, from ``start`` on, to the whole one."""
+        self._schedule, steps = schedule, schedule.trace.steps
         for stage, dropped in self._dropped.items():
             if not stage._inlined:
                 order_first(stage, list(dropped))
-        copies = list(self.schedule._stages.values())
+        copies = list(self._schedule._stages.values())
         results: list[list[Axis]] = [[] for _ in range(start)]
         for step in steps[start:]:
             primitive, count = step["primitive"], len(self.whole._stages)
@@ -206,7 +216,7 @@ class _Step:
             case {"stage": number, "axis": position}:
                 stage = self.whole[self._firsts[number]]
                 return [axis for axis in stage.op.axis if axis not in self._dropped.get(stage, ())][position]
-        return decode(value, [self.whole[each] for each in self._firsts], self.schedule, results)
+        return decode(value, [self.whole[each] for each in self._firsts], self._schedule, results)
 
     def _apply(
         self, primitive: str, subject: Any, source: Stage, made: Sequence[Stage], args: list[Any], kwargs: Any
@@ -243,6 +253,6 @@ class _Step:
         """Return the variables on which a stage of the step depends, by its formula or by what it reads."""
         found: set[Expr] = {variable for value in copy.expressions for variable in value.free}
         for tensor in copy.input_tensors:
-            source = self.whole[self._firsts[self.schedule[tensor]._number]]
+            source = self.whole[self._firsts[self._schedule[tensor]._number]]
             found.update(self._dropped.get(source, {}).values())
         return found

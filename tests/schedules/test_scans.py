@@ -23,12 +23,12 @@ def stored_bytes(outputs, inputs):
     return sum(np.prod([int(n) for n in each.shape]) * np.dtype(each.dtype).itemsize for each in buffers)
 
 
-def assert_agrees(s, outputs, *inputs, target="llvm"):
+def assert_agrees(s, outputs, *inputs, target="llvm", atol=1e-5):
     feed = {
         each: normal(*each.shape, seed=k).astype(numpy_dtype(each.dtype)) for k, each in enumerate(inputs)
     }
     result = te.build(s, [*inputs, *outputs], target=target)(*feed.values())
-    np.testing.assert_allclose(result, evaluate(outputs[0], feed), rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(result, evaluate(outputs[0], feed), rtol=1e-4, atol=atol)
 
 
 def test_an_attention_scan_stores_no_more_for_more_blocks():
@@ -137,4 +137,6 @@ def test_large_steps_run_as_graphs(target, dtype):
     y = te.grad(lambda *xs: ops.sum(network(ops, xs[0], xs[1] * 0.1, xs[2]) ** 2))(*inputs).astype("float32")
     knobs = {f"scan{number}.launch_steps": True for number in range(100)}
 
-    assert_agrees(apply_template([y], te.parse_target(target), choices=knobs), [y], *inputs, target=target)
+    s = apply_template([y], te.parse_target(target), choices=knobs)
+    # Tensor cores round the factors.
+    assert_agrees(s, [y], *inputs, target=target, atol=1e-4 if dtype == "float32" else 0.03)
