@@ -116,7 +116,12 @@ def _cut(loop: For, outside: Facts, inside: Facts, on_cpu: bool) -> Body:
         loop.body, lambda roots: rewrite_all(roots, None, lambda node: loop.variable in node.free, known)
     )
     steady = map_statements(steady, _without_true_guard)
-    if periodic or loop.kind is LoopKind.PARALLEL:
+    # Around a long loop, a test costs less than compiling the guarded body for both ends.
+    twice = on_cpu and len({is_begin for is_begin, _ in limits.values()}) > 1
+    is_outer = any(
+        isinstance(each, For) and each.kind is LoopKind.SERIAL and not _is_window(each) for each in everything
+    )
+    if periodic or loop.kind is LoopKind.PARALLEL or (twice and is_outer):
         test = fold.conjunction(dict.fromkeys(found[condition] for condition in decided))
         return (replace(loop, body=(If(test, steady, loop.body),)),)
     begin, end = loop.begin, loop.end

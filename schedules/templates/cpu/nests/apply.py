@@ -118,7 +118,7 @@ class _Application:
         exact = body.exact * body.operands[operand].is_computed
         dimensions = [_Dimension(self.pack_axes[a], extents[a], bool(exact >> a & 1)) for a in layout]
         is_vector, last = layout[-1] == tile.vector[-1], dimensions[-1]
-        if last.extent > (width := panel_width(body, tile, layout)) > 0:
+        if last.extent > (width := panel_width(body, tile, layout, extents)) > 0:
             panel, lane = self.tiled[layout[-1],]
             position = next((k for k, axis in enumerate(layout) if body.reduced >> axis & 1), len(layout) - 1)
             dimensions[-1] = last._replace(axis=lane, extent=width)

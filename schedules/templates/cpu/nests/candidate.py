@@ -7,9 +7,10 @@ the reduction; the *tiles* of a block; the steps of a piece; and one tile, which
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tedsl.schedules.templates.cpu.nests.accesses import Group, bits, members
+from tedsl.schedules.templates.cpu.nests.accesses import PAGE_BYTES, Group, bits, members
 from tedsl.schedules.templates.cpu.nests.body import Body
 
 
@@ -113,12 +114,15 @@ def loops_of(body: Body, candidate: Candidate) -> Loops:
     return Loops([*outer, vector, *inner], steps)
 
 
-def panel_width(body: Body, tile: Tile, layout: Group) -> int:
+def panel_width(body: Body, tile: Tile, layout: Group, extents: Sequence[int]) -> int:
     """Return the width of a tile on a packed operand's last axis, or 0 if it cannot be stored tile by tile.
 
-    The steps then read each such *panel* as one run.
+    The steps then read each such *panel* as one run. Panels of scalars are slow to fill, so only long rows
+    are cut into those.
     """
     axis = layout[-1]
+    if axis != tile.vector[-1] and extents[axis] * body.element < PAGE_BYTES // 2:
+        return 0
     width = tile.counts().get((axis,), 0) * (body.spatial >> axis & 1)
     return 0 if width < 2 or (body.exact >> axis & 1 and body.sizes[axis] % width) else width
 

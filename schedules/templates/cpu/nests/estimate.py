@@ -246,7 +246,7 @@ class _Estimator:
         if self.vector & body.reduced:
             each = (4 + self.registers) * max(body.combining, 1) + 2.0
         elif stride == 1:
-            each = self.registers * (1.2 + in_place)
+            each = self.registers * (1.2 + 2.5 * in_place)
         else:
             each = self.registers * self._scattered(stride) * (_SCATTER + _GATHER * in_place)
         each *= body.results * tile.height
@@ -303,7 +303,7 @@ class _Estimator:
         body, extents, term = self.body, pack.extents, self.body.operands[pack.axes].term
         layout = [axis for axis in pack.layout if extents[axis] > 1] or [pack.layout[-1]]
         volume, length = math.prod(extents[axis] for axis in layout), extents[layout[-1]]
-        length = min(length, panel_width(body, self.tile, pack.layout) or length)
+        length = min(length, panel_width(body, self.tile, pack.layout, extents) or length)
         for start in reversed(range(len(layout) - 1)):
             if length < 4 * body.lanes and _is_contiguous(term, tuple(layout[start:]), extents):
                 length *= extents[layout[start]]
@@ -381,7 +381,7 @@ class _Estimator:
         )
 
     def _packed_delay(self, pack: _Pack) -> float:
-        if panel_width(self.body, self.tile, pack.layout):
+        if panel_width(self.body, self.tile, pack.layout, pack.extents):
             return 1
         return self._delay(pack.access.footprint(self._extents(self.loops.steps)))
 

@@ -37,8 +37,8 @@ _MOST_UNROLLED_STEPS = 11
 _GUESSED_ALIKE, _REFINED, _RIVALS = 2, 3, 5
 """Tiles that are estimated along the same axes, whose blocks are searched, and that try the winner's."""
 _LEAST_STEP = 0.995
-_HOPELESS = 2.5
-"""A tile whose arithmetic takes this many times the best one's whole time is not worth a tuner's trial."""
+_HOPELESS = 1.5
+"""A tile that is estimated at this many times the best one's time goes to the end of the tuner's list."""
 _PARTS = (1, 4, 16)
 
 Ranking = list[tuple[Estimate, Candidate]]
@@ -116,10 +116,10 @@ class Search:
         if rivals and scores[rival := min(rivals, key=scores.__getitem__)] < 1.2 * scores[leader]:
             scores[rival] = self.blockings(rival)[0][0].score
         limit = _HOPELESS * min(scores.values())
-        others = [tile for tile in ranked if tile not in scores and guesses[tile] < limit]
-        return (
-            sorted(scores, key=scores.__getitem__) + others + [tile for tile in every if tile not in guesses]
-        )
+        best = [tile for tile in sorted(scores, key=scores.__getitem__) if scores[tile] <= limit]
+        alike = [tile for tile in every if _kind(tile) == _kind(best[0])][:_RIVALS]
+        others = [tile for tile in ranked if guesses[tile] < limit]
+        return list(dict.fromkeys((*best, *alike, *others, *every)))
 
     def _intensity(self, tile: Tile) -> float:
         """Return a tile's useful results for each load, which decides among tiles along the same axes."""
@@ -333,6 +333,16 @@ class Search:
         lead = tile.vector[0]
         blocks[lead] = _at_most(self._ladder(tile, lead), 512 // body.volume(bits(tile.vector[1:])))
         yield start._replace(blocks=tuple(blocks), across=True)
+        # Scalars that lie across the steps are copied a block at a time, while the vectors stay packed.
+        scalars = [axes for axes in body.operands if axes & body.reduced and not axes & bits(tile.vector)]
+        if tile.rows and scalars and len(tile.rows[-1][0]) == 1:
+            (row,), short = tile.rows[-1][0], list(blocks)
+            short[row] = _at_most(self._ladder(tile, row), 200)
+            packed = tuple(
+                axes for axes in body.operands if axes & body.reduced and self._can_pack(axes, tile)
+            )
+            once = sorted(axes for axes in packed if axes not in scalars and fits_whole(body, axes))
+            yield Candidate(tile, tuple(short), packed, tuple(once), across=True)
         if steps := members(body.reduced):
             for axis in steps:
                 blocks[axis] = _at_most(self._ladder(tile, axis), 16 if axis == steps[-1] else 1)
