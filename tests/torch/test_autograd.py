@@ -142,7 +142,7 @@ def test_function_transforms_give_pytorchs_results():
 def test_a_changing_float_compiles_nothing_new_unless_it_is_static(monkeypatch):
     formulas = []
     start = Formula.__init__
-    monkeypatch.setattr(Formula, "__init__", lambda self, *args: formulas.append(start(self, *args)))
+    monkeypatch.setattr(Formula, "__init__", lambda *args, **kwargs: formulas.append(start(*args, **kwargs)))
     power = T.op(lambda x, exponent: x * x if exponent == 2 else x, static_argnames="exponent")
     torch.testing.assert_close([power(X, 2.0), power(X, exponent=1.0)], [X * X, X])
     for delta in 0.1, 0.2, 0.3:

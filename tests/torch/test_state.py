@@ -220,6 +220,7 @@ def test_an_exported_operator_runs_in_a_process_that_never_defined_it(tmp_path):
 BACKENDS = ["aot_eager", *(pytest.param(each, marks=pytest.mark.slow) for each in ("eager", "inductor"))]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="this Dynamo looks for an attribute's op in the class")
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_changing_numbers_do_not_recompile_and_keep_to_their_forward_pass(backend):
     torch.compiler.reset()
