@@ -56,7 +56,7 @@ def prepare(name: str, seed: int) -> Callable[[], Any]:
     step = step_of(name, draw(seed))
     found = step()
     if name == "tedsl":
-        check(found, reference(draw(seed)))
+        check(found, reference(draw(seed)), step_of("PyTorch", draw(seed))())
     return step
 
 

@@ -64,11 +64,17 @@ def their_step(case: Case) -> Callable[[], Sequence[Any]]:
     return step
 
 
-def check(found: Sequence[Any], expected: Sequence[Any]) -> None:
-    """Compare each result as a whole, since a maximum that is nearly tied moves single elements."""
-    for ours, theirs in zip(map(np.asarray, found), map(np.asarray, expected), strict=True):
-        error, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
-        assert ours.shape == theirs.shape and error <= 1e-2 * size, f"off by {error:.1e} in {size:.1e}"
+def check(found: Sequence[Any], expected: Sequence[Any], peer: Sequence[Any] | None = None) -> None:
+    """Compare each result as a whole, since a maximum that is nearly tied moves single elements.
+
+    Where a formula cancels, a ``peer``'s error shows how much it may be off.
+    """
+    for ours, exact, other in zip(
+        *(map(np.asarray, x) for x in (found, expected, peer or expected)), strict=True
+    ):
+        error, size = np.linalg.norm(ours - exact), np.linalg.norm(exact)
+        allowed = 1e-2 * size + 10 * np.linalg.norm(other - exact)
+        assert ours.shape == exact.shape and error <= allowed, f"off by {error:.1e} in {size:.1e}"
 
 
 def prepare(name: str, key: tuple[str, str]) -> Callable[[], Any]:

@@ -35,6 +35,15 @@ def emit_primitive(builder: Builder, function: str, dtype: str, lanes: int, oper
     return builder.shuffle(element, width, parts[0], "poison", list(range(lanes)))
 
 
+def select_by_mask(
+    builder: Builder, dtype: str, lanes: int, condition: str, then: str, otherwise: str
+) -> str:
+    """Choose between vectors by one flag, in a mask register. For a plain select, LLVM would branch."""
+    word = builder.convert("sext", "i1", condition, f"i{lanes}")
+    mask = builder.convert("bitcast", f"i{lanes}", word, vector_of("i1", lanes))
+    return builder.select(lanes, mask, register_type(dtype, lanes), then, otherwise)
+
+
 def _on_register(builder: Builder, function: str, dtype: str, width: int, operands: list[str]) -> str:
     kind = register_type(dtype, width)
     suffix = "pd.512" if dtype == "float64" else "ps.512"

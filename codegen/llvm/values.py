@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from tedsl.codegen.llvm import memory
+from tedsl.codegen.llvm import avx512, memory
 from tedsl.codegen.llvm.arithmetic import emit_operation
 from tedsl.codegen.llvm.builder import Builder, literal, register_type
 from tedsl.codegen.llvm.comparisons import is_plain, narrowed
@@ -124,6 +124,15 @@ class Values:
             case Address(buffer):
                 address = self.builder.value(f"ptrtoint ptr {self.pointers[buffer]} to i64")
                 return self.builder.value(f"lshr i64 {address}, {byte_size(buffer.dtype).bit_length() - 1}")
+            case Select(condition, then, Load() as kept) if self._masks_a_sum(condition, kept):
+                return avx512.select_by_mask(
+                    self.builder,
+                    node.dtype,
+                    node.lanes,
+                    self.of(condition),
+                    self.of(then, node.lanes),
+                    self.of(kept),
+                )
             case Select(condition, then, otherwise):
                 operands = [self.of(condition), self.of(then, node.lanes), self.of(otherwise, node.lanes)]
             case _ if parts is not node.operands:
@@ -131,6 +140,15 @@ class Values:
             case _:
                 operands = [self.of(operand, node.lanes) for operand in parts]
         return emit_operation(self.builder, node, operands)
+
+    def _masks_a_sum(self, condition: Expr, kept: Load) -> bool:
+        """Whether one test decides if a whole register of accumulators is updated."""
+        is_scalar = (
+            condition.lanes == 1 and kept.lanes * byte_size(kept.dtype) == 64 and kept.buffer.scope == "local"
+        )
+        return (
+            is_scalar and kept.dtype in ("float32", "float64") and "avx512f" in self.builder.target.features
+        )
 
     def offset(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Expr, Expr] | Expr:
         """Return the stride between lanes and the first lane's offset; failing that, every lane's."""

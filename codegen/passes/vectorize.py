@@ -37,37 +37,40 @@ def vectorize(function: Function, target: Target) -> Function:
 
     Needs the extents that strip mining leaves. A buffer allocated inside the loop gains a last axis,
     one element a lane. A masked store to a thread's own buffer becomes a select, to stay in registers.
+    With mask registers, so does a test of data for each row of an unrolled tile, which would be mispredicted.
     """
     own = {
         s.buffer for s in statements(function.body) if isinstance(s, Allocate) and s.buffer.scope == "local"
     }
 
-    def visit(body: Body, facts: Facts, private: frozenset[Buffer]) -> Body:
+    def visit(body: Body, facts: Facts, private: frozenset[Buffer], rows: frozenset[Var]) -> Body:
         result: list[Stmt] = []
         for statement in body:
             match statement:
                 case For(variable, _, Const(count), inner, LoopKind.VECTOR):
-                    result += _Vectorizer(variable, count, private, target).body(inner, TRUE, facts)
+                    result += _Vectorizer(variable, count, private, rows, target).body(inner, TRUE, facts)
                 case For(variable, begin, end, inner, kind):
                     inside = frozenset() if kind is LoopKind.PARALLEL else private
-                    result.append(
-                        replace(statement, body=visit(inner, facts.within(variable, begin, end), inside))
-                    )
+                    tile = rows | {variable} if kind is LoopKind.UNROLLED else frozenset()
+                    within = facts.within(variable, begin, end)
+                    result.append(replace(statement, body=visit(inner, within, inside, tile)))
                 case If(condition, inner, otherwise):
-                    result.append(
-                        If(condition, visit(inner, facts, private), visit(otherwise, facts, private))
-                    )
+                    then, other = (visit(each, facts, private, rows) for each in (inner, otherwise))
+                    result.append(If(condition, then, other))
                 case _:
                     if isinstance(statement, Allocate) and statement.buffer in own:
                         private |= {statement.buffer}
                     result.append(statement)
         return tuple(result)
 
-    return function.with_body(visit(function.body, Facts(), frozenset()))
+    return function.with_body(visit(function.body, Facts(), frozenset(), frozenset()))
 
 
 class _Vectorizer:
-    def __init__(self, variable: Var, count: int, private: frozenset[Buffer], target: Target) -> None:
+    def __init__(
+        self, variable: Var, count: int, private: frozenset[Buffer], rows: frozenset[Var], target: Target
+    ) -> None:
+        self.rows = rows if "avx512f" in target.features else frozenset()
         self.on_cpu = target.kind == "llvm"
         self.lanes = Lanes(count)
         self.values: dict[Expr, Expr] = {variable: self.lanes}
@@ -111,11 +114,17 @@ class _Vectorizer:
         self, condition: Expr, body: Body, otherwise: Body, mask: Expr, facts: Facts
     ) -> Sequence[Stmt]:
         parts = fold.conjuncts(condition)
-        uniform = fold.conjunction(part for part in parts if part.lanes == 1)
-        if uniform is condition or condition.lanes == 1:
+        adds = bool(self.rows) and not otherwise and all(map(self.is_accumulation, body))
+        masking = {
+            part: None
+            for part in parts
+            if part.lanes > 1 or (adds and part.has & Has.READ and not self.rows.isdisjoint(part.free))
+        }
+        if not masking:
             return (If(condition, self.body(body, mask, facts), self.body(otherwise, mask, facts)),)
+        uniform = fold.conjunction(part for part in parts if part not in masking)
         named: list[Stmt] = []
-        varying = condition if otherwise else fold.conjunction(part for part in parts if part.lanes > 1)
+        varying = condition if otherwise else fold.conjunction(masking)
         if varying.has & Has.READ:
             # Named, so that the stores below cannot change it.
             named = [Let(variable := Var("active", varying.dtype, width=varying.lanes), varying)]
@@ -126,6 +135,9 @@ class _Vectorizer:
             *self.body(otherwise, mask & ~varying, facts),
         )
         return inner if otherwise or uniform is TRUE else (If(uniform, inner),)
+
+    def is_accumulation(self, statement: Stmt) -> bool:
+        return isinstance(statement, Store) and statement.buffer in self.private
 
     def store(self, store: Store, value: Expr, indices: tuple[Expr, ...], mask: Expr, facts: Facts) -> Store:
         buffer, indices = self.place(store.buffer, indices)
@@ -146,12 +158,25 @@ class _Vectorizer:
             and all(facts.proves(simplify((index >= 0) & (index < extent), facts)) for index, extent in pairs)
         )
 
+    def is_inside(self, buffer: Buffer, indices: Sequence[Expr], facts: Facts) -> bool:
+        """Whether a load in a tile needs no mask, so that the tile's rows can share it."""
+        if not self.rows or any(index.has & Has.READ for index in indices):
+            return False
+        spans = zip(map(facts.span, indices), buffer.shape, strict=True)
+        return all(
+            isinstance(extent, Const) and 0 <= low <= high < extent.value for (low, high), extent in spans
+        )
+
     def expressions(self, roots: Sequence[Expr], mask: Expr, facts: Facts) -> tuple[Expr, ...]:
         def mask_load(node: Expr) -> Expr | None:
             if not isinstance(node, Load):
                 return None
             buffer, indices = self.place(node.buffer, node.indices)
-            if mask is TRUE or self.always_accessible(buffer, indices, facts):
+            if (
+                mask is TRUE
+                or self.is_inside(buffer, indices, facts)
+                or self.always_accessible(buffer, indices, facts)
+            ):
                 return Load(buffer, indices, node.mask)
             if all(index.lanes == 1 for index in indices):
                 # The same element for all lanes: its own bounds are a cheaper test than "any lane is on".

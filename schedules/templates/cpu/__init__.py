@@ -15,6 +15,7 @@ from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.cpu.long_rows import can_take_rows_in_turn, splits_rows, wants_rows_in_turn
 from tedsl.schedules.templates.cpu.nests import prefers_nest, schedule_nest
+from tedsl.schedules.templates.cpu.padding import pad_rows
 from tedsl.schedules.templates.cpu.recurrences import schedule_scatter
 from tedsl.schedules.templates.cpu.rows import schedule_group
 from tedsl.schedules.templates.cpu.storage import CHEAPER_THAN_MEMORY, shrink_whole_tensors
@@ -30,6 +31,7 @@ def schedule_for_cpu(request: Request) -> Schedule:
     caches = (target.l2_bytes, 1), (min(target.l3_bytes // 2, 2**25), 3)
     prices = Prices(caches, memory=8, launch=2**21, step=24)
     request, chunks, grouping = plan_fusion(request, Backend(_prepare, prices, _is_alone))
+    pad_rows(chunks)
     nodes, groups = _grouped(request, chunks) if chunks.loops else grouping
     for group in groups:
         schedule_group(group, request, chunks.part(group.anchor.stage))

@@ -7,18 +7,21 @@ each row, one row a lane. Members that only the group needs are computed inside 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tedsl.ir import fold
-from tedsl.ir.expr import Axis, Expr
+from tedsl.ir.expr import Axis, Expr, Has, Select
+from tedsl.ir.walk import post_order
 from tedsl.schedules.fusion.chunks import Part
 from tedsl.schedules.fusion.costs import estimate, is_constant, volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.fusion.groups import Group
+from tedsl.schedules.inlining import expanded
 from tedsl.schedules.stage import Place, Stage
 from tedsl.schedules.templates.cpu.across_rows import lies_across_memory, schedule_across_rows
 from tedsl.schedules.templates.cpu.along_rows import vectorize_along_rows
-from tedsl.schedules.templates.cpu.machine import LEAST_PARALLEL_WORK, TASK_WORK, fitted
+from tedsl.schedules.templates.cpu.machine import LEAST_PARALLEL_WORK, MOST_LANES, TASK_WORK, fitted
 from tedsl.schedules.templates.cpu.plan import SHORT_ROW, Plan
 from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
@@ -40,6 +43,12 @@ def schedule_group(group: Group, request: Request, part: Part) -> None:
     """Schedule a group, or the ``part`` of it that one chunk covers."""
     if group.rows[group.anchor]:
         _Rows(group, request, part).apply()
+
+
+def _tests_an_index(node: Node, rows: Sequence[Axis]) -> bool:
+    choices = post_order(expanded(node.stage), lambda each: each.has & Has.SELECT)
+    tests = (each.condition for each in choices if isinstance(each, Select))
+    return any(not test.has & Has.READ and not test.free.isdisjoint(rows) for test in tests)
 
 
 class _Rows(Plan):
@@ -78,6 +87,8 @@ class _Rows(Plan):
     def _is_flat(self, node: Node) -> bool:
         """Whether the rows, taken as one axis, are consecutive in everything that the member touches."""
         rows = self.group.rows[node][self.group.kept :]
+        if len(rows) > 1 and estimate(rows[-1].extent) > MOST_LANES and _tests_an_index(node, rows):
+            return False  # Each lane would divide to find its indices.
         for access in self.accesses(node):
             if not access.free.isdisjoint(rows):
                 start = next((k for k, index in enumerate(access.indices) if index is rows[0]), 0)

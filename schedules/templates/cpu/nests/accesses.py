@@ -37,7 +37,7 @@ class Footprint(NamedTuple):
     def occupied(self) -> int:
         """The bytes of a cache that it takes. Runs a power of two apart fall into few of its sets."""
         period = min(self.distance & -self.distance, PAGE_BYTES) if self.runs > 8 else 0
-        return self.runs * max(self.length, LINE_BYTES, period)
+        return self.runs * max(self.length + LINE_BYTES * 3 // 4, period)
 
 
 class Access(NamedTuple):

@@ -102,7 +102,7 @@ class _Application:
             self._turn((*tiles, *steps)[-1])
         # The largest go first, or they would hold copies of the smaller ones.
         for operand in sorted(self.candidate.packed, key=int.bit_count, reverse=True):
-            around = (*tasks, *pieces, *tiles[: self.loops.placement(operand)])
+            around = (*tasks, *pieces, *tiles[: self.loops.placement(body, operand, tile)])
             self._pack(operand, around[-1] if around and operand not in self.candidate.once else None)
 
     def _pack(self, operand: int, at: Axis | None) -> None:
@@ -111,7 +111,7 @@ class _Application:
         if at is not None:
             extents = list(self.candidate.blocks)
             units = tile.counts()
-            for loop in self.loops.tiles[: self.loops.placement(operand)]:
+            for loop in self.loops.tiles[: self.loops.placement(body, operand, tile)]:
                 if len(loop.group) == 1:
                     extents[loop.group[0]] = min(units.get(loop.group, 1), extents[loop.group[0]])
         layout = self.loops.layout(body, operand, tile)

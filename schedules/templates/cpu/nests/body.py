@@ -117,7 +117,9 @@ class Body:
         self.lanes = target.vector_bytes // max(self.element, 2)
         self.results = len(op.dtypes)
         stored = [max(part.size(axis), 1) if not part.shared else estimate(axis.extent) for axis in op.axis]
-        self.store = self._access(op.axis, stored, sum(byte_size(dtype) for dtype in op.dtypes))
+        self.store = self._access(
+            op.axis, _padded(stored, stage), sum(byte_size(dtype) for dtype in op.dtypes)
+        )
         self._masks = self._dependences()
         self.conditions = [
             Condition(self._masks[test], bool(test.has & Has.READ))
@@ -213,9 +215,8 @@ class Body:
         return access_of([self._refined(index) for index in indices], shape, element, self._places)
 
     def _read(self, read: Read) -> Access:
-        return self._access(
-            read.indices, [estimate(size) for size in read.tensor.shape], byte_size(read.dtype)
-        )
+        shape = _padded([estimate(size) for size in read.tensor.shape], self.stage._schedule[read.tensor])
+        return self._access(read.indices, shape, byte_size(read.dtype))
 
     def _operands(self) -> dict[int, Operand]:
         schedule, everything = self.stage._schedule, frozenset(self.origins)
@@ -243,6 +244,15 @@ class Body:
             elif cost := _instructions(node):
                 work[self._masks[node]] += cost
         return Term(dict(work), loads)
+
+
+def _padded(shape: list[int], stage: Stage) -> list[int]:
+    """Lengthen the rows as ``storage_align`` does."""
+    if stage._alignments:
+        factor, offset = stage._alignments[max(stage._alignments)]
+        last = max((position for position, size in enumerate(shape) if size > 1), default=-1)
+        shape[last] += (offset - shape[last]) % factor * (last == max(stage._alignments) + 1)
+    return shape
 
 
 def _tests(condition: Expr) -> list[Expr]:

@@ -67,12 +67,18 @@ class Loops(NamedTuple):
     tiles: list[Loop]
     steps: list[Loop]
 
-    def placement(self, operand: int) -> int:
-        """Return within how many loops over tiles an operand is packed: up to the first that reuses it."""
+    def placement(self, body: Body, operand: int, tile: Tile) -> int:
+        """Return within how many loops over tiles an operand is packed: up to the first that reuses it.
+
+        A tile's few rows are too short a run to copy, so it stops at those too.
+        """
+        short = () if operand & bits(tile.vector) else (self.layout(body, operand, tile)[-1],)
+        within = 0
         for depth, (group, axes, count) in enumerate(self.tiles):
-            if count > 1 and (not axes & operand or len(group) > 1):
-                return depth
-        return len(self.tiles)
+            if count > 1 and (not axes & operand or len(group) > 1 or group == short):
+                break
+            within = depth + 1 if count > 1 else within
+        return within
 
     def layout(self, body: Body, operand: int, tile: Tile) -> Group:
         """Return the order in which a packed operand's axes are stored.

@@ -209,11 +209,13 @@ class _Estimator:
                 arithmetic += count * (access.element < min(body.element, 4))
             else:
                 serial += count * self._strided(stride, is_turned(access, tile, body.sizes))
-        masked = sum(each.axes for each in body.conditions if each.axes & self.vector)
-        if masked:
-            has_masks = "avx512f" in body.target.features
+        has_masks = "avx512f" in body.target.features
+        per_row = {each for each in body.conditions if has_masks and each.reads_memory and each.axes & rows}
+        masks = {each for each in body.conditions if each.axes & self.vector} | per_row
+        if masks:
             arithmetic += steps * self._copies(-1) * (0.1 if has_masks else 2)
-        branches = {each.axes: each.reads_memory for each in body.conditions if not each.axes & self.vector}
+            arithmetic += sum(self._copies(axes) * self._runs(axes) for axes, _ in per_row)
+        branches = {each.axes: each.reads_memory for each in body.conditions if each not in masks}
         for axes, reads_memory in branches.items():
             serial += self._copies(axes) * self._runs(axes) * (4 * reads_memory + 1)
             if axes & rows:
@@ -256,9 +258,13 @@ class _Estimator:
         if in_place and not body.continues:
             cycles += self.tiles * each / self.pieces / 2
         # A partial tile runs with its guards, and is compiled a second time.
-        for group, count in (*tile.rows, (tile.vector, tile.width)):
+        for group, count in tile.counts().items():
             if (size := math.prod(body.sizes[axis] for axis in group)) % count:
-                cycles += self.tiles * self.depth * self._copies(-1) / 2 * (0.02 + 0.5 * min(count / size, 1))
+                is_cheap = group == tile.vector and "avx512f" in body.target.features
+                slowing = (0.2 if is_cheap else 0.6) + 2 * bool(tile.unrolled and tile.rows)
+                cycles += (
+                    self.tiles * self.depth * self._copies(-1) / 2 * (0.02 + slowing * min(count / size, 1))
+                )
         if self.serial and not self.loops.steps:
             cycles += self.tiles / self.serial[-1].count * _TILE
         return cycles
@@ -280,7 +286,7 @@ class _Estimator:
         if axes in self.candidate.once:
             extents, times, level = self.body.sizes, 1.0, len(loops.tiles) + len(self.body.sizes) + 1
         else:
-            depth = loops.placement(axes)
+            depth = loops.placement(self.body, axes, self.tile)
             extents = self._extents((*loops.tiles[depth:], *loops.steps))
             times = self.outer * math.prod(loop.count for loop in loops.tiles[:depth])
             level = len(loops.tiles) - depth + 1
@@ -293,10 +299,12 @@ class _Estimator:
             return fits_whole(body, pack.axes)
         if self._bytes(pack, pack.extents) > body.target.l2_bytes:
             return False
-        exact = members(pack.axes & body.exact) if body.operands[pack.axes].is_computed else ()
-        return all(
-            body.sizes[a] % pack.extents[a] == self.candidate.blocks[a] % pack.extents[a] == 0 for a in exact
-        )
+        exact = pack.axes & body.exact * body.operands[pack.axes].is_computed
+        units = {axis: self.candidate.blocks[axis] for axis in members(exact)}
+        for group, axes, _ in self.loops.tiles[: self.loops.placement(body, pack.axes, self.tile)]:
+            if axes & exact and len(group) == 1 and body.sizes[group[0]] % self.tile.counts().get(group, 1):
+                return False
+        return all(body.sizes[axis] % unit == 0 for axis, unit in units.items())
 
     def _packing(self, pack: _Pack, with_memory: bool) -> float:
         """Return the cycles of packing once, with vectors along the copy's last axes."""
@@ -367,6 +375,7 @@ class _Estimator:
             if held > 0.6 * target.l2_bytes or is_last:
                 wasted = [1 + _RUN_BYTES / max(each.length, LINE_BYTES) for each in streams]
                 far = sum(size * waste for size, waste in zip(moved, wasted, strict=True))
+                far += moved[-1] * (wasted[-1] - 0.7)  # Lines are fetched to be written, and go back.
                 far += sum(size for pack, size in copies if level - first < pack.level)
                 far *= times * (1 if held > 0.6 * target.l2_bytes else _FAR_BYTES / _NEAR_BYTES)
                 break

@@ -203,7 +203,13 @@ class Search:
         body = self.body
         fits = tile.vectors.bit_count() == 1 and tile.width <= MOST_LANES
         is_small = 1 < tile.height <= MOST_FLUSHED_ROWS < tile.height * tile.vectors
-        if fits and (bits(tile.vector) & body.reduced or not (is_small and body.is_sum)):
+        # Each register takes a row's one mask as it is, where a wide vector would have it cut up.
+        has_masks = tile.rows and any(
+            x.reads_memory and not x.axes & bits(tile.vector)
+            for x in body.conditions
+            if x.axes & body.spatial
+        )
+        if fits and (bits(tile.vector) & body.reduced or not (has_masks or (is_small and body.is_sum))):
             return tile._replace(lanes=tile.width, vectors=1)
         return tile
 
