@@ -9,6 +9,8 @@ from tedsl.schedules.stage import Place
 from tedsl.schedules.templates.cpu.plan import SHORT_ROW, Plan, heaviest
 from tedsl.schedules.templates.loops import order_first
 
+_MOST_MERGED = 512
+"""Elements that one set of shuffles may turn. LLVM takes seconds over twice as many."""
 _BYTES_COPIED = 8
 """For each element of a row: its copy, and about as much for what is computed from it."""
 
@@ -23,7 +25,9 @@ def schedule_across_rows(plan: Plan, lanes: int, inside: Place) -> None:
             order_first(node.stage, (*group.rows[node], *group.inner(node)))
         for node in reversed(sweep[:-1]):
             node.stage.compute_with(leader, inner[-1])
-        short = len(inner) == 1 and is_constant(inner) and volume(inner) <= SHORT_ROW
+        short = (
+            len(inner) == 1 and is_constant(inner) and volume(inner) <= min(SHORT_ROW, _MOST_MERGED // lanes)
+        )
         if short and last in plan.exposed and not last.reduced and inner[0] is last.spatial[-1]:
             # The back end then merges the columns into whole vectors.
             leader.unroll(inner[0])
