@@ -12,7 +12,7 @@ from tedsl.ir.walk import rewrite_all
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.declare import as_shape, placeholder
 from tedsl.lang.graph import topological_order
-from tedsl.lang.scan import scan_states
+from tedsl.lang.scan import scan_like
 from tedsl.lang.scatter import scatter
 from tedsl.lang.steps import parts
 from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, Shape, SortOp, Tensor
@@ -105,7 +105,7 @@ class Batch:
                 return op.revised(shape=shape, keys=self.whole(op.keys)).outputs
             case ScanOp():
                 init, update, state = (list(map(self.whole, each)) for each in (op.init, op.update, op.state))
-                return scan_states(init, update, state, op.name, op.dimension + len(self.leading))
+                return scan_like(op, init, update, state, len(self.leading))
         return [placeholder(shape, op.dtypes[0], op.name)]
 
     def _compute(self, op: ComputeOp) -> ComputeOp:

@@ -6,12 +6,12 @@ from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any
 
 from tedsl.autodiff.controls import CustomOp, Redirect
-from tedsl.autodiff.trees import leaves, map_leaves
+from tedsl.autodiff.trees import map_leaves
 from tedsl.ir.expr import Expr, Has, Read
 from tedsl.ir.walk import reads, rewrite_all, substitute_all
 from tedsl.lang import tag
 from tedsl.lang.compute import define, spatial_axes
-from tedsl.lang.scan import scan
+from tedsl.lang.scan import scan_like
 from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, SortOp, Tensor
 
 
@@ -79,7 +79,7 @@ class Copier:
             return op
         if isinstance(op, ScanOp):
             init, update = (list(map(self.current, each)) for each in (op.init, op.update))
-            return leaves(scan(init, update, list(op.state), None, op.name, op.tag, op.dimension))[0].op
+            return scan_like(op, init, update, op.state)[0].op
         if isinstance(op, ScatterOp):
             where, value, *indices = self._reconnected(op.expressions)
             base = self._copy_stage(op.base.op, changed=True).output(0)  # type: ignore[arg-type]

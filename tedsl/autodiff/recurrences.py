@@ -1,4 +1,9 @@
-"""Differentiate a scan with another that runs backwards, and any other reducer as a scan."""
+"""Differentiate a scan with another that runs backwards, and any other reducer as a scan.
+
+The plain gradient carries an adjoint for every state, and computes all else again. Schedules made by hand,
+and stored traces, name its stages. With ``saves_residuals`` the gradient leaves out what it can, keeps the
+step's small reductions with their adjoints, and flushes adjoints that fade.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +58,7 @@ def as_recurrence(op: ComputeOp) -> tuple[Tensor, ...]:
     ]
     update = define((step, *rest), after, f"{op.name}_step", location=op.location)
     init = define(spatial_axes((1, *op.shape)), reducer.identities, f"{op.name}_start", location=op.location)
-    results = scan_states(init.outputs, update.outputs, states, op.name, 0)
+    results = scan_states(init.outputs, update.outputs, states, op.name, 0, saves_residuals=False)
     axes = spatial_axes(op.shape)
     last = [Read(result, (count, *axes)) for result in results]
     return define(axes, last, op.name, location=op.location).outputs
@@ -64,6 +69,7 @@ def scan_adjoints(sweep: Sweep, op: ScanOp, heads: Mapping[Tensor, Term]) -> Flo
     begin, dimension = op.scan_axis.dom.min, op.dimension
     backward = None if op.scan_axis.extent is ZERO else _Backward(sweep, op, heads)
     totals = dict(heads) | (backward.totals if backward else {})
+    totals = {output: totals[output] for output in op.outputs if output in totals}
     for output, total in totals.items():
         axes = sweep.frame(output).axes
         start = Read(op.init[output.value_index], axes)
@@ -71,12 +77,18 @@ def scan_adjoints(sweep: Sweep, op: ScanOp, heads: Mapping[Tensor, Term]) -> Flo
     if backward is None:
         return
     step, saved = backward.step, backward.saved
-    replay = Replay(step, saved, op.scan_axis.extent, lambda s: s + begin, lambda _: TRUE, cuts=backward.cuts)
+    first = begin if op.saves_residuals else ZERO
+    count = op.scan_axis.extent if op.saves_residuals else backward.end
+
+    def exists(position: Expr) -> Expr:
+        return TRUE if op.saves_residuals else position >= begin
+
+    replay = Replay(step, saved, count, lambda s: s + first, exists, cuts=backward.cuts)
     seeds = {}
     for tensor, (frame, term) in backward.adjoints(totals).items():
         axes = sweep.frame(replay.twins[tensor]).axes
-        point = replaced(axes, dimension, simplify(axes[dimension] + begin))
-        seeds[replay.twins[tensor]] = [_at(term, frame.axes, point)]
+        point = replaced(axes, dimension, simplify(axes[dimension] + first))
+        seeds[replay.twins[tensor]] = [_first(exists(axes[dimension]), _at(term, frame.axes, point))]
     yield from sweep.run_within(seeds, step.sources, list(saved.values()))
 
 
@@ -118,19 +130,24 @@ class _Backward:
         self.step = step = Step(op)
         self.begin, self.end = op.scan_axis.dom.min, fold.index(op.shape[op.dimension])
         self.lags = self._lags() if self.end is not ONE else {}
-        self.saved = step.saved() if self.lags else dict(zip(op.state, op.outputs, strict=True))
+        self.is_plain = not op.saves_residuals
+        self.saved = (
+            step.saved() if self.lags and not self.is_plain else dict(zip(op.state, op.outputs, strict=True))
+        )
         has_init = Facts().proves(self.begin >= fold.minimum(self.end, 1))
         inner = [each for each in self.saved if each.dtype in FLOATS and each.op in step.dimensions]
         self.cuts = [each for each in inner if each in step.used] if has_init else []
         if self.cuts:
             self.lags.setdefault(ONE)
         self.mirrors = {
-            state: self._mirror(state) for state in op.state if state.dtype in FLOATS and state in step.used
+            state: self._mirror(state)
+            for state in op.state
+            if state.dtype in FLOATS and (self.is_plain or state in step.used)
         }
         self.totals: dict[Tensor, Term] = {}
         """For each output that the steps read, its adjoint from outside its own step."""
         self._cut_adjoints: dict[Tensor, _Adjoint] = {}
-        if self.lags:
+        if self.lags or self.is_plain:
             self._solve()
 
     def adjoints(self, totals: Mapping[Tensor, Term]) -> dict[Tensor, tuple[Frame, Term]]:
@@ -177,6 +194,11 @@ class _Backward:
         }
         firsts = {state: self._at_first(own.get(state), mirror) for state, mirror in self.mirrors.items()}
         varying = {state: self._varying(firsts[state], frame(self.mirrors[state])) for state in own}
+        if self.is_plain:
+            varying = {
+                state: frozenset(() if state in own and own[state].presence() is TRUE else range(state.ndim))
+                for state in self.mirrors
+            }
         replays = {lag: self._replay(lag) for lag in self.lags}
         while True:
             carried = {state: self._declare(state, varying[state]) for state in varying}
@@ -192,14 +214,18 @@ class _Backward:
                     for each, twin in twins.items()
                     if twin in found
                 }
-            sums = {state: add_terms(each) for state, each in terms.items() if each}
+            sums = {
+                state: add_terms(each or [firsts[state]])
+                for state, each in terms.items()
+                if each or self.is_plain
+            }
             wider = {
                 state: varying.get(state, frozenset())
                 | self._varying(firsts[state], frame(self.mirrors[state]))
                 | self._varying(total, frame(self.mirrors[state]))
                 for state, total in sums.items()
             }
-            if wider == varying:
+            if self.is_plain or wider == varying:
                 break
             varying = wider
         states: list[tuple[_Adjoint, Frame, Term | None, Term]] = [
@@ -217,7 +243,11 @@ class _Backward:
     def _at_first(self, term: Term | None, mirror: Tensor) -> Term:
         if term is None:
             return Term(fold.const(0, mirror.dtype), (FALSE,))
-        return term.substituted({self.sweep.frame(mirror).axes[self.op.dimension]: ZERO})
+        return (
+            term
+            if self.is_plain
+            else term.substituted({self.sweep.frame(mirror).axes[self.op.dimension]: ZERO})
+        )
 
     def _varying(self, term: Term, frame: Frame) -> frozenset[int]:
         """Return the dimensions needed to record where ``term`` is present: none, if it is everywhere."""
@@ -265,17 +295,20 @@ class _Backward:
             seeds[replay.twins[update]] = [_first(replay.exists(position), term)]
         inputs = [*self.mirrors.values(), *(replay.twins[each] for each in self.cuts if lag is ONE)]
         inner = sweep.inner(inputs, [*self.mirrors.values(), *self.saved.values(), *self.step.sources])
+        inner.may_scatter = not self.is_plain
         return inner.run(seeds)
 
     def _scan(self, adjoints: Sequence[tuple[_Adjoint, Frame, Term | None, Term]]) -> dict[Tensor, _Adjoint]:
         """Given each adjoint's states, frame, first term and later terms, return the results by state."""
         dimension, begin = self.op.dimension, simplify(fold.minimum(self.end, 1))
         nodes = post_order(value for each in self.step.operations for value in each.expressions)
-        fades = any(isinstance(node, Call) and node.function in _FADING for node in nodes)
+        fades = not self.is_plain and any(
+            isinstance(node, Call) and node.function in _FADING for node in nodes
+        )
         inits, updates, states = [], [], []
-        for adjoint, frame, first, later in adjoints:
-            for state, view in (adjoint.value, Term.dense), (adjoint.taken, Term.presence):
-                if state is None:
+        for part, view in enumerate((Term.dense, Term.presence)):
+            for adjoint, frame, first, later in adjoints:
+                if (state := adjoint[part]) is None:
                     continue
                 states.append(state)
                 value = _flushed(view(later)) if fades and state.dtype in FLOATS else view(later)
@@ -287,9 +320,10 @@ class _Backward:
                     inits.append(_tensor(view(first), frame, shape, f"{frame.name}_last"))
         if not states:
             return {}
-        results = dict(
-            zip(states, scan_states(inits, updates, states, f"d_{self.op.name}", dimension), strict=True)
+        scanned = scan_states(
+            inits, updates, states, f"d_{self.op.name}", dimension, saves_residuals=not self.is_plain
         )
+        results = dict(zip(states, scanned, strict=True))
         return {
             each.value: _Adjoint(results[each.value], None if each.taken is None else results[each.taken])
             for each, *_ in adjoints

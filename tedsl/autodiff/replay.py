@@ -16,7 +16,7 @@ from tedsl.ir.walk import rewrite_all
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.declare import as_shape, placeholder
 from tedsl.lang.graph import topological_order
-from tedsl.lang.scan import scan_states
+from tedsl.lang.scan import scan_like
 from tedsl.lang.scatter import scatter
 from tedsl.lang.steps import axis_at, carried_dimensions, first_values, members, typical_size
 from tedsl.lang.tensor import ComputeOp, Extent, Operation, ScanOp, ScatterOp, Tensor
@@ -89,7 +89,7 @@ class Step:
             blanks = [blank(replaced(each.shape, op.dimension, begin), each) for each in residuals]
             inits = [*map(copies.whole, op.init), *blanks]
             updates = [*map(copies.whole, (*op.update, *residuals))]
-            results = scan_states(inits, updates, states, op.name, op.dimension, op.tag)
+            results = scan_like(op, inits, updates, states)
         return dict(zip(op.state, results, strict=False)) | dict(
             zip((*op.update, *residuals), results, strict=True)
         )
@@ -196,7 +196,7 @@ class Replay:
                 init, update, state = (
                     [self.twins[t] for t in each] for each in (op.init, op.update, op.state)
                 )
-                return scan_states(init, update, state, op.name, op.dimension)
+                return scan_like(op, init, update, state)
         return [placeholder(shape, op.dtypes[0], op.name)]
 
     def _moved(self, op: Operation, point: dict[Any, Expr], position: Axis) -> tuple[Expr, ...]:

@@ -38,6 +38,7 @@ class Sweep:
         self.scalars = dict.fromkeys(each for each in inputs if isinstance(each, Expr))
         self.location = location
         self.active: set[Variable] = set(inputs)
+        self.may_scatter = True
         self.conditions: list[SizeCondition] = []
         """The conditions on sizes of the operations passed, which the gradient has to keep."""
         self.backwards: dict[int, Backward] = {}
@@ -63,7 +64,7 @@ class Sweep:
         """Return a sweep through a part of the graph. It stops at ``boundary``, which holds its inputs."""
         sweep = Sweep(inputs, self.location)
         sweep._boundary, sweep._frames = set(boundary), self._frames
-        sweep.backwards, sweep.copies = self.backwards, self.copies
+        sweep.backwards, sweep.copies, sweep.may_scatter = self.backwards, self.copies, self.may_scatter
         return sweep
 
     def run_within(
@@ -149,12 +150,12 @@ class Sweep:
 
     def through(self, seeds: Sequence[tuple[Expr, Term]], loop: Sequence[Axis]) -> Flow:
         leaves = leaf_adjoints(seeds, self._is_leaf, {})
-        return self.carry(leaves, Transposer(loop))
+        return self.carry(leaves, Transposer(loop, self.may_scatter))
 
     def _through_map(self, op: ComputeOp, heads: dict[Tensor, list[Term]]) -> Flow:
         stored = {value: Read(tensor, op.axis) for value, tensor in zip(op.body, op.outputs, strict=True)}
         body = rewrite_all(op.body, _one_for_zero) if op.gradient_rule is LogOfTotal else op.body
-        transposer = Transposer(op.axis)
+        transposer = Transposer(op.axis, self.may_scatter)
 
         def adjoints(terms: Mapping[Tensor, Term]) -> dict[Expr, Term]:
             seeds = [(body[tensor.value_index], term) for tensor, term in terms.items()]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tedsl.autodiff.factors import Factor, factors_of, multiply
 from tedsl.autodiff.terms import Term, add_terms, all_in_turn, grouped, pins
 from tedsl.errors import Location
-from tedsl.ir.expr import ONE, TRUE, ZERO, Axis, Binary, Const, Expr, Has, Read, Reduce, Reducer
+from tedsl.ir.expr import ONE, TRUE, ZERO, Axis, Const, Expr, Has, Read, Reduce, Reducer
 from tedsl.ir.walk import post_order, reads, substitute, substitute_all
 from tedsl.lang.accesses import plainly_inside
 from tedsl.lang.compute import define, spatial_axes
@@ -129,14 +129,9 @@ class Frame:
 
 def needed_guards(guards: Sequence[Expr], *values: Expr) -> tuple[Expr, ...]:
     """Leave out the guards that only fix an axis which nothing else uses."""
-    fixing = pins(guards)
-    for guard in guards:
-        match guard:
-            case Binary("==", Axis() as axis, Const()) | Binary("==", Const(), Axis() as axis):
-                fixing.setdefault(axis, guard)
     idle = {
         pin
-        for axis, pin in fixing.items()
+        for axis, pin in pins(guards).items()
         if not any(axis in each.free for each in (*guards, *values) if each is not pin)
     }
     return tuple(guard for guard in guards if guard not in idle)

@@ -19,8 +19,8 @@ from tedsl.lang.scatter import scatter_add
 class Transposer:
     """Carries terms out of one loop. Accesses with the same inverse share the work of rewriting."""
 
-    def __init__(self, loop: Sequence[Axis]) -> None:
-        self.loop = tuple(loop)
+    def __init__(self, loop: Sequence[Axis], may_scatter: bool) -> None:
+        self.loop, self.may_scatter = tuple(loop), may_scatter
         self._done: dict[tuple[int, ...], dict[Expr, Expr]] = {}
 
     def carry(self, term: Term, indices: Sequence[Expr], frame: Frame) -> Term:
@@ -28,7 +28,7 @@ class Transposer:
         indexing = frozenset().union(*(index.free for index in indices))
         term, loop = _collapse(term, self.loop, indexing)
         inverse = invert(indices, frame.axes, loop)
-        if any(not match.free.isdisjoint(inverse.summed) for match in inverse.matches):
+        if self.may_scatter and any(not match.free.isdisjoint(inverse.summed) for match in inverse.matches):
             return _scatter(term, loop, indices, frame)
         key = tuple(id(each) for pair in inverse.solution.items() for each in pair)
         moved = term.substituted(inverse.solution, self._done.setdefault(key, dict(inverse.solution)))

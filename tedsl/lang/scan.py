@@ -47,7 +47,7 @@ def scan(
     earlier steps. Lists of each give several results. ``inputs`` is accepted and not needed.
     """
     inits, updates, states = (_tensors(each, check_name(name)) for each in (init, update, state_placeholder))
-    results = scan_states(inits, updates, states, name, axis, tag)
+    results = scan_states(inits, updates, states, name, axis, tag, saves_residuals=False)
     return results if len(results) > 1 else results[0]
 
 
@@ -58,6 +58,8 @@ def scan_states(
     name: str,
     axis: int,
     tag: str = "",
+    *,
+    saves_residuals: bool = True,
 ) -> tuple[Tensor, ...]:
     """Return the result for each of ``states``."""
     dimension = _check_shapes(inits, updates, states, axis, name)
@@ -89,8 +91,19 @@ def scan_states(
         dimension=dimension,
         batch=batch,
         axis=(time, *others),
+        saves_residuals=saves_residuals,
     )
     return op.outputs
+
+
+def scan_like(
+    op: ScanOp, inits: Sequence[Tensor], updates: Sequence[Tensor], states: Sequence[Tensor], leading: int = 0
+) -> tuple[Tensor, ...]:
+    """Return the results of a scan with the settings of ``op``, over tensors with ``leading`` more axes."""
+    tag = "" if leading else op.tag
+    return scan_states(
+        inits, updates, states, op.name, op.dimension + leading, tag, saves_residuals=op.saves_residuals
+    )
 
 
 def _tensors(given: Any, name: str) -> tuple[Tensor, ...]:

@@ -168,6 +168,8 @@ class ScanOp(Operation):
     earlier steps. ``axis`` holds ``scan_axis`` and then one axis for each of ``batch``, the
     dimensions along which the recurrences are independent. Outputs may differ in shape. A scan or a
     scatter in the cell is there with its init or its base, and has the steps as a batch dimension.
+
+    With ``saves_residuals``, its gradient stores more and computes less again. The value is the same.
     """
 
     init: tuple[Tensor, ...]
@@ -178,6 +180,7 @@ class ScanOp(Operation):
     batch: tuple[int, ...]
     axis: tuple[Axis, ...]
     reduce_axis: tuple[Axis, ...] = ()
+    saves_residuals: bool = True
 
     @property
     def scan_axis(self) -> Axis:

@@ -66,6 +66,7 @@ def ctc(
     target_lengths = _lengths(target_lengths, batch, "target_lengths")
     labels, kept = _ctc_labels(as_indices(targets, "the targets of ctc_loss"), target_lengths, frames, blank)
     emitted = compute((frames, batch, labels.shape[1]), lambda t, n, u: x[t, n, labels[n, u]], "emitted")
+    waits = compute((frames, batch), lambda t, n: x[t, n, blank], "waits")
     may_skip = compute(
         labels.shape, lambda n, u: labels[n, u] != labels[n, fold.maximum(u - 1, 0)], "may_skip"
     )
@@ -77,7 +78,7 @@ def ctc(
         entering = fold.select(may_skip[n, u], ready, in_blank[t - 1, n, u])
         staying = ops.logaddexp(in_label[t - 1, n, u], entering)
         return (
-            fold.select(t > 0, ready + x[t - 1, n, blank], fold.select(u == 0, 0.0, _NEVER)),
+            fold.select(t > 0, ready + waits[t - 1, n], fold.select(u == 0, 0.0, _NEVER)),
             fold.select(t > 0, staying + emitted[t - 1, n, u], _NEVER),
         )
 

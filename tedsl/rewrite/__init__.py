@@ -24,7 +24,7 @@ from tedsl.rewrite.plain_products import plain_products
 from tedsl.rewrite.privatise_scatters import privatise_scatters
 from tedsl.rewrite.reuse_exponentials import reuse_exponentials
 from tedsl.rewrite.round_factors import round_factors
-from tedsl.rewrite.scans import scans
+from tedsl.rewrite.scans import save_residuals, scans
 from tedsl.rewrite.share import share
 from tedsl.rewrite.stabilise import stabilise
 from tedsl.rewrite.sum_picks import sum_picks
@@ -36,6 +36,7 @@ __all__ = ["DEFAULT_REWRITES", "REWRITES"]
 
 REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "hoist_initial_values": hoist_initial_values,
+    "save_residuals": save_residuals,
     "skip_views": canonical.skip_views,
     "stabilise": stabilise,
     "widen_accumulators": widen_accumulators,
@@ -66,6 +67,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
 
 DEFAULT_REWRITES = (
     "hoist_initial_values",
+    "save_residuals",
     "skip_views",
     "stabilise",
     "widen_accumulators",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from tedsl.autodiff.derivation import origin, sources
 from tedsl.ir import fold
 from tedsl.ir.expr import Axis, Cast, Checked, Const, Expr, Has, Read, Reduce
 from tedsl.ir.facts import Facts
@@ -17,6 +18,7 @@ from tedsl.lang.scan import scan_states
 from tedsl.lang.steps import axis_at, cell_dimensions, first_values, members, parts, typical_size
 from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, Tensor, same_shape
 from tedsl.rewrite.edit import Edit
+from tedsl.rewrite.rederive import Rederiver
 
 _LEAST_SUNK = 2**16
 """Elements. A smaller tensor stays in the cache, and is computed faster for all the steps at once."""
@@ -28,6 +30,26 @@ def scans(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     for find in _duplicates, _sunk:
         outputs = substitute_each(outputs, find)
     return outputs
+
+
+def save_residuals(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Derive the gradient of each ``te.scan`` again, in the form that computes less a second time."""
+    order = topological_order((tensor.op for tensor in outputs), sources)
+    forward = topological_order(
+        (found.derivation.output.op for op in order if (found := origin(op))), sources
+    )
+    plain = {op for op in forward if isinstance(op, ScanOp) and not op.saves_residuals}
+    return _Saver(order, plain).run(outputs) if plain else outputs
+
+
+class _Saver(Rederiver):
+    def __init__(self, order: Sequence[Operation], plain: Collection[Operation]) -> None:
+        super().__init__(order)
+        self._plain = plain
+
+    def copy(self, op: Operation) -> Operation:
+        copy = super().copy(op)
+        return copy.revised(saves_residuals=True) if op in self._plain else copy
 
 
 def convert_in_steps(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -199,12 +221,12 @@ def _slice(read: Read, axis: Axis | None, offset: Expr | int) -> tuple[int, int]
 
 def _worth_sinking(candidates: Sequence[Operation]) -> list[Operation]:
     """Return the stages that are much larger than what they are made of, and those that follow from them."""
-    sources: dict[Operation, int] = {}
+    largest: dict[Operation, int] = {}
     chosen: dict[Operation, None] = {}
     for op in candidates:
-        sizes = (sources.get(each.op, typical_size(each.shape)) for each in op.input_tensors)
-        sources[op] = max(sizes, default=typical_size(op.shape))
-        is_large = typical_size(op.shape) > max(_AMPLIFICATION * sources[op], _LEAST_SUNK)
+        sizes = (largest.get(each.op, typical_size(each.shape)) for each in op.input_tensors)
+        largest[op] = max(sizes, default=typical_size(op.shape))
+        is_large = typical_size(op.shape) > max(_AMPLIFICATION * largest[op], _LEAST_SUNK)
         if is_large or any(each.op in chosen for each in op.input_tensors):
             chosen[op] = None
     return list(chosen)

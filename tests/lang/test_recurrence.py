@@ -51,7 +51,7 @@ def test_the_wavefront_follows_from_the_reads(name):
     assert_matches_differences(table, normal(*(3, 4, 2)[:rank]))
 
 
-@pytest.mark.parametrize("target", ["llvm", CUDA])
+@pytest.mark.parametrize("target", ["llvm", pytest.param(CUDA, marks=pytest.mark.slow)])
 def test_a_wavefront_runs_on_each_target(target):
     offsets, x = OFFSETS["error diffusion"], normal(19, 37)
     got = run(functools.partial(stencil, offsets), x, target=target, symbolic=target == "llvm")

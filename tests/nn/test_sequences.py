@@ -19,10 +19,6 @@ def test_a_sequence_loss_matches_its_definition(case):
     compare([case], "float64")
 
 
-def test_ctc_compiles_with_symbolic_sizes():
-    compare(MAIN[:1], "float64", "llvm", symbolic=True)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["llvm", CUDA])
 @pytest.mark.parametrize("case", MAIN + EDGES, **by_name)

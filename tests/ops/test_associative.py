@@ -82,6 +82,7 @@ def test_a_scan_of_symbolic_length_matches_pytorch(case):
     compare([case], "float64", "llvm", symbolic=True)
 
 
+@pytest.mark.slow
 def test_logcumsumexp_has_a_second_derivative():
     assert_matches_differences(te.grad(lambda x: ops.sum(ops.logcumsumexp(x, 0) ** 2)), uniform(1030))
 
@@ -103,6 +104,7 @@ def test_no_step_of_a_long_sum_waits_for_more_than_a_few_hundred_others(target):
     assert max(op.shape[op.dimension] for op in scans) == 128
 
 
+@pytest.mark.slow
 def test_lengths_come_to_share_a_kernel():
     jitted = te.jit(ops.cummax)
     for length in 5, 6, 7, 8, 2000:

@@ -129,12 +129,14 @@ def test_a_loop_has_the_value_and_the_gradient_of_pythons(case):
     compare([case], "float64", symbolic=True)
 
 
-@pytest.mark.parametrize("case", CASES, **by_name)
+@pytest.mark.parametrize(
+    "case", [*CASES[:1], *(pytest.param(each, marks=pytest.mark.slow) for each in CASES[1:])], **by_name
+)
 def test_a_loop_has_a_second_derivative(case):
     assert_matches_differences(te.grad(lambda *xs: ops.sum(case.ours(*xs) ** 2)), *case.inputs)
 
 
-@pytest.mark.parametrize("target", ["llvm", CUDA])
+@pytest.mark.parametrize("target", ["llvm", pytest.param(CUDA, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "case", [*CASES[:1], *(pytest.param(each, marks=pytest.mark.slow) for each in CASES[1:])], **by_name
 )

@@ -31,6 +31,7 @@ def assert_agrees(s, outputs, *inputs, target="llvm", atol=1e-5):
     np.testing.assert_allclose(result, evaluate(outputs[0], feed), rtol=1e-4, atol=atol)
 
 
+@pytest.mark.slow
 def test_an_attention_scan_stores_no_more_for_more_blocks():
     def stored(blocks):
         q, k, v = (te.placeholder(shape) for shape in ((4096, 64), *[(blocks, 128, 64)] * 2))
@@ -140,3 +141,21 @@ def test_large_steps_run_as_graphs(target, dtype):
     s = apply_template([y], te.parse_target(target), choices=knobs)
     # Tensor cores round the factors.
     assert_agrees(s, [y], *inputs, target=target, atol=1e-4 if dtype == "float32" else 0.03)
+
+
+def test_a_rewrite_gives_a_scan_written_by_hand_the_gradient_of_a_loop():
+    x, w, k = te.placeholder((4, 9), "float64"), te.placeholder((9, 9), "float64"), te.reduce_axis((0, 9))
+    state = te.placeholder(x.shape, x.dtype)
+    step = te.compute(x.shape, lambda t, i: te.tanh(te.sum(state[t - 1, k] * w[k, i], axis=k) + x[t, i]))
+    outputs = te.gradient(ops.sum(te.scan(x[:1], step, state)), [w])
+    plain, saving = te.create_schedule(outputs), te.auto_schedule(outputs)
+
+    def products(s):
+        return sum(
+            len(getattr(stage.op, "reduce_axis", ())) > 0 and stage.op.dtypes[0] != "bool"
+            for stage in s.stages
+        )
+
+    # Forwards, backwards, and for the weights. The plain gradient repeats the first in both of its passes.
+    assert (products(saving), products(plain)) == (3, 5)
+    assert_agrees(saving, outputs, x, w)

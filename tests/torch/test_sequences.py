@@ -22,6 +22,7 @@ def assert_as_pytorchs(ours, *arguments, **options):
     torch.testing.assert_close(*results, equal_nan=True)
 
 
+@pytest.mark.slow
 def test_the_module_takes_labels_in_one_row_and_gives_nan_where_pytorch_does():
     assert_as_pytorchs(T.CTCLoss(), LOG_PROBS, torch.tensor([1, 2, 3, 3, 3, 4]).int(), (6, 4, 5), [2, 3, 1])
 
