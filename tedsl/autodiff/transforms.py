@@ -10,7 +10,7 @@ from typing import Any
 from tedsl.autodiff.controls import Transformed, copy, function_name
 from tedsl.autodiff.derivation import Derivation
 from tedsl.autodiff.reverse import Variable
-from tedsl.autodiff.trees import leaves, map_leaves
+from tedsl.autodiff.trees import leaves, map_leaves, unchanged_containers
 from tedsl.errors import DTypeError, ShapeError, located, user_location
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, promote
@@ -94,7 +94,8 @@ def value_and_grad(
                 raise ShapeError(located(message))
         for position in dict.fromkeys(position % len(args) for position in positions):
             arguments[position] = map_leaves(lambda leaf: _own_variable(leaf, name, widest), args[position])
-        value = fn(*arguments, **kwargs)
+        with unchanged_containers({f"argument {each} of {name}": arguments[each] for each in positions}):
+            value = fn(*arguments, **kwargs)
         if has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
             raise DTypeError(located(f"with has_aux=True, {name} must return a pair (loss, aux)"))
         loss = _as_loss(value[0] if has_aux else value, name)

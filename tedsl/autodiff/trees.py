@@ -7,10 +7,11 @@ open them: it makes keys for kernels, and rebuilds exactly the types that it was
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tedsl.errors import ShapeError, located
+from tedsl.errors import DTypeError, ShapeError, located
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -27,6 +28,31 @@ def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, tree)
     return found
+
+
+@contextlib.contextmanager
+def unchanged_containers(arguments: Mapping[str, Any]) -> Iterator[None]:
+    """Raise if the block changes a list or a dict in ``arguments``, which are copies of the caller's."""
+    containers = []
+    pending = list(arguments.items())
+    for name, value in pending:
+        if type(value) in (dict, collections.OrderedDict, list) or isinstance(value, tuple):
+            items = _items(value)
+            containers.append((name, value, items))
+            pending += [(f"{name}[{key!r}]", child) for key, child in items]
+    yield
+    for name, value, items in containers:
+        if [(key, id(child)) for key, child in _items(value)] != [(key, id(child)) for key, child in items]:
+            kind = "list" if type(value) is list else "dict"
+            message = (
+                f"the function changes {name}, but gets a copy of that {kind}, so its caller would not see "
+                f"the change. Change a new one, made with `{kind}(...)`, and return it if the caller needs it"
+            )
+            raise DTypeError(located(message))
+
+
+def _items(container: Any) -> list[tuple[Any, Any]]:
+    return list(container.items() if isinstance(container, dict) else enumerate(container))
 
 
 def leaves_like(model: Any, tree: Any, role: str) -> list[Any]:

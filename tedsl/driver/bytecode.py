@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -23,6 +24,7 @@ _IMPLIED = {
     "STORE_SUBSCR": "__setitem__",
     "DELETE_SUBSCR": "__delitem__",
 }
+CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 IN_PLACE = {
     "+=": "__iadd__", "-=": "__isub__", "*=": "__imul__", "/=": "__itruediv__",
     "|=": "__ior__", "&=": "__iand__",
@@ -49,6 +51,8 @@ class Reads(NamedTuple):
     """The names that may be looked up on an object that no path is known to lead to."""
     inspects: bool
     """Whether the code may hash, format or classify a value, or catch an error, and carry on."""
+    has_effects: bool
+    """Whether it may assign to something that outlives the call."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -60,6 +64,7 @@ def reads_of(code: types.CodeType) -> Reads:
     paths: list[Path] = []
     attributes: set[str] = set()
     inspects = False
+    has_effects = any(_stores_outside(code, instructions, each) for each in instructions)
     position = 0
     while position < len(instructions):
         inspects = inspects or _inspects(instructions, position)
@@ -77,7 +82,27 @@ def reads_of(code: types.CodeType) -> Reads:
             paths += inner.paths
             attributes |= inner.attributes
             inspects |= inner.inspects
-    return Reads(tuple(dict.fromkeys(paths)), frozenset(attributes), inspects)
+    return Reads(tuple(dict.fromkeys(paths)), frozenset(attributes), inspects, has_effects)
+
+
+def _stores_outside(
+    code: types.CodeType, instructions: Sequence[dis.Instruction], store: dis.Instruction
+) -> bool:
+    if store.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+        return store.opname == "STORE_GLOBAL" or store.argval in code.co_freevars
+    if store.opname not in ("STORE_ATTR", "STORE_SUBSCR") or code.co_name in CONSTRUCTORS:
+        return False
+    # The variable at the root of the target begins where the target does.
+    for root, following in itertools.pairwise(instructions):
+        if root.opname.startswith((*_GLOBALS, *_LOCALS)) and _start(root) == _start(store):
+            is_attribute = store.opname == "STORE_ATTR" or following.opname in _ATTRIBUTES
+            parameters = code.co_varnames[: code.co_argcount] if is_attribute else ()
+            return root.opname in _GLOBALS or root.argval in (*code.co_freevars, *parameters)
+    return store.opname == "STORE_ATTR"
+
+
+def _start(instruction: dis.Instruction) -> Any:
+    return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
 
 
 def _paths_at(instructions: Sequence[dis.Instruction], start: int) -> tuple[list[Path], int]:
@@ -137,6 +162,8 @@ def _attributes_at(instructions: Sequence[dis.Instruction], position: int) -> It
 
 def _inspects(instructions: Sequence[dis.Instruction], position: int) -> bool:
     this = instructions[position]
+    if this.opname == "IS_OP":
+        return any(type(each.argval) is bool for each in instructions[max(position - 2, 0) : position])
     if this.opname == "CONTAINS_OP":  # A tuple compares, which a symbol notices. A set only hashes.
         return type(instructions[position - 1].argval) is not tuple
     if this.opname in _ATTRIBUTES and this.argval in ("get", "pop", "setdefault"):

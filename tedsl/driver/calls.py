@@ -242,7 +242,9 @@ def constant_key(value: Any, identities: list[Any]) -> tuple[type, Any]:
 
 def array_kind(leaf: Any, label: str) -> Array:
     if isinstance(leaf, torch_class("Tensor")):  # It may be a wrapper, with no memory of its own.
-        return Array(str(leaf.dtype).removeprefix("torch."), tuple(leaf.shape), leaf.is_cuda)
+        # Under torch.jit.trace, sizes are tensors.
+        shape = tuple([int(n) if isinstance(n, torch_class("Tensor")) else n for n in leaf.shape])
+        return Array(str(leaf.dtype).removeprefix("torch."), shape, leaf.is_cuda)
     if is_on_gpu(leaf):
         from tedsl.runtime.cuda.kernel import describe
 

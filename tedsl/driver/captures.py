@@ -56,6 +56,14 @@ class Captures:
                 message = "the function changes a tensor in place after using it, but the kernel runs later"
                 raise DTypeError(located(f"{message}; use a clone of it, or change it outside the function"))
 
+    @property
+    def has_effects(self) -> bool:
+        return self._recorder is not None and self._recorder.has_effects
+
+    def refuse_ignored_no_grad(self, outputs: Sequence[Tensor], differentiable: bool) -> None:
+        if self._recorder:
+            self._recorder.refuse_ignored_no_grad(outputs, differentiable)
+
     def replay(self) -> Callable[[], Sequence[Any] | None] | None:
         """Return what gives the arrays for a later call, or ``None`` if that takes a new trace."""
         values = self.values
@@ -79,7 +87,9 @@ class Captures:
             if isinstance(kept, torch_class("Tensor")) and (order := memory_order(kept)):
                 with self._recorder.paused(False) if self._recorder else contextlib.nullcontext():
                     kept = kept.permute(order)
-                kind = kind._replace(shape=tuple(kept.shape), axes=tuple(map(order.index, range(len(order)))))
+                kind = kind._replace(
+                    shape=tuple(kind.shape[k] for k in order), axes=tuple(map(order.index, range(len(order))))
+                )
             counts_writes = isinstance(value, torch_class("Tensor")) and not value.is_inference()
             version = value._version if counts_writes else kept
         own, tensor = self._stand_in(

@@ -97,19 +97,19 @@ class Table:
             return kind, value.name
         return type if isinstance(value, type) else object, value
 
-    def rebuilt(self, replacements: Mapping[int, Any], share: bool = False) -> Any:
+    def rebuilt(
+        self, replacements: Mapping[int, Any], share: bool = False, rows: list[Row] | None = None
+    ) -> Any:
         """Return the root with other nodes in some rows. With ``share``, the unaffected are reused."""
-        nodes = dict(replacements)
+        nodes, rows = dict(replacements), rows or self.rows
         if not share:
             kept = [k for k, node in enumerate(self.nodes) if type(node) is Var]
-            return _build(self.rows, self.root, {k: self.nodes[k] for k in kept} | nodes)
+            return _build(rows, self.root, {k: self.nodes[k] for k in kept} | nodes)
         changed = self._dependents(set(nodes))
         ops = [op for number in changed if isinstance(op := self.nodes[number], Operation)]
         axes = {self._numbers[id(axis)] for op in ops for axis in getattr(op, "axis", ())}
         changed = self._dependents(changed | axes)
-        return _build(
-            self.rows, self.root, {k: n for k, n in enumerate(self.nodes) if k not in changed} | nodes
-        )
+        return _build(rows, self.root, {k: n for k, n in enumerate(self.nodes) if k not in changed} | nodes)
 
     def _dependents(self, numbers: set[int]) -> set[int]:
         def refers(value: Any) -> bool:

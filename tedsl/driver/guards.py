@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import contextlib
 import functools
 import operator
 import types
@@ -21,8 +23,11 @@ class Guards:
     def __init__(self) -> None:
         self._tests: dict[str, None] = {}
         self._names: dict[int, str] = {}
+        self._items: list[tuple[Any, Any, Any]] = []
+        self._attributes: list[tuple[Any, str, Any]] = []
         self._values: dict[str, Any] = {
             "__name__": __name__,
+            "__builtins__": builtins,
             "MISSING": MISSING,
             "same": _same,
             "is_": operator.is_,
@@ -37,15 +42,18 @@ class Guards:
         return frozenset([*self._names, *(each for group in groups for each in group if type(each) is str)])
 
     def item(self, mapping: Mapping[Any, Any], key: Any, value: Any) -> None:
+        self._items.append((mapping, key, value))
         self._compare("{}.get({}, MISSING)", value, mapping, key)
 
     def attribute(self, owner: Any, name: str, value: Any) -> None:
+        self._attributes.append((owner, name, value))
         self._compare("getattr({}, {}, MISSING)", value, owner, name)
 
     def equal_attribute(self, owner: Any, name: str) -> None:
         self._add("getattr({}, {}) == {}", owner, name, getattr(owner, name))
 
     def cell(self, cell: types.CellType, value: Any) -> None:
+        self._attributes.append((cell, "cell_contents", value))
         self._compare("{}.cell_contents", value, cell)
 
     def absent(self, mapping: Mapping[Any, Any], keys: Collection[str]) -> None:
@@ -57,6 +65,23 @@ class Guards:
 
     def elements(self, array: np.ndarray) -> None:
         self._add("{}.tobytes() == {}", array, array.tobytes())
+
+    def remember_items(self, container: Any, copy: dict[Any, Any] | list[Any]) -> None:
+        self._items += [
+            (container, *each) for each in (copy.items() if type(copy) is dict else enumerate(copy))
+        ]
+
+    def restore(self, is_wrong: Callable[[Any], bool]) -> list[str]:
+        """Put back each value whose successor ``is_wrong``, and return what they are called."""
+        names = []
+        places = (self._items, operator.getitem, operator.setitem), (self._attributes, getattr, setattr)
+        for entries, get, put in places:
+            for owner, key, value in entries:
+                with contextlib.suppress(LookupError, AttributeError, ValueError, ReferenceError):
+                    if value is not MISSING and (now := get(owner, key)) is not value and is_wrong(now):
+                        put(owner, key, value)
+                        names.append("a variable" if key == "cell_contents" else repr(key))
+        return names
 
     def compile(self) -> Callable[[], bool]:
         # Each function gets its own code, which the interpreter adapts to its globals.

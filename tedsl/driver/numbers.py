@@ -19,19 +19,22 @@ class Skeleton:
     """A graph apart from its numbers: the constants that no index, shape or proof of safety rests on."""
 
     def __init__(self, graph: Any) -> None:
-        table = self._table = Table(graph)
+        table = self.table = Table(graph)
         pinned = set(_pinned(table.nodes))
-        self._rows = [k for k, node in enumerate(table.nodes) if _is_number(node) and node not in pinned]
+        self.number_rows = [
+            k for k, node in enumerate(table.nodes) if _is_number(node) and node not in pinned
+        ]
         rows = list(table.rows)
-        for number in self._rows:
+        for number in self.number_rows:
             rows[number] = Const, table.nodes[number].dtype
-        self.key: Hashable = tuple(rows), table.root
-        self.numbers = tuple(float(table.nodes[number].value).hex() for number in self._rows)
+        self.rows = tuple(rows)
+        self.key: Hashable = self.rows, table.root
+        self.numbers = tuple(float(table.nodes[number].value).hex() for number in self.number_rows)
         """Their digits: as keys, 0.0 equals -0.0 and NaN differs from itself."""
 
     def with_scalars(self, pattern: Sequence[Any], hints: Mapping[Var, int] = {}) -> Any:
         """Return the graph, with each variable of ``pattern`` in the place of that number."""
-        table, pairs = self._table, zip(self._rows, pattern, strict=True)
+        table, pairs = self.table, zip(self.number_rows, pattern, strict=True)
         nodes = {k: _as(each, table.nodes[k].dtype) for k, each in pairs if isinstance(each, Var)}
         for size, hint in hints.items():
             own = nodes[table.number(size)] = Var(size.name, size.dtype, size.role)  # type: ignore[index]

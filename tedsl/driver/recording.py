@@ -6,15 +6,17 @@ The results then follow the parameters as they are trained, and autograd sees ho
 from __future__ import annotations
 
 import contextlib
+from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from tedsl.driver.effects import refuse_ignored_no_grad
 from tedsl.driver.purity import RANDOM_NUMBER
 from tedsl.driver.pytree import Branch, flatten, unflatten
 from tedsl.errors import DTypeError, TedslError, located
-from tedsl.lang.tensor import Tensor
+from tedsl.lang.tensor import Operation, Tensor
 
 _METADATA = {
     *("shape", "dtype", "device", "ndim", "is_cuda", "is_cpu", "size", "dim", "numel", "__len__"),
@@ -52,6 +54,17 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self._results: dict[int, tuple[_Result, torch.Tensor]] = {}
         self._count = 0
         self._is_paused, self._can_repeat = False, True
+        self.has_effects = False
+        """Whether a tensor or a generator has changed."""
+        self._has_gradients = torch.is_grad_enabled()
+        self._switches: list[int] = []
+        """The serial numbers at which autograd was turned off, on again, and so on."""
+
+    def refuse_ignored_no_grad(self, outputs: Sequence[Tensor], differentiable: bool) -> None:
+        if self._switches:
+            refuse_ignored_no_grad(
+                outputs, differentiable, lambda op: bisect(self._switches, op.serial) % 2 == 1
+            )
 
     @contextlib.contextmanager
     def paused(self, paused: bool = True) -> Iterator[None]:
@@ -70,6 +83,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
             message = "a traced function only reads the tensors that it uses; return the new value instead"
             raise TedslError(located(f"{message} of updating one in place"))
         result = function(*args, **kwargs)
+        if name == "_set_grad_enabled" and self._has_gradients and args[0] == len(self._switches) % 2:
+            self._switches.append(Operation(name="", shape=(), dtypes=()).serial)
         if self._is_paused or name in _METADATA or result is NotImplemented:
             return result
         if name in _RANDOM and kwargs.get("generator") is None:
@@ -77,11 +92,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
         leaves: list[Any] = []
         structure = flatten((args, kwargs), leaves)
         tensors = _tensors(result)
-        if (
-            writes
-            or not tensors
-            or {"out", "inplace", "generator"} & {k for k, v in kwargs.items() if v is not False}
-        ):
+        given = {key for key, value in kwargs.items() if value is not False and value is not None}
+        self.has_effects |= writes or bool(given & {"out", "inplace", "generator"})
+        if self.has_effects or not tensors:
             self._can_repeat = False  # Python has seen a value, or a tensor has changed.
         elif self._can_repeat:
             self._calls.append(_Call(function, structure, self._numbered(leaves), _described(tensors)))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from tedsl.driver.calls import Kind
 from tedsl.driver.numbers import Skeleton, scalar
+from tedsl.driver.outlines import Outline
 from tedsl.driver.patterns import (
     Extents,
     Pattern,
@@ -30,6 +31,8 @@ _MOST_MISSES = 8
 _FARTHEST_FROM_HINTS = 32
 
 _Value = TypeVar("_Value")
+_Candidate = tuple[Graph, Skeleton, dict[Var, int]]
+"""A graph that serves a call, with the values of its sizes."""
 
 
 def remember(cache: dict[Any, _Value], key: Hashable, value: _Value, most: int) -> _Value:
@@ -81,17 +84,19 @@ class Variants:
         self._varies_sizes = varies_sizes
         self._families: dict[Hashable, _Family] = {}
         self._skeletons: dict[Hashable, list[tuple[Variant, tuple[str, ...]]]] = {}
+        self._outlines: dict[Hashable, list[Extents]] = {}
 
     def find(
         self,
         exact: Trace,
         kinds: Sequence[Kind],
-        retrace: Callable[[Sequence[Kind]], Trace],
+        retrace: Callable[[Sequence[Kind]], Trace] | None,
         is_tuned: Callable[[], bool],
     ) -> tuple[Variant, list[int | float]]:
         """Return the variant for ``exact``, and the numbers that it takes after that trace's inputs.
 
-        ``kinds`` describes the leaves and the captured arrays, and ``retrace`` traces for others.
+        ``kinds`` describes the leaves and the captured arrays, and ``retrace`` traces for others. It is
+        ``None`` if the function must not run again.
         """
         key, places, extents = family_and_extents(kinds)
         family = remember(self._families, key, self._families.get(key) or _Family(), _MOST_FAMILIES)
@@ -101,12 +106,29 @@ class Variants:
         )
         skeleton = Skeleton(exact.graph) if shapes in family.exact else None
         is_new = skeleton is None or skeleton.key not in self._skeletons
-        if is_new and self._varies_sizes and family.misses < _MOST_MISSES and len(family.seen) > 1:
-            found = None if is_tuned() else self._generalised(family, exact, kinds, places, retrace)
-            if found:
-                return found
-        remember(family.exact, shapes, None, _MOST_SEEN)
-        return self._variant(family, exact.graph, skeleton or Skeleton(exact.graph), {})
+        may_vary = is_new and self._varies_sizes and family.misses < _MOST_MISSES
+        may_vary = may_vary and not (family.kernels and is_tuned())
+        found = None
+        if may_vary and retrace and len(family.seen) > 1:
+            found = self._generalised(family, exact, kinds, places, retrace)
+        if found is None:
+            remember(family.exact, shapes, None, _MOST_SEEN)
+            found = exact.graph, skeleton or Skeleton(exact.graph), {}
+        if may_vary and found[1].key not in self._skeletons:
+            found = self._by_outline(*found, varies_inputs=retrace is None)
+        return self._variant(family, *found)
+
+    def _by_outline(
+        self, graph: Graph, skeleton: Skeleton, sizes: dict[Var, int], varies_inputs: bool
+    ) -> _Candidate:
+        """Once a few graphs have differed only in their integers, make sizes of those."""
+        outline = Outline(graph, skeleton, varies_inputs)
+        seen = [each for each in self._outlines.get(outline.key, ()) if each != outline.values]
+        seen = remember(self._outlines, outline.key, [*seen, outline.values][-_MOST_SEEN:], _MOST_SKELETONS)
+        if len(seen) <= _FEW:
+            return graph, skeleton, sizes
+        graph, sizes = outline.generalised(seen, sizes)
+        return graph, Skeleton(graph), sizes
 
     def _generalised(
         self,
@@ -115,7 +137,7 @@ class Variants:
         kinds: Sequence[Kind],
         places: Sequence[Place],
         retrace: Callable[[Sequence[Kind]], Trace],
-    ) -> tuple[Variant, list[int | float]] | None:
+    ) -> _Candidate | None:
         """Use a trace with size variables, if with this call's sizes put in it is ``exact``."""
         from tedsl.driver.equivalence import specialises_to
 
@@ -124,7 +146,7 @@ class Variants:
             pattern, general, skeleton = family.general
             sizes = values_for(pattern, extents)
             if sizes is not None and specialises_to(general, sizes, exact):
-                return self._variant(family, general.graph, skeleton, sizes)
+                return general.graph, skeleton, sizes
         # An integer argument is most often a mere number. Only if kernels pile up is it tried as a size.
         has_integers = any(place.axis is None for place in places)
         for with_integers in (True, False) if has_integers and family.kernels >= _FEW else (False,):
@@ -136,7 +158,7 @@ class Variants:
                         general = retrace(with_pattern(kinds, places, pattern))
                     if specialises_to(general, sizes, exact):
                         family.general = pattern, general, Skeleton(general.graph)
-                        return self._variant(family, general.graph, family.general[2], sizes)
+                        return general.graph, family.general[2], sizes
         return None
 
     def _variant(

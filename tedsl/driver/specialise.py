@@ -116,9 +116,13 @@ class Specialiser:
                 return self._trace(call, state, true_floats, kinds)[0]
 
             # If the function itself, or another thread, has changed what it reads, the trace is stale.
-            replay = captures.replay() if state.unchanged and state.unchanged() else None
+            is_stale = state.unchanged is not None and not state.unchanged()
+            replay = captures.replay() if state.unchanged and not is_stale else None
+            has_effects = is_stale or state.has_effects or captures.has_effects
             kinds = [*call.kinds, *captures.kinds]
-            variant, numbers = self.variants.find(exact, kinds, retrace, lambda: is_tuned(exact.graph))
+            variant, numbers = self.variants.find(
+                exact, kinds, None if has_effects else retrace, lambda: is_tuned(exact.graph)
+            )
             found = Specialisation(variant, exact.answer, exact.options, replay, numbers, true_floats)
             if replay:
                 copied = sum(each.nbytes for each in captures.values if type(each) is np.ndarray)
@@ -183,7 +187,7 @@ class Specialiser:
             group.wait -= 1
             return Snapshot(group.unguarded)
         state = self.state(call, [each for each in call.identities if type(each).__weakrefoffset__])
-        if state.unchanged is None:
+        if state.unchanged is None and not state.has_effects:
             group.unguarded, group.wait = state, group.patience
             group.patience = min(2 * group.patience + 1, _LONGEST_WAIT)
         return Snapshot(state)

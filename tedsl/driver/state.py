@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import io
 import os
 import random
 import sys
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tedsl.driver.bytecode import IN_PLACE, Path, reads_of
+from tedsl.driver.bytecode import CONSTRUCTORS, IN_PLACE, Path, reads_of
 from tedsl.driver.guards import MISSING, Guards
 from tedsl.driver.purity import (
     ATOMS,
@@ -41,14 +42,17 @@ LARGEST_COMPARED = 4 << 20
 _CachedProperty = functools.cached_property  # noqa: TID251
 _MOST_STEPS = 5_000
 _MOST_IDLE_STEPS = 200
-_CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 _ONLY_BY_NAME = {
     *IN_PLACE.values(),
-    *(*_CONSTRUCTORS, "__init_subclass__", "__subclasshook__", "__del__", "__dir__", "__sizeof__"),
+    *(*CONSTRUCTORS, "__init_subclass__", "__subclasshook__", "__del__", "__dir__", "__sizeof__"),
     *("__setattr__", "__delattr__", "__setitem__", "__delitem__", "__set_name__", "__annotate_func__"),
     *("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__replace__"),
 }
 """The special methods that merely using an object does not call."""
+_MUTATORS = {
+    *("append", "appendleft", "extend", "insert", "add", "update", "rotate", "reverse"),
+    *("pop", "popleft", "popitem", "remove", "clear"),
+}
 _REFLECTION = {"__getattribute__", "__globals__", "__closure__", "__subclasses__"}
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _FIELD_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(Path)["name"]))
@@ -72,6 +76,10 @@ class State(NamedTuple):
     """The identities of the NumPy arrays that own the memory of those that it can reach."""
     generators: tuple[Any, ...]
     """The generators of random numbers that it can reach."""
+    has_effects: bool
+    """Whether it may assign to what it can reach, or advance an iterator, so that each run counts."""
+    restore: Callable[[Callable[[Any], bool]], list[str]]
+    """Puts back what it reads wherever the value now passes a test, and returns the names."""
 
 
 def state_of(
@@ -87,12 +95,14 @@ def state_of(
     return State(
         search.guards.compile() if search.complete else None,
         len(search.guards),
-        search.inspects or not search.complete,
+        search.inspects or search.has_effects or not search.complete,
         search.uses_torch or not search.complete,
         search.has_tensors,
         search.guards.watched() | {key[0] for key in search.seen},
         frozenset(search.arrays),
         tuple(search.generators),
+        search.has_effects,
+        search.guards.restore,
     )
 
 
@@ -106,6 +116,7 @@ class _Search:
     def __init__(self, proxies: Mapping[int, Any]) -> None:
         self.guards, self.proxies = Guards(), proxies
         self.complete, self.inspects, self.uses_torch, self.has_tensors = True, False, False, False
+        self.has_effects = False
         self.arrays: set[int] = set()
         self.generators: list[Any] = []
         self.names: set[str] = set()
@@ -169,12 +180,13 @@ class _Search:
         self.names |= reads.attributes
         self.complete &= reads.attributes.isdisjoint(_REFLECTION)
         self.inspects |= reads.inspects
+        self.has_effects |= reads.has_effects
         self.evaluate(function, "__code__")
         if code.co_argcount and function.__defaults__:
             self.escape(self.evaluate(function, "__defaults__"))
         if function.__kwdefaults__:
             self.escape(self.evaluate(function, "__kwdefaults__"))
-        builtins = function.__builtins__  # type: ignore[attr-defined]
+        builtins = function.__builtins__
         bound = dict(zip(code.co_varnames[: code.co_argcount], args, strict=False))
         self.escape(*args[len(bound) :])
         if "super" in code.co_names:
@@ -198,7 +210,7 @@ class _Search:
         self.inspects |= is_inspector(value)
         self.uses_torch |= is_torch_operator(value)
         if value is type or getattr(value, "__name__", "") == "replace":
-            self.names |= _CONSTRUCTORS
+            self.names |= CONSTRUCTORS
         return True
 
     def imported(self, name: str, package: str | None) -> None:
@@ -215,6 +227,7 @@ class _Search:
             elif kind == "attribute" and self.has_plain_attribute(value, key):
                 value = self.evaluate(value, key)
             else:
+                self.has_effects |= kind == "attribute" and key in _MUTATORS and isinstance(value, CONTAINERS)
                 if kind == "attribute" and self.call_member(value, key):
                     value, position = MISSING, position + 1
                 self.names.update(step.key for step in path.steps[position:] if step.kind == "attribute")
@@ -307,6 +320,7 @@ class _Search:
     def instance(self, value: Any) -> None:
         """Let an object or a class escape."""
         kind, own = type(value), _own_attributes(value)
+        self.has_effects |= hasattr(kind, "__next__") and not isinstance(value, io.IOBase)
         if isinstance(value, _generators()):
             self.generators.append(value)
             self.complete = False
@@ -336,7 +350,7 @@ class _Search:
             return
         classes = [each for each in self.classes(value) if not is_value_class(each)]
         names = {name for each in classes for name, member in vars(each).items() if _is_special(name, member)}
-        names |= _CONSTRUCTORS if isinstance(value, type) else set(getattr(kind, "__dataclass_fields__", ()))
+        names |= CONSTRUCTORS if isinstance(value, type) else set(getattr(kind, "__dataclass_fields__", ()))
         if kind is types.SimpleNamespace:
             names.add("__dict__")  # Its text and its comparisons are written in C.
         self.evaluate(value, "__class__")
@@ -353,6 +367,8 @@ class _Search:
         self.escape(
             getattr(container, "default_factory", None) if hasattr(container, "__missing__") else None
         )
+        if base in (dict, list):
+            self.guards.remember_items(container, base.copy(container))
         for view in (container, base.values(container)) if is_mapping else (container,):
             items = tuple(view)
             if base not in (tuple, frozenset):

@@ -6,8 +6,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tedsl.autodiff.trees import unchanged_containers
 from tedsl.driver.calls import Array, Call, Constant, Integer, Kind, Scalar, Symbol
 from tedsl.driver.captures import Captures
+from tedsl.driver.effects import depends_on, refuse_stored
 from tedsl.driver.pytree import Branch, flatten, leaf_names, unflatten
 from tedsl.driver.state import State
 from tedsl.errors import DTypeError, user_location
@@ -108,7 +110,14 @@ def trace(
     keywords = dict(zip(call.keywords, values[positional:], strict=True))
     captures = Captures(state, _stand_in, [each.shape for each in kinds[len(call.kinds) :]])  # type: ignore[union-attr]
     with _late_limits() as limits, captures.active():
-        outputs, answer = _results(function(*values[:positional], **keywords))
+        with unchanged_containers(dict(zip((each.name for each in call.arguments), values, strict=True))):
+            returned = function(*values[:positional], **keywords)
+        if state.has_effects:
+            traced = [*inputs, *captures.placeholders]
+            for name in state.restore(lambda value: depends_on(value, traced)):
+                raise refuse_stored(name)
+        outputs, answer = _results(returned)
+        captures.refuse_ignored_no_grad(outputs, differentiable)
         if differentiable:
             from tedsl.driver.backward import trace_backward_functions
 

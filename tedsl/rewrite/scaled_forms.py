@@ -21,7 +21,7 @@ from tedsl.rewrite import scaled, scaled_sums
 from tedsl.rewrite.maxima import peak_of, shifted, unfolded
 from tedsl.rewrite.scaled import Scaled
 
-EXPONENTIALS = ("exp", "exp2", "expm1", "sigmoid", "cosh", "sinh")
+_EXPONENTIALS = ("exp", "exp2", "expm1", "sigmoid", "cosh", "sinh")
 
 _DEEPEST = 100
 """How many operators a form is followed through."""
@@ -69,8 +69,10 @@ class Forms:
         match value:
             case Read():
                 return self._read(value, preferred)
-            case Call(function, (x,)) if function in EXPONENTIALS:
+            case Call(function, (x,)) if function in _EXPONENTIALS:
                 return _exponential(function, x)
+            case Call("pow", (Const(base), x)) if is_exponential(value):
+                return _exponential("exp", x * math.log(base))
             case Cast(dtype, source) if form := self.of(source, preferred):
                 return form.mapped(lambda part: fold.cast(part, dtype))
             case Call("negate", (x,)) if form := self.of(x, preferred):
@@ -186,6 +188,13 @@ class Forms:
                 return False
             value = value.tensor.op.body[value.tensor.value_index]
         return True
+
+
+def is_exponential(node: Expr) -> bool:
+    match node:
+        case Call("pow", (Const(base), _)):
+            return bool(0 < base < math.inf and base != 1)
+    return isinstance(node, Call) and node.function in _EXPONENTIALS
 
 
 def total(a: Scaled, b: Scaled) -> Scaled | None:

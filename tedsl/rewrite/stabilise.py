@@ -19,7 +19,7 @@ from tedsl.lang.tensor import ComputeOp, Operation, Tensor
 from tedsl.rewrite import scaled
 from tedsl.rewrite.rederive import Rederiver
 from tedsl.rewrite.scaled import Scaled
-from tedsl.rewrite.scaled_forms import EXPONENTIALS, Forms, total
+from tedsl.rewrite.scaled_forms import Forms, is_exponential, total
 
 _LOGARITHMS = {"log": 1.0, "log2": 1 / math.log(2), "log10": 1 / math.log(10)}
 _SATURATING = ("tanh", "sigmoid", "erf", "atan", "exp", "expm1")
@@ -29,7 +29,7 @@ def stabilise(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Stabilise ``log(sum(exp(x)))``, ``exp(x) / sum(exp(x))``, ``log(sigmoid(x))`` and their kin."""
     order = topological_order((tensor.op for tensor in outputs), sources)
     calls = post_order((each for op in order for each in op.expressions), lambda node: node.has & Has.CALL)
-    if not any(isinstance(node, Call) and node.function in EXPONENTIALS for node in calls):
+    if not any(map(is_exponential, calls)):
         return outputs
     return _Stabiliser(order).run(outputs)
 

@@ -25,6 +25,7 @@ from tedsl.driver.calls import (
 from tedsl.driver.options import check_options
 from tedsl.driver.pytree import flatten, unflatten
 from tedsl.driver.sharing import Variant
+from tedsl.driver.size_arithmetic import without_wrapping
 from tedsl.driver.specialise import Found, Specialisation, Specialiser
 from tedsl.driver.tracing import Answer, Trace
 from tedsl.errors import DTypeError, ScheduleError, VerificationError, located
@@ -156,15 +157,26 @@ class Resolver:
 
     def _with_symbolic_sizes(self, parts: Parts, widens: bool, shapes: Sequence[Any]) -> Found | None:
         """A stored graph must serve sizes that no trace will check, so the function may not inspect them."""
+        from tedsl.driver.equivalence import specialises_to
+
         captured: list[Any] = []
+        examples = [tuple(n if type(n) is int else n.node.hint for n in shape) for shape in shapes]
 
         def trace(shapes: Sequence[Any]) -> Trace:
             call = self.call(parts, widens, shapes)
             if (state := self.specialiser.state(call)).inspects:
                 raise TypeError
             traced, captures, _ = self.specialiser.trace(call, state)
+            # Python's own integers must lead to the same graph. A size that depends on data has no example.
+            if None not in itertools.chain(*examples):
+                pairs = zip(itertools.chain(*shapes), itertools.chain(*examples), strict=True)
+                exact, _, _ = self.specialiser.trace(self.call(parts, widens, examples), state)
+                if not specialises_to(traced, {n: value for n, value in pairs if isinstance(n, Var)}, exact):
+                    raise TypeError
+            if (graph := without_wrapping(traced.graph)) is None:
+                raise TypeError
             captured[:] = captures.values
-            return traced
+            return traced._replace(graph=graph)
 
         if (result := symbolic_trace(shapes, trace)) is None:
             return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -16,7 +16,7 @@ from tedsl.torch._errors import TorchShapeError
 from tedsl.torch._formulas import FUNCTIONS
 from tedsl.torch._operators import call
 
-Lengths = torch.Tensor | Sequence[int]
+Lengths: TypeAlias = torch.Tensor | Sequence[int]
 
 
 def _ctc_loss(

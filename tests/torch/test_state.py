@@ -279,3 +279,65 @@ def test_a_compiled_operator_whose_shapes_have_changed_says_so():
     settings["reduces"] = False
     with pytest.raises(te.ShapeError, match=r"changed the shapes.*torch\.compiler\.reset"):
         f(leaf(1, 2))
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.loss = T.op(formula)
+
+    def forward(self, x):
+        return self.loss(x)
+
+
+def exported(factor):
+    module = Wrapped(lambda x: ops.sum(x) * factor(x.shape[0]))
+    sizes = ({0: torch.export.Dim.AUTO},)
+    return torch.export.export(module, (torch.ones(4).double(),), dynamic_shapes=sizes).module()
+
+
+@pytest.mark.parametrize("factor", [lambda n: 1 / n**4, lambda n: 1 / (n**5 * (n - 1) // 2), lambda n: 1 / n])
+def test_arithmetic_on_an_exported_size_does_not_wrap(factor):
+    program = exported(factor)
+    for n in (4, 9, 60000):
+        assert program(torch.ones(n).double()).item() == pytest.approx(n * factor(n), rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize("factor", [lambda n: 2**-n, lambda n: n**-2, lambda n: 1 / 2**n, lambda n: n**5 % 7])
+def test_what_only_python_integers_can_do_is_exported_for_one_size(factor):
+    program = exported(factor)
+    assert program(torch.ones(4).double()).item() == 4 * factor(4)
+    with pytest.raises((AssertionError, RuntimeError)):
+        program(torch.ones(70).double())
+
+
+def test_no_grad_inside_an_op_is_refused_where_a_gradient_would_pass():
+    def weighted(x, finish=lambda weight: weight):
+        with torch.no_grad():
+            weight = finish(2 * x)
+            hits = ops.mean((x > 1).astype("float64"))
+        return ops.sum(weight * x) + hits
+
+    x = leaf(1, 2)
+    with pytest.raises(te.DTypeError, match="stop_gradient"):
+        T.op(weighted)(x)
+    with pytest.raises(te.DTypeError, match="stop_gradient"):
+        te.jit(te.grad(weighted))(x.detach())
+    assert te.jit(weighted)(x.detach()) == 10.5
+    T.op(lambda x: weighted(x, te.stop_gradient))(x).backward()
+    assert x.grad.tolist() == [2, 4]
+
+
+def test_a_buffer_that_an_op_updates_is_updated_once_for_each_call():
+    steps = torch.zeros(())
+    counted = T.op(lambda x: ops.mean(x) * steps.add_(1))
+    assert [counted(torch.ones(n)).item() for n in range(2, 7)] == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_jit_trace_follows_a_captured_parameter():
+    module = Wrapped(lambda x: ops.sum(x @ module.weight.T))
+    module.weight = torch.nn.Parameter(torch.ones(3, 2))
+    traced = torch.jit.trace(module, torch.ones(4, 2))
+    module.weight.data *= 2
+    assert traced(torch.ones(4, 2)) == 48
