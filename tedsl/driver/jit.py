@@ -85,6 +85,7 @@ class Jitted:
         """Forget the kernels, so that the next call traces the function again."""
         self._specialiser = Specialiser(self._function, False, self._dynamic_batch)
         self._resolver: Resolver | None = None
+        self._may_have_effects = True
         self.__call__: Callable[..., Any] = self._call
 
     def program(self, /, *args: Any, **keywords: Any) -> Program:
@@ -119,7 +120,7 @@ class Jitted:
         if Symbol in map(type, call.kinds):
             return self._function(*args, **keywords)
         inputs = call.inputs
-        if need_autograd(inputs):
+        if need_autograd(inputs) or self._has_effects_and_parameters(call):
             return self._recorded(args, keywords)
         found = self._find(call, inputs)
         specialisation, hidden, snapshot = found
@@ -152,6 +153,14 @@ class Jitted:
             snapshot.shortcuts.add(args, keywords, call, found, kernel)
             self.__call__ = snapshot.shortcuts.entry
         return finish(specialisation.answer, result)
+
+    def _has_effects_and_parameters(self, call: Call) -> bool:
+        """A trace would show whether autograd is needed, but such a function must not then run again."""
+        if not self._may_have_effects or "torch" not in sys.modules:
+            return False
+        state = self._specialiser.state(call)
+        self._may_have_effects = state.has_effects
+        return state.has_effects and need_autograd(state.tensors)
 
     def _find(self, call: Call, inputs: Sequence[Any]) -> Found:
         key: Hashable = call.arguments, call.keywords, tuple(call.kinds)

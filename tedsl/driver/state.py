@@ -68,8 +68,8 @@ class State(NamedTuple):
     inspects: bool
     """Whether the function might tell a symbol from a number, other than by an error."""
     uses_torch: bool
-    has_tensors: bool
-    """Whether it can reach any of PyTorch's."""
+    tensors: tuple[Any, ...]
+    """Those of PyTorch that it can reach."""
     watched: frozenset[int | str]
     """The identities of the objects that it can reach, and the names that it looks up on them."""
     arrays: frozenset[int]
@@ -97,7 +97,7 @@ def state_of(
         len(search.guards),
         search.inspects or search.has_effects or not search.complete,
         search.uses_torch or not search.complete,
-        search.has_tensors,
+        tuple(search.tensors),
         search.guards.watched() | {key[0] for key in search.seen},
         frozenset(search.arrays),
         tuple(search.generators),
@@ -115,8 +115,8 @@ def owner_of(array: np.ndarray) -> np.ndarray:
 class _Search:
     def __init__(self, proxies: Mapping[int, Any]) -> None:
         self.guards, self.proxies = Guards(), proxies
-        self.complete, self.inspects, self.uses_torch, self.has_tensors = True, False, False, False
-        self.has_effects = False
+        self.complete, self.inspects, self.uses_torch, self.has_effects = True, False, False, False
+        self.tensors: list[Any] = []
         self.arrays: set[int] = set()
         self.generators: list[Any] = []
         self.names: set[str] = set()
@@ -311,7 +311,7 @@ class _Search:
                 self.guards.equal_attribute(value, "dtype")
         elif isinstance(value, torch_class("Tensor")):
             self.uses_torch = True
-            self.has_tensors = True
+            self.tensors.append(value)
             for name in "shape", "dtype", "device":
                 self.guards.equal_attribute(value, name)
             if vars(value):

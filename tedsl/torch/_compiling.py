@@ -74,7 +74,8 @@ def _with_late_floats(value: Any) -> Any:
 def _can_wait(name: str) -> bool:
     """Whether the function can be left until the graph runs. A graph must know all the tensors it uses."""
     state = state_of(resolver_named(name).specialiser.function)
-    return state.unchanged is not None and not state.has_tensors and not _is_about_to_change(state)
+    is_plain = state.unchanged is not None and not state.tensors and not state.has_effects
+    return is_plain and not _is_about_to_change(state)
 
 
 def _is_about_to_change(state: State) -> bool:

@@ -334,10 +334,23 @@ def test_a_buffer_that_an_op_updates_is_updated_once_for_each_call():
     assert [counted(torch.ones(n)).item() for n in range(2, 7)] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_counter_advances_once_beside_a_parameter_or_under_compile(is_compiled):
+    steps, scale = 0, 1.0 if is_compiled else leaf(1)
+
+    def counted(x):
+        nonlocal steps
+        steps += 1
+        return ops.mean(x * scale) * steps
+
+    function = torch.compile(Wrapped(counted), backend="aot_eager") if is_compiled else te.jit(counted)
+    assert [function(torch.ones(n)).item() for n in (2, 3, 4)] == [1, 2, 3]
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_torch_jit_trace_follows_a_captured_parameter():
     module = Wrapped(lambda x: ops.sum(x @ module.weight.T))
     module.weight = torch.nn.Parameter(torch.ones(3, 2))
-    traced = torch.jit.trace(module, torch.ones(4, 2))
+    traced = torch.jit.trace(module.requires_grad_(False), torch.ones(4, 2))
     module.weight.data *= 2
     assert traced(torch.ones(4, 2)) == 48
