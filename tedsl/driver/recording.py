@@ -82,7 +82,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             # After a `TypeError`, Python would go on to put a tedsl tensor in the variable.
             message = "a traced function only reads the tensors that it uses; return the new value instead"
             raise TedslError(located(f"{message} of updating one in place"))
-        result = function(*args, **kwargs)
+        result = _run(function, args, kwargs)
         if name == "_set_grad_enabled" and self._has_gradients and args[0] == len(self._switches) % 2:
             self._switches.append(Operation(name="", shape=(), dtypes=()).serial)
         if self._is_paused or name in _METADATA or result is NotImplemented:
@@ -111,7 +111,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             results: list[torch.Tensor] = []
             for function, structure, leaves, expected in calls:
                 args, keywords = unflatten(structure, _filled(leaves, results))
-                tensors = _tensors(function(*args, **keywords))
+                tensors = _tensors(_run(function, args, keywords))
                 if _described(tensors) != expected:
                     return None
                 results += tensors
@@ -121,6 +121,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def _numbered(self, values: Sequence[Any]) -> list[Any]:
         return [self._results[id(each)][0] if id(each) in self._results else each for each in values]
+
+
+def _run(function: Callable[..., Any], args: Any, keywords: Any) -> Any:
+    """A recording and its replay call from one line, since ``torch.jit.trace`` compares two runs' lines."""
+    return function(*args, **keywords)
 
 
 def _filled(values: Sequence[Any], results: Sequence[torch.Tensor]) -> list[Any]:

@@ -18,7 +18,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -186,7 +186,7 @@ class _Search:
             self.escape(self.evaluate(function, "__defaults__"))
         if function.__kwdefaults__:
             self.escape(self.evaluate(function, "__kwdefaults__"))
-        builtins = function.__builtins__
+        builtins = cast(Any, function).__builtins__
         bound = dict(zip(code.co_varnames[: code.co_argcount], args, strict=False))
         self.escape(*args[len(bound) :])
         if "super" in code.co_names:
