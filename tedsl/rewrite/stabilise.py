@@ -64,7 +64,9 @@ class _Stabiliser(Rederiver):
             case Call("log1p", (x,)) if (form := self._forms.of(x)) and form.exponents:
                 return _logarithm_of_one_plus(form)
             case Call(function, (x,)) if function in _SATURATING and (form := self._forms.of(x)):
-                return _saturated(function, form)
+                if (value := _saturated(function, x, form)) is not None:
+                    self._forms.written[value] = node  # A logarithm of it needs the true argument.
+                return value
             case Binary("/", a, b):
                 return self._quotient(node, a, b)
             case Read(tensor) if tensor in self._reciprocals:
@@ -95,11 +97,17 @@ class _Stabiliser(Rederiver):
         return value
 
 
-def _saturated(function: str, form: Scaled) -> Expr | None:
+def _saturated(function: str, x: Expr, form: Scaled) -> Expr | None:
     """Keep the argument of ``tanh(exp(x))`` finite, so that its gradient is 0 and not 0 times infinity."""
     scale = form.coefficient
-    if form.is_bounded or not isinstance(scale, Const) or (function.startswith("exp") and scale.value >= 0):
+    grows = function.startswith("exp")
+    if form.is_bounded or not form.exponents or (grows and form.is_positive):
         return None
+    if not isinstance(scale, Const):
+        # The side that a choice does not take adds nothing to a gradient.
+        has_overflowed = x == -math.inf if grows else abs(x) == math.inf
+        infinity = fold.select(x > 0, form.constant(math.inf), -math.inf)
+        return fold.call(function, fold.select(has_overflowed, infinity, x))
     size = replace(form, coefficient=abs(scale)).logarithm()
     argument = fold.call("exp", fold.minimum(size, scaled.largest_exponent(size.dtype) / 2))
     return fold.call(function, argument if scale.value >= 0 else -argument)

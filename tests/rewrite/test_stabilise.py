@@ -265,3 +265,17 @@ def test_no_earlier_rewrite_hides_what_a_gradient_was_derived_from(views, init):
 
     gradient = te.jit(te.grad(loss))(np.float32([[0, 200], [200, 0]]), np.array([0, 1]))
     assert gradient.tolist() == [[-1, 1], [1, -1]]
+
+
+@pytest.mark.parametrize(
+    ("function", "values", "slopes"),
+    [
+        (lambda x: ops.tanh(x - ops.exp(x)), [np.tanh(-1), -1], [0, 0]),
+        (lambda x: ops.exp(-x * ops.exp(x)), [1, 0], [-1, 0]),
+        (lambda x: ops.sigmoid(1 - ops.exp(x)), [0.5, 0], [-0.25, 0]),
+        (lambda x: ops.log(ops.exp(-ops.exp(x / 2))), [-1, -np.exp(50)], [-0.5, -np.exp(50) / 2]),
+    ],
+)
+def test_a_saturated_function_of_an_overflow_has_its_true_value_and_slope(function, values, slopes):
+    both = te.jit(lambda x: (function(x), te.grad(lambda x: function(x).sum())(x)))
+    np.testing.assert_allclose(both(np.float32([0, 100])), [values, slopes], rtol=1e-5, atol=1e-7)
