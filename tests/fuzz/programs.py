@@ -304,6 +304,7 @@ class ProgramWriter:
         if roll < 0.4 and value.dtype in INTEGERS:
             reducer = self.random.choice(("parity", "te.prod"))
             return self.define(axes, value._replace(bound=math.inf), body=f"{reducer}({value.text}, {over})")
+        over += ", init=1" * self.chance(0.1)
         self.define(axes, total, body=f"te.sum({value.text}, {over})" + " + 1" * self.chance(0.1))
 
     def expression(self, source, scope):
@@ -362,6 +363,8 @@ class ProgramWriter:
             return self.converted(value, self.random.choice(_DTYPES))
         if roll < 0.7 and scope:
             return self.combine(value, Value(self.random.choice(list(scope)), "int64", 256), "+")
+        if roll < 0.8 and value.dtype in INTEGERS:
+            return Value(f"te.popcount({value.text})", value.dtype, 64)
         if roll < 0.8 and value.dtype in FLOATS:
             return value._replace(text=f"({value.text} / 3)", exact=False)
         return self.combine(value, Value(f'te.const(2, "{value.dtype}")', value.dtype, 2))
