@@ -12,7 +12,7 @@ from tedsl.ir.dtypes import FLOATS
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.walk import reads
 from tedsl.lang.graph import topological_order
-from tedsl.lang.tensor import Operation, PlaceholderOp, Tensor
+from tedsl.lang.tensor import Operation, PlaceholderOp, ScanOp, Tensor
 
 
 def depends_on(value: Any, inputs: Sequence[Tensor | Var]) -> bool:
@@ -32,6 +32,19 @@ def refuse_stored(name: str) -> DTypeError:
         "runs; return the new value, and assign it outside"
     )
     return DTypeError(located(message))
+
+
+def refuse_leftovers(outputs: Sequence[Tensor], inputs: Sequence[Tensor | Var]) -> None:
+    """Raise if the outputs need a placeholder of some other trace."""
+    order = topological_order(each.op for each in outputs)
+    own = {*inputs, *(state for op in order if isinstance(op, ScanOp) for state in op.state)}
+    for op in order:
+        if isinstance(op, PlaceholderOp) and op.output(0) not in own:
+            message = (
+                f"the function uses a tensor made from {op.name!r}, which is not an input of this call. If "
+                "an earlier call stored it, it has no value now: return it from there, and pass it here"
+            )
+            raise DTypeError(located(message))
 
 
 def refuse_ignored_no_grad(

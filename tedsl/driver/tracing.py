@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tedsl.autodiff.trees import unchanged_containers
 from tedsl.driver.calls import Array, Call, Constant, Integer, Kind, Scalar, Symbol
 from tedsl.driver.captures import Captures
-from tedsl.driver.effects import depends_on, refuse_stored
+from tedsl.driver.effects import depends_on, refuse_leftovers, refuse_stored
 from tedsl.driver.pytree import Branch, flatten, leaf_names, unflatten
 from tedsl.driver.state import State
 from tedsl.errors import DTypeError, user_location
@@ -124,6 +124,7 @@ def trace(
             trace_backward_functions(outputs)
     scalars = {each: k for k, each in enumerate(inputs) if isinstance(each, Var) and each.role is Role.SCALAR}
     graph = Graph((*inputs, *captures.placeholders, *integers), outputs, tuple(donated))
+    refuse_leftovers(outputs, graph.inputs)
     return Trace(graph, answer, Options(scalars, tuple(limits))), captures
 
 

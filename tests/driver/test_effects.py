@@ -63,6 +63,19 @@ def test_storing_a_traced_value_in_state_is_refused_and_the_state_is_kept():
     assert table["m"] is holder.m is average is X
 
 
+def test_a_tensor_left_over_from_an_earlier_call_is_refused():
+    queue = []
+
+    def contrast(x):
+        queue.append(2 * x)
+        return ops.sum(ops.stack(queue))
+
+    jitted = te.jit(contrast)
+    assert jitted(X) == 8
+    with pytest.raises(te.DTypeError, match="earlier call stored it"):
+        jitted(X)
+
+
 def test_a_constant_tensor_may_be_cached():
     cache = {"ramp": None}
 
