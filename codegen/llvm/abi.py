@@ -15,7 +15,7 @@ In C::
 
 ``slots`` and ``error`` are laid out as ``tedsl.ir.signature`` says. A kernel asks for ``workers``
 and acquires its workspace at most once, before it writes anything, and never nests
-``parallel_for``. Its only other imports are ``memset``, ``memcpy`` and ``memmove``.
+``parallel_for``. Its only other imports are ``memset``, ``memcpy`` and ``memmove``, and for AMX ``syscall``.
 """
 
 from __future__ import annotations
@@ -32,6 +32,8 @@ OK = 0
 """The kernel ran. The error slot says whether it met a bad index."""
 OUT_OF_MEMORY = 1
 """``acquire`` failed and nothing was written. Word 1 of the error slot holds the bytes asked for."""
+NO_TILES = 4
+"""The system refused the use of AMX, and nothing was written."""
 
 
 class HostProgram(NamedTuple):

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tedsl.codegen.llvm import abi, memory
+from tedsl.codegen.llvm import abi, matrix_units, memory
 from tedsl.codegen.llvm.builder import Builder, register_type
 from tedsl.codegen.llvm.pieces import cut_into_pieces
 from tedsl.codegen.llvm.statements import Statements
@@ -22,7 +22,8 @@ from tedsl.codegen.passes.share_storage import buffers_used
 from tedsl.ir import fold
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.names import Names
-from tedsl.ir.stmt import Buffer, For, Function, LoopKind, Store, statements
+from tedsl.ir.stmt import Buffer, For, Function, Instruction, LoopKind, Store, statements
+from tedsl.ir.walk import loads
 from tedsl.target import Target
 
 Argument = tuple[str, str]
@@ -52,6 +53,8 @@ class _Module:
         self.definitions: list[str] = []
         everything = list(statements(function.body))
         self.written = {each.buffer for each in everything if isinstance(each, Store)}
+        self.instructions = [each for each in everything if isinstance(each, Instruction)]
+        self.written |= {load.buffer for each in self.instructions for load in loads(each.operands)}
         self.frame = plan_frame(function.body)
         self.task_frames = {
             loop: plan_frame(loop.body)
@@ -101,6 +104,7 @@ class _Module:
         for output, _ in self.function.overwrites:
             del pointers[output]
         values = Values(builder, variables, pointers, self.written)
+        matrix_units.request_tiles(builder, self.instructions)
         workers = self._runtime(builder, abi.WORKERS, "i32") if self.task_frames else "1"
         workspace, scratch, stride = "null", "null", "0"
         if self.frame.slots or any(frame.slots for frame in self.task_frames.values()):

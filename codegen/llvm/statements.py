@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tedsl.codegen.llvm import memory
+from tedsl.codegen.llvm import copies, memory
 from tedsl.codegen.llvm.builder import register_type, vector_of
 from tedsl.codegen.llvm.comparisons import counts_in_32_bits
 from tedsl.codegen.llvm.halves import to_memory
+from tedsl.codegen.llvm.matrix_units import emit_instruction
 from tedsl.codegen.llvm.values import Values
 from tedsl.codegen.lower.signature import Interface
 from tedsl.ir import fold
@@ -21,6 +22,7 @@ from tedsl.ir.stmt import (
     Combine,
     For,
     If,
+    Instruction,
     Let,
     LoopKind,
     Origin,
@@ -74,7 +76,7 @@ class Statements:
                 self.parallel(statement, values)
                 values.forget_memory()
             case For(variable, Const(begin), Const(end), body, LoopKind.UNROLLED):
-                if not self.interleaved_store(statement, end - begin):
+                if not (copies.permute(values, statement) or self.interleaved_store(statement, end - begin)):
                     for position in range(begin, end):
                         with values.scope():
                             values.bind(variable, str(position))
@@ -99,6 +101,8 @@ class Statements:
                 self.builder.call(
                     "void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", "0"), ("i32", "2"), ("i32", "1")
                 )
+            case Instruction():
+                emit_instruction(values, statement)
             case Allocate():
                 pass
 
@@ -164,7 +168,7 @@ class Statements:
         lanes = max(each.lanes for each in (value, store.mask, *store.indices))
         if store.operator:
             value = fold.binary(store.operator, Load(buffer, store.indices, store.mask), value)
-        stored = to_memory(builder, buffer.dtype, lanes, values.of(value, lanes))
+        stored = copies.as_stored(values, value, buffer.dtype, lanes)
         access = values.access(buffer, store.indices, store.mask, lanes)
         if lanes == 1 and access.mask is not None:
             self.branch(access.mask, lambda: memory.store(builder, access, stored))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tedsl.codegen.intrinsics.dot_products import check_padding, dot_product_code, narrow_factors
 from tedsl.codegen.intrinsics.library import product_code
 from tedsl.codegen.intrinsics.marking import check_tensorized, marked
 from tedsl.codegen.intrinsics.tiles import fill_whole_tile
@@ -27,15 +28,16 @@ from tedsl.ir.simplify import simplify_all
 from tedsl.ir.stmt import ACCUMULATING_MODES, Allocate, Body, For, Function, LoopKind, Stmt, Store, guarded
 from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, SortOp
-from tedsl.schedules.intrinsics import LibraryProduct
+from tedsl.schedules.intrinsics import DotProduct, LibraryProduct
 from tedsl.target import Target
 
 
 def assemble(valid: ValidSchedule, target: Target, name: str) -> Function:
     """Return the loops exactly as scheduled, all scalar, with their guards innermost."""
     schedule, arguments = valid.schedule, valid.arguments
-    # A CPU would convert a narrow copy again at each use, and has no unit that takes it as it is.
-    narrow = schedule.exact_halves if target.kind == "cuda" else frozenset()
+    # A CPU would convert a narrow copy again at each use, unless a matrix unit takes it as it is.
+    exact = schedule.exact_halves
+    narrow = exact if target.kind == "cuda" else narrow_factors(valid.nests, exact)
     bindings = Bindings(valid.nests, (*arguments.tensors, *valid.reused), narrow)
     body = _body(valid.nests, valid.order, bindings, target)
     return Function(
@@ -47,8 +49,10 @@ def _body(nests: Nests, order: Sequence[Unit], bindings: Bindings, target: Targe
     everything = list(nests.values())
     check_tensorized(everything, target)
     codes = {nest: _stage_code(nest, bindings, target) for nest in everything}
+    check_padding(nests)
     for nest, code in codes.items():
-        for depth, body in (*reports(nest, bindings, nests), *prefetches(nest, everything, bindings)):
+        hints = () if isinstance(nest.intrinsic, DotProduct) else prefetches(nest, everything, bindings)
+        for depth, body in (*reports(nest, bindings, nests), *hints):
             code.before[depth][:0] = body
 
     def build(units: Sequence[Unit], depth: int, in_kernel: bool) -> Body:
@@ -78,7 +82,7 @@ def _body(nests: Nests, order: Sequence[Unit], bindings: Bindings, target: Targe
                 *inner,
                 *(statement for each, level in own for statement in each.after.get(level, ())),
             )
-            if isinstance(key, Loop) and key is unit[-1].tensorized_loop:
+            if key is unit[-1].tensorized_loop and not isinstance(unit[-1].intrinsic, DotProduct):
                 code = marked(code, unit[-1])
             if starts_kernel:
                 code = _launched(code, unit[-1])
@@ -140,6 +144,8 @@ def _stage_code(nest: Nest, bindings: Bindings, target: Target) -> StageCode:
     op = nest.stage.op
     if isinstance(nest.intrinsic, LibraryProduct):
         return product_code(nest, bindings)
+    if isinstance(nest.intrinsic, DotProduct):
+        return dot_product_code(nest, nest.intrinsic, bindings)
     if isinstance(op, ComputeOp) and isinstance(nest.expressions[0], Reduce):
         return ReductionCode(nest, bindings, target)
     code = StageCode()

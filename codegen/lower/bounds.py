@@ -22,6 +22,7 @@ from tedsl.ir.walk import reads, substitute_all
 from tedsl.lang.steps import axis_at, first_values
 from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, Tensor
 from tedsl.schedules import legality
+from tedsl.schedules.intrinsics import DotProduct
 from tedsl.schedules.relations import Align, descendants, extents_down, values_down, values_up
 
 Use = tuple[Nest, Read | None]
@@ -216,16 +217,18 @@ def _reach(reader: Nest, loops: Sequence[Loop]) -> Reach:
     own = dict(zip(stage.leaves, reader.loops, strict=True))
     fixed = {leaf for leaf, loop in own.items() if loop not in loops}
     given: dict[Axis, Expr] = {leaf: loop.variable for leaf, loop in own.items()}
+    # An instruction reads whole tiles, also where the tensor ends.
+    overruns = isinstance(stage.intrinsic, DotProduct)
     for axis, extent in reader.extents.items():
         # The idle iterations of a scan must stay outside the tensor, or they would repeat a step.
         if extent is ONE and not isinstance(stage.op, ScanOp):
             given[axis] = ZERO
-        elif axis not in own and fixed.isdisjoint(descendants(stage.relations, (axis,))):
+        elif not overruns and axis not in own and fixed.isdisjoint(descendants(stage.relations, (axis,))):
             given[axis] = offset = Var(axis.name)
             running.append(offset)
             facts = facts.within(offset, ZERO, extent)
     values, _ = values_up(stage.relations, reader.extents, given, reader.shift)
-    return Reach(_point(reader, values), running, facts, reader.guards)
+    return Reach(_point(reader, values), running, facts, {} if overruns else reader.guards)
 
 
 def _index(producer: Nest, reader: Nest, read: Read | None, dimension: int) -> Expr | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 import itertools
@@ -24,15 +25,25 @@ class Host(NamedTuple):
 # Linux's name for a feature, where it is not LLVM's with underscores added.
 _LINUX_FLAGS = {"sse3": "pni", "bmi": "bmi1", "lzcnt": "abm", "sahf": "lahflm", "prfchw": "3dnowprefetch"}
 
+TILE_REQUEST = (158, 0x1023, 18)
+"""The system call ``arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)``. Without it, Linux kills a process
+that uses AMX. It holds for all threads, present and future, and for forked children."""
+
 
 @functools.cache
 def host() -> Host:
     triple, name, features = _ask_linux() or ask_llvm()
+    if "amx-tile" in features and not _tiles_are_granted():
+        features = [feature for feature in features if not feature.startswith("amx-")]
     cpus = CPUS[triple.partition("-")[0]]
     typical = cpus.get(name) or next(iter(cpus.values()))
     return Host(
         triple, name, typical._replace(features=" ".join(features) or typical.features, **_cache_sizes())
     )
+
+
+def _tiles_are_granted() -> bool:
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_REQUEST)) == 0
 
 
 @uninterrupted()
@@ -64,7 +75,8 @@ def _ask_linux() -> tuple[str, str, list[str]] | None:
         return None
     if any(flag.lower() in flags and not cpuid.get(flag) for flag in ("AVX", "AVX2", "AVX512F")):
         return None
-    features = {name for name in FEATURES["x86_64"] if _LINUX_FLAGS.get(name, name.replace(".", "")) in flags}
+    spelled = {name: name.replace(".", "").replace("-", "") for name in FEATURES["x86_64"]} | _LINUX_FLAGS
+    features = {name for name, flag in spelled.items() if flag in flags}
     features = {name for name in features if with_prerequisites({name}, "x86_64") <= features}
     # The name only tunes the code, so the vendor's most capable CPU that this one matches will do.
     is_amd = fields.get("vendor_id") == "AuthenticAMD"
@@ -104,7 +116,8 @@ def why_not_runnable(target: Target) -> str | None:
         return f"it was built for {target.triple}, and this machine is {here.triple}"
     missing = target.features - with_prerequisites(set(here.cpu.features.split()), target.machine)
     if missing:
-        return f"it uses {', '.join(sorted(missing))}, which this CPU ({here.name}) lacks"
+        lacks = "lacks, or the system withholds" if "amx-tile" in missing else "lacks"
+        return f"it uses {', '.join(sorted(missing))}, which this CPU ({here.name}) {lacks}"
     return None
 
 

@@ -30,6 +30,8 @@ FEATURES: dict[str, dict[str, str]] = {
         **dict.fromkeys(["avx512ifma", "avx512vnni", "avx512vpopcntdq"], "avx512f"),
         **dict.fromkeys(["avx512vbmi", "avx512vbmi2", "avx512bitalg"], "avx512bw"),
         **dict.fromkeys(["avx512bf16", "avx512fp16"], "avx512bw"),
+        "amx-tile": "avx512bw",
+        **dict.fromkeys(["amx-bf16", "amx-int8"], "amx-tile"),
     },
     "aarch64": {
         **dict.fromkeys(["neon", "lse", "rcpc"], ""),
@@ -59,7 +61,7 @@ _V4 = f"{_V3} avx512cd avx512bw avx512dq avx512vl"
 _BROADWELL = f"{_V3} adx prfchw"
 _SKYLAKE_SERVER = f"{_V4} adx prfchw"
 _ICELAKE = f"{_SKYLAKE_SERVER} gfni avx512ifma avx512vbmi avx512vbmi2 avx512vnni avx512bitalg avx512vpopcntdq"
-_SAPPHIRE = f"{_ICELAKE} avx512bf16 avx512fp16 avxvnni"
+_SAPPHIRE = f"{_ICELAKE} avx512bf16 avx512fp16 avxvnni amx-bf16 amx-int8"
 _ZEN = f"{_BROADWELL} sse4a"
 _ZEN4 = f"{_ICELAKE} sse4a avx512bf16"
 _ARM82 = "neon lse rcpc fullfp16 dotprod"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import ZERO
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
-from tedsl.schedules.fusion.chunks import WHOLE, Chunks
+from tedsl.schedules.fusion.chunks import WHOLE, Chunks, Part
 from tedsl.schedules.fusion.costs import TRANSCENDENTAL, is_constant, volume
 from tedsl.schedules.fusion.flow import Node, flow_graph
 from tedsl.schedules.fusion.inline import inline_cheap_stages
@@ -14,6 +14,12 @@ from tedsl.schedules.fusion.pricing import Prices
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.cpu.long_rows import can_take_rows_in_turn, splits_rows, wants_rows_in_turn
+from tedsl.schedules.templates.cpu.matrix_units import (
+    find_product,
+    prepare_products,
+    schedule_product,
+    with_unit_prices,
+)
 from tedsl.schedules.templates.cpu.nests import prefers_nest, schedule_nest
 from tedsl.schedules.templates.cpu.padding import pad_rows
 from tedsl.schedules.templates.cpu.recurrences import schedule_scatter
@@ -29,7 +35,7 @@ def schedule_for_cpu(request: Request) -> Schedule:
     target = request.target
     # Other processes and threads take their share of the last cache.
     caches = (target.l2_bytes, 1), (min(target.l3_bytes // 2, 2**25), 3)
-    prices = Prices(caches, memory=8, launch=2**21, step=24)
+    prices = with_unit_prices(Prices(caches, memory=8, launch=2**21, step=24), request)
     request, chunks, grouping = plan_fusion(request, Backend(_prepare, prices, _is_alone))
     pad_rows(chunks)
     nodes, groups = _grouped(request, chunks) if chunks.loops else grouping
@@ -46,6 +52,8 @@ def schedule_for_cpu(request: Request) -> Schedule:
             continue
         if isinstance(node.stage.op, ScatterOp):
             schedule_scatter(node, request)
+        elif product := find_product(node, request, chunks.part(node.stage)):
+            schedule_product(node, product, request, chunks.part(node.stage))
         elif isinstance(node.stage.op, ComputeOp):
             schedule_nest(node, request, chunks.part(node.stage), node.key)
     chunks.close()
@@ -64,6 +72,7 @@ def _prepare(request: Request) -> Grouping:
     if "avx512f" not in request.target.features:
         request.rewrite("negative_exponents")
     request.rewrite("privatise_scatters")
+    prepare_products(request)
     request.rewrite("masked_regions")
     recompute = request.choices.flag("recompute", False)
     inline_cheap_stages(
@@ -73,8 +82,10 @@ def _prepare(request: Request) -> Grouping:
     return _grouped(request, Chunks()) if shrink_whole_tensors(grouping.groups, request) else grouping
 
 
-def _is_alone(node: Node, request: Request) -> bool:
-    return not node.is_input and not node.stage._scan and prefers_nest(node, request, WHOLE)
+def _is_alone(node: Node, request: Request, part: Part = WHOLE) -> bool:
+    if node.is_input or node.stage._scan:
+        return False
+    return find_product(node, request, part) is not None or prefers_nest(node, request, part)
 
 
 def _reduced_bytes(stage: Stage) -> int:
@@ -90,7 +101,7 @@ def _grouped(request: Request, chunks: Chunks) -> Grouping:
 
     def eligible(node: Node) -> bool:
         stage = node.stage
-        special = stage._scan or request.is_custom(stage) or prefers_nest(node, request, chunks.part(stage))
+        special = stage._scan or request.is_custom(stage) or _is_alone(node, request, chunks.part(stage))
         empty = any(axis.extent is ZERO for axis in node.axes)
         return isinstance(stage.op, ComputeOp) and not special and not empty
 

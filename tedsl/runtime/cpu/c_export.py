@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tedsl.codegen.llvm.abi import ENTRY
+from tedsl.codegen.llvm.abi import ENTRY, NO_TILES
 from tedsl.codegen.llvm.compile import object_code
 from tedsl.ir.signature import Signature
 from tedsl.runtime.artifact import Artifact
@@ -26,7 +26,8 @@ static inline void tedsl_set_num_threads(int count) {{
     pthread_once(&once, tedsl_watch_forks);
     tedsl_threads = count < 1 ? 1 : count > {MAX_THREADS} ? {MAX_THREADS} : count;
 }}
-#endif"""
+#endif
+#define TEDSL_NO_AMX {NO_TILES}"""
 
 
 def object_and_header(artifact: Artifact, stem: str) -> tuple[bytes, str]:
@@ -66,7 +67,8 @@ def _wrapper(signature: Signature, prefix: str) -> list[str]:
         "    if (!error) error = &ignored;",
         "    memset(error, 0, sizeof *error);",
         *(f"    if (!({condition})) return TEDSL_BAD_ARGUMENT;" for condition in conditions),
-        f"    if (tedsl_kernel_{prefix}(slots, tedsl_runtime, error)) return TEDSL_OUT_OF_MEMORY;",
+        f"    const int status = tedsl_kernel_{prefix}(slots, tedsl_runtime, error);",
+        "    if (status) return status;",
         "    return error->site ? TEDSL_BAD_INDEX : TEDSL_OK;",
         "}",
     ]

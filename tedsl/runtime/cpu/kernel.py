@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tedsl.codegen.llvm.abi import ENTRY, OUT_OF_MEMORY
+from tedsl.codegen.llvm.abi import ENTRY, NO_TILES, OUT_OF_MEMORY
 from tedsl.errors import TargetError
 from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import numpy_dtype
@@ -141,6 +141,11 @@ class CpuKernel(Kernel):
             raise WorkspaceError(
                 f"kernel {self.name!r} could not allocate {error[1]:,} bytes of workspace, and wrote "
                 "nothing; use smaller arrays, or a schedule that keeps less in memory at once"
+            )
+        if status == NO_TILES:
+            raise TargetError(
+                f"kernel {self.name!r} uses AMX, which the system refuses to this process; "
+                'build it for "llvm -mattr=-amx-tile"'
             )
         raise index_error(self.signature, error)
 
