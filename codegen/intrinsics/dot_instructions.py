@@ -40,7 +40,9 @@ def select_dot_products(function: Function, target: Target) -> Function:
     """Keep the accumulators in registers for all the marked loops, and load each factor once a step."""
 
     def select(statement: Stmt) -> Body | None:
-        if isinstance(statement, For) and isinstance(unit := INTRINSICS.get(statement.intrinsic or ""), DotProduct):
+        if isinstance(statement, For) and isinstance(
+            unit := INTRINSICS.get(statement.intrinsic or ""), DotProduct
+        ):
             return _Selection(statement, unit).code()
         return None
 
@@ -62,7 +64,9 @@ def _configured(body: Body) -> Body:
         elif not any(isinstance(each, For) and each.kind is LoopKind.PARALLEL for each in inside):
             result += Instruction(CONFIGURE), statement, Instruction(RELEASE)
         elif isinstance(statement, If):
-            result.append(If(statement.condition, _configured(statement.body), _configured(statement.otherwise)))
+            result.append(
+                If(statement.condition, _configured(statement.body), _configured(statement.otherwise))
+            )
         elif isinstance(statement, For):
             result.append(replace(statement, body=_configured(statement.body)))
     return tuple(result)
@@ -85,7 +89,10 @@ class _Selection:
             for point in itertools.product(*map(range, self.repeats.values()))
         ]
         self.registers = Buffer(
-            f"{store.buffer.name}.vectors", unit.accumulator, (fold.index(len(self.points)), spatial[-1].end), "local"
+            f"{store.buffer.name}.vectors",
+            unit.accumulator,
+            (fold.index(len(self.points)), spatial[-1].end),
+            "local",
         )
 
     def refuse(self, reason: str) -> NoReturn:
@@ -116,7 +123,9 @@ class _Selection:
         result: list[Stmt] = []
         for statement in body:
             if isinstance(statement, If):
-                result.append(If(statement.condition, self._steps(statement.body), self._steps(statement.otherwise)))
+                result.append(
+                    If(statement.condition, self._steps(statement.body), self._steps(statement.otherwise))
+                )
             elif isinstance(statement, For) and statement.variable in self.repeats:
                 result += self._steps(statement.body)
             elif isinstance(statement, For) and statement.variable in set(self.own.values()):
@@ -135,7 +144,10 @@ class _Selection:
         found = [each for each in loads((store.value,)) if each.buffer is not store.buffer]
         left, right = sorted((found[0], found[-1]), key=lambda each: self.own["column"] in each.free)
         terms = self.unit.terms
-        layouts = (left, {"term": 1, "step": terms, "column": 0}), (right, {"term": 1, "column": terms, "row": 0})
+        layouts = (
+            (left, {"term": 1, "step": terms, "column": 0}),
+            (right, {"term": 1, "column": terms, "row": 0}),
+        )
         for factor, strides in layouts:
             for loop, wanted in strides.items():
                 if loop in self.own and (stride := self._stride(factor, loop)) is not fold.index(wanted):
@@ -150,7 +162,9 @@ class _Selection:
         offset = simplify(access.buffer.offset(access.indices))
         line = None if offset.has & Has.READ else linear_in(offset, self.own[loop])
         if line is None or not line[0].free.isdisjoint(self.own.values()):
-            self.refuse(f"{self.own[loop].name} does not step evenly through {access.buffer.name!r}; use s.pack")
+            self.refuse(
+                f"{self.own[loop].name} does not step evenly through {access.buffer.name!r}; use s.pack"
+            )
         return line[0]
 
     def _corner(self, access: Load, point: dict[Var, Expr]) -> Load:
@@ -173,7 +187,9 @@ class _Selection:
                 if (corner, side) not in held:
                     held[corner, side] = fold.index(len(operands) + len(held))
                     code.append(Instruction(LOAD, (held[corner, side], corner, pitches[side]), origin))
-            code.append(Instruction(function, (fold.index(number), held[pair[0], 0], held[pair[1], 1]), origin))
+            code.append(
+                Instruction(function, (fold.index(number), held[pair[0], 0], held[pair[1], 1]), origin)
+            )
         self._check_registers(len(operands) + len(held))
         return code
 

@@ -55,7 +55,10 @@ def dot_product_code(nest: Nest, unit: DotProduct, bindings: Bindings) -> StageC
     left, right = _factors(nest, unit, bindings, facts.assuming(present & begun))
     binding, dtype = bindings.of[nest.stage.output()][0], nest.stage.output().dtype
     if outside and binding.buffer.dtype != working_dtype(dtype):
-        _refuse(nest, 'its partial sums would be rounded; mark the whole sum, or use s.cache_write(tensor, "global")')
+        _refuse(
+            nest,
+            'its partial sums would be rounded; mark the whole sum, or use s.cache_write(tensor, "global")',
+        )
 
     name = f"{nest.stage.origin_op.name}.acc"
     totals = Buffer(name, unit.accumulator, tuple(loop.extent for loop in tile), "local")
@@ -101,7 +104,10 @@ def _spread_hints(
     for request in (each for each in nest.stage.prefetches if each.along is None and each.depth <= start):
         buffers = [binding.buffer for binding in bindings.of.get(request.tensor, ())]
         for factor in (each for each in factors if each.buffer in buffers):
-            offset, ahead = simplify(factor.buffer.offset(factor.indices)), nest.loops[request.depth - 1].variable
+            offset, ahead = (
+                simplify(factor.buffer.offset(factor.indices)),
+                nest.loops[request.depth - 1].variable,
+            )
             turn, turns = ZERO, ONE
             for loop in nest.loops[request.depth : start]:
                 if loop.variable not in factor.free:
@@ -113,7 +119,12 @@ def _spread_hints(
                 size = fold.product(loop.extent for loop in running)
                 if nest.stage.leaves[depth].kind != "reduce" or not isinstance(turns, Const):
                     break
-                if span and isinstance(size, Const) and size.value <= _MOST_HINTED and simplify(span.last - span.first + 1) is size:
+                if (
+                    span
+                    and isinstance(size, Const)
+                    and size.value <= _MOST_HINTED
+                    and simplify(span.last - span.first + 1) is size
+                ):
                     first = {loop.variable: ZERO for loop in running} | {ahead: ahead + request.offset}
                     *outer, last = substitute_all(factor.indices, first)
                     count = -(-size.value // (line * turns.value))
@@ -139,7 +150,9 @@ def _own_loops(nest: Nest, unit: DotProduct, tile: Sequence[Loop]) -> Sequence[L
         _refuse(nest, f"its innermost loops must be the instruction's: {loops}; split and reorder them")
     for loop in tile:
         if not isinstance(loop.extent, Const):
-            _refuse(nest, f"{loop.variable.name} has {loop.extent} iterations, which is no constant; split it")
+            _refuse(
+                nest, f"{loop.variable.name} has {loop.extent} iterations, which is no constant; split it"
+            )
     if any(loop.kind is LoopKind.VECTOR for loop in nest.path[: nest.path.index(nest.tensorized_loop)]):
         _refuse(nest, "it lies inside a vectorised loop; leave that loop serial")
     if any(each.has & Has.AXIS for axis in nest.stage.op.reduce_axis for each in axis.dom):
@@ -169,7 +182,9 @@ def _factors(nest: Nest, unit: DotProduct, bindings: Bindings, facts: Facts) -> 
         _refuse(nest, f"it must sum, in {unit.accumulator}, the products of two tensors; use s.pack for each")
     if (factors[0].dtype, factors[1].dtype) not in unit.instructions:
         stored = " and ".join(f"{each.buffer.name!r} in {each.dtype}" for each in factors)
-        _refuse(nest, f"it stores {stored}; convert them to {' or '.join(map(' by '.join, unit.instructions))}")
+        _refuse(
+            nest, f"it stores {stored}; convert them to {' or '.join(map(' by '.join, unit.instructions))}"
+        )
     factors = [Load(each.buffer, simplify_all(each.indices, facts), TRUE) for each in factors]
     for factor in factors:
         for index, extent in zip(factor.indices, factor.buffer.shape, strict=True):

@@ -28,7 +28,9 @@ def as_stored(values: Values, value: Expr, dtype: str, lanes: int) -> str:
                 return memory.load(builder, values.access(buffer, indices, mask, lanes))
             case Select(condition, then, otherwise):
                 sides = [as_stored(values, side, dtype, lanes) for side in (then, otherwise)]
-                return builder.select(condition.lanes, values.of(condition), memory_type(dtype, lanes), *sides)
+                return builder.select(
+                    condition.lanes, values.of(condition), memory_type(dtype, lanes), *sides
+                )
         return "zeroinitializer"
     return to_memory(builder, dtype, lanes, values.of(value, lanes))
 
@@ -64,7 +66,12 @@ def permute(values: Values, loop: For) -> bool:
     if not isinstance(inner, Store) or inner.mask is not TRUE or inner.mode != "plain":
         return False
     load, dtype = fold.uncast(inner.value), inner.buffer.dtype
-    if not isinstance(load, Load) or load.mask is not TRUE or load.dtype != dtype or load.buffer is inner.buffer:
+    if (
+        not isinstance(load, Load)
+        or load.mask is not TRUE
+        or load.dtype != dtype
+        or load.buffer is inner.buffer
+    ):
         return False
     lanes = load.lanes
     reading = _strides(values, load, loops, lanes)
@@ -82,7 +89,9 @@ def permute(values: Values, loop: For) -> bool:
         return False
 
     def access(side: Load | Store, offset: Expr) -> memory.Access:
-        pointer = memory.element_pointer(values.builder, dtype, values.pointers[side.buffer], values.of(offset))
+        pointer = memory.element_pointer(
+            values.builder, dtype, values.pointers[side.buffer], values.of(offset)
+        )
         return memory.Access(dtype, lanes, pointer, 1, None, None)
 
     vectors = {
@@ -95,11 +104,15 @@ def permute(values: Values, loop: For) -> bool:
         leaving = frozenset(within) - frozenset(following)
         # Where each lane comes from, apart from the bit that the two results of a pair differ in.
         places = {bit: 1 << within.index(bit) if bit in within else lanes for bit in (*within, *following)}
-        picks = [sum(places[bit] for k, bit in enumerate(following) if lane >> k & 1) for lane in range(lanes)]
+        picks = [
+            sum(places[bit] for k, bit in enumerate(following) if lane >> k & 1) for lane in range(lanes)
+        ]
         for ones in _subsets([bit for bit in bits if bit not in following]):
             first, shift = ones - leaving, sum(places[bit] for bit in ones & leaving)
             pair = old[first], old[first.union(following).difference(within)]
-            vectors[ones] = values.builder.shuffle(memory_type(dtype), lanes, *pair, [k + shift for k in picks])
+            vectors[ones] = values.builder.shuffle(
+                memory_type(dtype), lanes, *pair, [k + shift for k in picks]
+            )
         within = following
     for ones, vector in vectors.items():
         memory.store(values.builder, access(inner, writing[0] + sum(bit.destination for bit in ones)), vector)
@@ -120,7 +133,9 @@ def _strides(values: Values, access: Load, loops: Sequence[For], lanes: int) -> 
         first = line[1]
     if not all(isinstance(a, Const) and a.value > 0 and int(n).bit_count() == 1 for a, n in steps):
         return None
-    return first, [int(stride) << bit for stride, count in steps for bit in range(int(count).bit_length() - 1)]
+    return first, [
+        int(stride) << bit for stride, count in steps for bit in range(int(count).bit_length() - 1)
+    ]
 
 
 def _exchanged(within: Sequence[_Bit], wanted: Sequence[_Bit]) -> list[_Bit]:

@@ -13,7 +13,9 @@ from tedsl.ir.stmt import Instruction
 from tedsl.schedules.intrinsics import DOT_PRODUCTS, DotProduct
 from tedsl.target.host import TILE_REQUEST
 
-_ON_VECTORS = {name: unit for unit in DOT_PRODUCTS if not unit.has_tiles for name in unit.instructions.values()}
+_ON_VECTORS = {
+    name: unit for unit in DOT_PRODUCTS if not unit.has_tiles for name in unit.instructions.values()
+}
 _TILE_SHAPES = bytes([1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[16] * 8, *[0] * 8])
 """The operand of ``ldtilecfg``: palette 1, in which all 8 registers have 16 rows of 64 bytes."""
 
@@ -23,7 +25,9 @@ def request_tiles(builder: Builder, instructions: Sequence[Instruction]) -> None
     if "linux" in builder.target.triple and any(each.function == CONFIGURE for each in instructions):
         builder.declarations["syscall"] = "declare i64 @syscall(i64, ...)"
         arguments = ", ".join(f"i64 {number}" for number in TILE_REQUEST)
-        failed = builder.value(f"icmp ne i64 {builder.value(f'call i64 (i64, ...) @syscall({arguments})')}, 0")
+        failed = builder.value(
+            f"icmp ne i64 {builder.value(f'call i64 (i64, ...) @syscall({arguments})')}, 0"
+        )
         builder.effect(f"br i1 {failed}, label %no_tiles, label %tiles")
         builder.start("no_tiles")
         builder.effect(f"ret i32 {abi.NO_TILES}")
@@ -40,7 +44,13 @@ def emit_instruction(values: Values, instruction: Instruction) -> None:
         _on_vectors(values, _ON_VECTORS[function], instruction)
     elif len(operands) > 1 and isinstance(operands[1], Load):
         tile, place, pitch = operands
-        builder.call("void", function, ("i8", values.of(tile)), ("ptr", _address(values, place)), ("i64", values.of(pitch)))
+        builder.call(
+            "void",
+            function,
+            ("i8", values.of(tile)),
+            ("ptr", _address(values, place)),
+            ("i64", values.of(pitch)),
+        )
     else:
         builder.call("void", function, *(("i8", values.of(tile)) for tile in operands))
     values.forget_memory()

@@ -128,6 +128,9 @@ def store(builder: Builder, access: Access, value: str) -> None:
         return
     active = (vector_of("i1", lanes), mask or "splat (i1 true)")
     if stride == 1:
+        if "avx512f" in builder.target.features and memory_type(dtype) in ("i8", "i16", "i32"):
+            # LLVM 22 folds a narrowing into the store, and if just one lane is on, stores the wide element.
+            value = _fenced(builder, dtype, lanes, value)
         builder.call(
             "void",
             f"llvm.masked.store.{overload(kind)}.p0",

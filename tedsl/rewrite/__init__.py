@@ -17,6 +17,7 @@ from tedsl.rewrite.inline_gathers import inline_gathers
 from tedsl.rewrite.leave_one_out import leave_one_out
 from tedsl.rewrite.log_sum_exp import log_sum_exp
 from tedsl.rewrite.masked_regions import masked_regions
+from tedsl.rewrite.mixed_signs import mixed_signs
 from tedsl.rewrite.negative_exponents import negative_exponents
 from tedsl.rewrite.online import online
 from tedsl.rewrite.parallel_scans import split_lone_scans, split_scans
@@ -62,6 +63,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "inline_gathers": inline_gathers,
     "plain_products": plain_products,
     "round_factors": round_factors,
+    "mixed_signs": mixed_signs,
 }
 """In the order in which they run. No template applies "log_sum_exp", but stored traces name it."""
 

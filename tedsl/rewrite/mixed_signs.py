@@ -28,8 +28,12 @@ def mixed_signs(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         (other, shift), wide = _SHIFTS[shifted.dtype], reduction.dtype
         moved = stages.read(fold.cast(fold.cast(shifted, "int32") + shift, other), shifted, "shifted")
         terms = {axis: Axis(axis.name, axis.dom, "reduce") for axis in reduction.axes}
-        alone = Reduce(reduction.reducer, (substitute(fold.cast(kept, wide), terms),), (*terms.values(),), TRUE, 0)
-        total = Reduce(reduction.reducer, (fold.cast(moved, wide) * fold.cast(kept, wide),), reduction.axes, TRUE, 0)
+        alone = Reduce(
+            reduction.reducer, (substitute(fold.cast(kept, wide), terms),), (*terms.values(),), TRUE, 0
+        )
+        total = Reduce(
+            reduction.reducer, (fold.cast(moved, wide) * fold.cast(kept, wide),), reduction.axes, TRUE, 0
+        )
         excess = fold.cast(fold.cast(stages.read(alone, kept, "total"), "int32") * shift, wide)
         edit.rewrite(old, (stages.read(total, Read(op.output(0), op.axis), "sum") - excess,))
     return edit.finish()

@@ -28,7 +28,6 @@ from tedsl.schedules.templates.loops import fused, order_first
 from tedsl.schedules.templates.request import Request
 from tedsl.target import LINE_BYTES, Target
 
-KNOB = "matrix_units"
 _SIDE = 32
 """The rows, or the columns, of a packed square. Its depth is a cache line."""
 _LEAST_SIDE = 16
@@ -81,7 +80,10 @@ def _chosen(request: Request, accumulator: str) -> DotProduct | None:
 
 def _sums_products_of(request: Request, dtypes: Sequence[str]) -> bool:
     stages = request.schedule.stages
-    sums = any(isinstance(stage.op, ComputeOp) and len(stage.op.reduce_axis) and len(stage.op.reads) > 1 for stage in stages)
+    sums = any(
+        isinstance(stage.op, ComputeOp) and len(stage.op.reduce_axis) and len(stage.op.reads) > 1
+        for stage in stages
+    )
     return sums and any(dtype in dtypes for stage in stages for dtype in stage.op.dtypes)
 
 
@@ -100,6 +102,9 @@ def prepare_products(request: Request) -> None:
     """Apply the rewrites that give a unit the factors that it takes."""
     if _sums_products_of(request, ("bfloat16",)) and _chosen(request, "float32"):
         request.rewrite("round_factors")
+    unit = _chosen(request, "int32") if _sums_products_of(request, ("int8", "uint8")) else None
+    if unit and ("int8", "int8") not in unit.instructions:
+        request.rewrite("mixed_signs")
 
 
 def find_product(node: Node, request: Request, part: Part = WHOLE) -> Product | None:
@@ -111,7 +116,9 @@ def find_product(node: Node, request: Request, part: Part = WHOLE) -> Product | 
     assert isinstance(reduction, Reduce)
     if reduction.reducer.operator != "+" or any(byte_size(read.dtype) > 4 for read in node.all_reads()):
         return None
-    if any(axis.dom.min is not ZERO or axis.extent is ZERO or axis.extent.has & Has.AXIS for axis in node.axes):
+    if any(
+        axis.dom.min is not ZERO or axis.extent is ZERO or axis.extent.has & Has.AXIS for axis in node.axes
+    ):
         return None
     if len(stage._relations) > len(part.shared):
         return None
@@ -119,7 +126,11 @@ def find_product(node: Node, request: Request, part: Part = WHOLE) -> Product | 
         match unit.factors(reduction.values[0]):
             case (Read() as a, Read() as b) if (a.dtype, b.dtype) in unit.instructions:
                 product = _oriented(node, unit, a, b, part)
-                if product and _is_plain(product, reduction, node) and _chosen(request, unit.accumulator) is unit:
+                if (
+                    product
+                    and _is_plain(product, reduction, node)
+                    and _chosen(request, unit.accumulator) is unit
+                ):
                     return product if _pays(product, part, request.target) else None
     return None
 
@@ -135,14 +146,18 @@ def _oriented(node: Node, unit: DotProduct, a: Read, b: Read, part: Part) -> Pro
     depths = [axis for axis in node.reduced if axis in left.free and axis in right.free]
     if not rows or not depths or column in left.free or column not in right.free:
         return None
-    return Product(unit, left, right, max(rows[::-1], key=part.size), column, max(depths[::-1], key=part.size))
+    return Product(
+        unit, left, right, max(rows[::-1], key=part.size), column, max(depths[::-1], key=part.size)
+    )
 
 
 def _is_plain(product: Product, reduction: Reduce, node: Node) -> bool:
     """Whether the sum has no condition, and no factor is gathered, shifted or has more bits than its type."""
     axes, schedule = frozenset(node.axes), node.stage._schedule
     return simplify(reduction.where, Facts().over(node.axes)) is TRUE and all(
-        all(len(index.free & axes) <= 1 and not index.has & (Has.READ | Has.CHECKED) for index in read.indices)
+        all(
+            len(index.free & axes) <= 1 and not index.has & (Has.READ | Has.CHECKED) for index in read.indices
+        )
         and stored_dtype(schedule, read.tensor) == read.dtype
         for read in (product.left, product.right)
     )
@@ -255,10 +270,10 @@ def schedule_product(node: Node, product: Product, request: Request, part: Part 
         stage.parallel(task)
 
     layouts = (
-        (product.left, row_square, [row, depth], [product.row, product.depth], row_panel),
-        (product.right, column_square, [step, column, term], [product.depth, product.column], task),
+        (product.left, row_square, [row, depth], row_panel),
+        (product.right, column_square, [step, column, term], task),
     )
-    for (read, square, inner, _, at), is_shared in zip(layouts, blocking.shared, strict=True):
+    for (read, square, inner, at), is_shared in zip(layouts, blocking.shared, strict=True):
         chunks = [loop for axis, loop in zip(part.inner, part.shared, strict=True) if axis in read.free]
         outer = [part.loop(axis) for axis in node.axes if axis not in own_axes and axis in read.free]
         position = next(k for k, each in enumerate(reads(expanded(stage))) if each is read)
