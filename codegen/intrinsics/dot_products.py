@@ -161,7 +161,7 @@ def _own_loops(nest: Nest, unit: DotProduct, tile: Sequence[Loop]) -> Sequence[L
 
 
 def _at_first(nest: Nest, kind: str, loops: Iterable[Loop]) -> Expr:
-    """Return the guards of one kind, in the first iteration of ``loops``. If they fail there, they do in all."""
+    """Return the guards of one kind, in the first iteration of ``loops``, where they fail last."""
     first = {loop.variable: ZERO for loop in loops}
     guards = [guard for guard, own in nest.guards.items() if (own == "reduce") == (kind == "reduce")]
     for guard in guards:

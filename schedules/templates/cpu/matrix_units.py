@@ -108,7 +108,7 @@ def prepare_products(request: Request) -> None:
 
 
 def find_product(node: Node, request: Request, part: Part = WHOLE) -> Product | None:
-    """Return the stage as a product, if a unit can take it and would be quicker. The schedule is not changed."""
+    """Return the stage as a product, if a unit can take it and would be quicker."""
     stage = node.stage
     if not isinstance(stage.op, ComputeOp) or not node.reduced or stage._scan:
         return None

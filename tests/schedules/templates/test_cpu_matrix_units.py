@@ -145,6 +145,7 @@ def test_the_result_does_not_depend_on_the_number_of_threads():
     np.testing.assert_array_equal(*results)
 
 
+@slow
 def test_a_loss_in_chunks_has_all_three_products_on_the_unit():
     tokens, width, classes = 300, 72, 1000
     x, w = te.placeholder((tokens, width), "bfloat16"), te.placeholder((classes, width), "bfloat16")
@@ -264,6 +265,7 @@ assert "amx-tile" not in te.target.parse_target("llvm").features
 
 
 @needs_amx
+@slow
 def test_a_process_that_is_refused_amx_does_without():
     subprocess.run([sys.executable, "-c", WITH_A_SMALL_SIGNAL_STACK], check=True)
 
