@@ -1,6 +1,7 @@
 """Formulas as people write them, with no schedule, against what they would run in PyTorch.
 
 python -m benchmarks.formulas loop_nests [--cases gram window ...]
+python -m benchmarks.formulas large_intermediate [--memory]
 """
 
 from __future__ import annotations
@@ -15,8 +16,9 @@ import numpy as np
 
 from benchmarks.harness import HUGE_PAGES, Contender, compare, duration, extra_memory, table
 
-GROUPS = ("loop_nests",)
-"""Modules of ``benchmarks.cases``. Each has ``CASES``: for each name, a function that makes a ``Case``."""
+GROUPS = ("large_intermediate", "loop_nests")
+"""Modules of ``benchmarks.cases``. Each has ``CASES``: for each name, a function that makes a ``Case``.
+Its ``HUGE_CASES``, if any, are beyond PyTorch, and serve only ``--memory``."""
 CONTENDERS = {"tedsl": Contender("tedsl"), "PyTorch": Contender("PyTorch", HUGE_PAGES)}
 
 
@@ -29,8 +31,9 @@ class Case(NamedTuple):
     differentiated: tuple[int, ...] = ()
 
 
-def cases_of(group: str) -> dict[str, Callable[[], Case]]:
-    return dict(importlib.import_module(f"benchmarks.cases.{group}").CASES)
+def cases_of(group: str, huge_too: bool = True) -> dict[str, Callable[[], Case]]:
+    module = importlib.import_module(f"benchmarks.cases.{group}")
+    return module.CASES | (getattr(module, "HUGE_CASES", {}) if huge_too else {})
 
 
 def our_step(case: Case) -> Callable[[], Sequence[Any]]:
@@ -77,11 +80,29 @@ def check(found: Sequence[Any], expected: Sequence[Any], peer: Sequence[Any] | N
         assert ours.shape == exact.shape and error <= allowed, f"off by {error:.1e} in {size:.1e}"
 
 
+def first_call(case: Case) -> Callable[[], Any]:
+    """Build the kernel without running it, so that the call has to find all its memory."""
+    import tedsl as te
+
+    arrays = [each.numpy() for each in case.arguments]
+    function = te.value_and_grad(case.ours, case.differentiated) if case.differentiated else case.ours
+    kernel = te.jit(function).program(*arrays).build()
+    return lambda: kernel(*arrays)
+
+
+def memory_beyond_gradients(key: tuple[str, str]) -> int:
+    case = cases_of(key[0])[key[1]]()
+    gradients = sum(case.arguments[position].nbytes for position in case.differentiated)
+    return extra_memory("benchmarks.formulas", Contender("first call"), key) - gradients
+
+
 def prepare(name: str, key: tuple[str, str]) -> Callable[[], Any]:
     import torch
 
     torch.manual_seed(0)
     case = cases_of(key[0])[key[1]]()
+    if name == "first call":
+        return first_call(case)
     step = our_step(case) if name == "tedsl" else their_step(case)
     found = step()
     if name == "tedsl":
@@ -94,12 +115,16 @@ def main() -> None:
     parser.add_argument("group", choices=GROUPS)
     parser.add_argument("--cases", nargs="+", help="by default, all of the group's")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--memory", action="store_true", help="also measure the peak memory of a call")
+    parser.add_argument("--memory", action="store_true", help="measure our peak memory, and not the times")
     options = parser.parse_args()
-    known = cases_of(options.group)
+    known = cases_of(options.group, options.memory)
     if unknown := set(options.cases or ()) - set(known):
         parser.error(f"no case {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
     keys = [(options.group, name) for name in options.cases or known]
+    if options.memory:
+        peaks = ([key[1], f"{memory_beyond_gradients(key) / 1e6:.0f} MB"] for key in keys)
+        print(table(["Case", "Peak beyond inputs and gradients"], peaks))
+        return
     results = compare("benchmarks.formulas", CONTENDERS, keys, options.rounds)
     ratios = [times["tedsl"] / times["PyTorch"] for times in results]
     header = ["Case", *CONTENDERS, "Our time over PyTorch's"]
@@ -107,11 +132,6 @@ def main() -> None:
         [name, *(duration(times[each]) for each in CONTENDERS), f"{ratio:.2f}"]
         for (_, name), times, ratio in zip(keys, results, ratios, strict=True)
     ]
-    if options.memory:
-        header += [f"{name}'s peak" for name in CONTENDERS]
-        for key, row in zip(keys, rows, strict=True):
-            peaks = (extra_memory("benchmarks.formulas", each, key) for each in CONTENDERS.values())
-            row += [f"{peak / 1e6:.0f} MB" for peak in peaks]
     print(table(header, rows))
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
 

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import randn
 
+from benchmarks.cases.loop_nests import in_both
 from benchmarks.formulas import Case
 from tedsl import ops
 
 SPELLINGS = ("sliced_logits", "sliced_states", "flat")
-
-
-def _both(loss: Callable[..., Any], arguments: Sequence[Any], differentiated: tuple[int, ...]) -> Case:
-    """``loss`` takes first the module whose functions it calls."""
-    return Case(functools.partial(loss, ops), functools.partial(loss, torch), arguments, differentiated)
 
 
 def _unit_rows(*shape: int) -> torch.Tensor:
@@ -48,7 +44,7 @@ def next_token(spelling: str, **sizes: int) -> Case:
     def loss(X: Any, h: Any, w: Any, ids: Any, mask: Any) -> Any:
         return -(_log_probabilities(X, h, w, ids, spelling) * mask[:, 1:]).sum() / mask[:, 1:].sum()
 
-    return _both(loss, _language_model(**sizes), (0, 1))
+    return in_both(loss, *_language_model(**sizes), differentiated=(0, 1))
 
 
 def dpo(spelling: str) -> Case:
@@ -56,7 +52,7 @@ def dpo(spelling: str) -> Case:
         reward = (_log_probabilities(X, h, w, ids, spelling) * mask[:, 1:]).sum(1) - reference
         return X.log1p(X.exp(-0.01 * (reward[:2] - reward[2:]))).mean()
 
-    return _both(loss, (*_language_model(), randn(4)), (0, 1))
+    return in_both(loss, *_language_model(), randn(4), differentiated=(0, 1))
 
 
 def _policy_loss(X: Any, log_p: Any, mask: Any, old: Any, advantage: Any) -> Any:
@@ -75,9 +71,9 @@ def grpo(from_logits: bool) -> Case:
     def of_logits(X: Any, logits: Any, ids: Any, *rest: Any) -> Any:
         return _policy_loss(X, _picked(X, logits[:, :-1], ids[:, 1:]), *rest)
 
-    return (
-        _both(of_logits, (h @ w.T, *rest), (0,)) if from_logits else _both(of_states, (h, w, *rest), (0, 1))
-    )
+    if from_logits:
+        return in_both(of_logits, h @ w.T, *rest, differentiated=(0,))
+    return in_both(of_states, h, w, *rest, differentiated=(0, 1))
 
 
 def clip(pairs: int = 8192) -> Case:
@@ -85,7 +81,7 @@ def clip(pairs: int = 8192) -> Case:
         s, i = X.exp(scale) * (a @ b.T), X.arange(a.shape[0])
         return -(X.log_softmax(s, 1)[i, i].mean() + X.log_softmax(s, 0)[i, i].mean()) / 2
 
-    return _both(loss, (_unit_rows(pairs, 128), _unit_rows(pairs, 128), torch.tensor(2.6)), (0, 1, 2))
+    return in_both(loss, *_unit_rows(2, pairs, 128), torch.tensor(2.6), differentiated=(0, 1, 2))
 
 
 def chamfer(points: int = 4096) -> Case:
@@ -118,3 +114,4 @@ CASES: dict[str, Callable[[], Case]] = {
     "chamfer": chamfer,
     "product_by_broadcasting": product_by_broadcasting,
 }
+HUGE_CASES = {"clip.65536": functools.partial(clip, 65536)}
