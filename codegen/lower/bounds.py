@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from tedsl.analysis.footprint import Reach, Region, enclosing_region, unflattened
-from tedsl.codegen.lower.placement import Conflict, Loop, Nest, Nests
+from tedsl.codegen.lower.placement import Conflict, Loop, Nest, Nests, Tile
 from tedsl.ir import fold
 from tedsl.ir.expr import ONE, TRUE, ZERO, Address, Axis, Const, Expr, Has, Read, Var
 from tedsl.ir.facts import Facts
@@ -63,7 +63,9 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer], 
                 nest.starts[axis], roots[axis] = region
                 partial.add(axis)
                 if isinstance(stage.op, ScanOp):
-                    nest.ends[axis].append(simplify(region.start + region.extent))
+                    nest.tiles[axis].append(
+                        Tile(region.start, simplify(region.start + region.extent), len(nest.outer))
+                    )
         if not needs_box and (run := _run(nest, uses, reaches, roots)):
             nest.merged, (start, length) = run
             *leading, last = (stage.op.axis[k] for k in nest.merged)
@@ -95,7 +97,8 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer], 
     for axis in stage.op.axis:
         if axis in partial:
             limits |= dict.fromkeys((nest.point[axis] >= 0, nest.point[axis] < axis.extent), axis)
-        limits |= {nest.point[axis] < end: axis for end in nest.ends.get(axis, ())}
+        for tile in nest.tiles.get(axis, ()):
+            limits |= dict.fromkeys((nest.point[axis] >= tile.start, nest.point[axis] < tile.end), axis)
     nest.guards = {simplify(guard, facts): axis.kind for guard, axis in limits.items()}
     nest.guards.pop(TRUE, None)
     for guard, kind in list(nest.guards.items()) if len(nest.guards) > 1 else ():
@@ -151,8 +154,14 @@ def _regions(
             continue
         indices = dict.fromkeys((reader, _index(nest, reader, read, dimension)) for reader, read in uses)
         found = [None if index is None else reaches[reader].covers(index) for reader, index in indices]
-        ends = _ends(nest, dict(zip(indices, found, strict=True)))
-        nest.ends[axis] = [end for end in ends if end.free.isdisjoint(loop.variable for loop in spread)]
+        shared = {loop.variable for loop in spread}
+        tiles = _tiles(nest, dict(zip(indices, found, strict=True)))
+        nest.tiles[axis] = [tile for tile in tiles if shared.isdisjoint(tile.start.free | tile.end.free)]
+        # The readers keep to the tile, however far past it their loops count.
+        own = [
+            Interval(tile.start, tile.end - 1) for tile in nest.tiles[axis] if tile.depth == len(nest.outer)
+        ]
+        found = [own[-1]] if own else found
         yield axis, _enclosing(nest, found, None if nest.has_whole_tiles else axis.extent)
 
 
@@ -171,7 +180,7 @@ def _run(
         not isinstance(stage.op, ComputeOp)
         or len(accesses) < len(uses)
         or stage.scan
-        or any(nest.ends.values())
+        or any(nest.tiles.values())
     ):
         return None
     if fixed or laid_out or stage.intrinsic or nest.has_whole_tiles:
@@ -196,13 +205,14 @@ def _run(
     return None
 
 
-def _ends(nest: Nest, covered: Mapping[tuple[Nest, Any], Interval | None]) -> list[Expr]:
-    """Return the ends that a scan sets for its updates, or else those that all the readers keep to."""
+def _tiles(nest: Nest, covered: Mapping[tuple[Nest, Any], Interval | None]) -> list[Tile]:
+    """Return the tiles that a scan sets for its updates, or else those that all the readers keep to."""
     for (reader, index), part in covered.items():
         if _is_update(nest, reader) and index in reader.point and index.kind == "spatial" and part:
-            return [*reader.ends.get(index, ()), simplify(part.last + 1)]
-    first, *others = (reader.ends.get(index, []) for reader, index in covered)
-    return [end for end in first if all(end in set(each) for each in others)]
+            own = Tile(simplify(part.first), simplify(part.last + 1), len(nest.outer))
+            return [*reader.tiles.get(index, ()), own]
+    first, *others = (reader.tiles.get(index, []) for reader, index in covered)
+    return [tile for tile in first if all(map(tile.is_among, others))]
 
 
 def _is_update(producer: Nest, reader: Nest) -> bool:

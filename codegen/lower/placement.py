@@ -48,6 +48,18 @@ class Loop:
         return self.is_virtual or (self.thread or "").startswith("threadIdx")
 
 
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """The indices from ``start`` up to ``end``, which the first ``depth`` loops choose."""
+
+    start: Expr
+    end: Expr
+    depth: int
+
+    def is_among(self, tiles: Sequence[Tile]) -> bool:
+        return any(t.start is self.start and t.end is self.end and t.depth == self.depth for t in tiles)
+
+
 @dataclass(eq=False)
 class Nest:
     """A stage that is stored. The fields after ``place`` are filled in by bound inference."""
@@ -68,8 +80,8 @@ class Nest:
     starts: dict[Axis, Expr] = field(default_factory=dict)
     """Where the computed region begins on each axis of the operation."""
     extents: dict[Axis, Expr] = field(default_factory=dict)
-    ends: dict[Axis, list[Expr]] = field(default_factory=dict)
-    """Within a scan, where its current part of the batch ends. Others may be working on what follows."""
+    tiles: dict[Axis, list[Tile]] = field(default_factory=dict)
+    """Within a scan, its current part of the batch. Other threads may be working on the rest."""
     merged: range = range(0)
     """The dimensions that the region runs through as one. The last has its start and its extent."""
     shift: Expr = ZERO

@@ -252,7 +252,7 @@ class _Backward:
     def _varying(self, term: Term, frame: Frame) -> frozenset[int]:
         """Return the dimensions needed to record where ``term`` is present: none, if it is everywhere."""
         op = self.op
-        facts = Facts().over(frame.axes).assuming(frame.axes[op.dimension] >= 1)
+        facts = Facts().over(frame.axes).assuming((frame.axes[op.dimension] >= 1) & (self.end >= 2))
         presence = simplify(term.presence(), facts)
         if presence is TRUE:
             return frozenset()

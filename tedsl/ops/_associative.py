@@ -136,7 +136,7 @@ def in_blocks(
         return compute(x.shape, element, name)
 
     locals_ = _in_turn(combine, [cut(each) for each in xs], along + 1, f"{name}_local")
-    totals = [last(each) for each in locals_]
+    totals: Sequence[Tensor] = [last(each) for each in locals_]
     again = count >= SHORTEST_BLOCKED if isinstance(count, int) else levels > 1
     totals = (
         in_blocks(combine, totals, along, name, levels - 1)

@@ -75,7 +75,7 @@ def _terms(op: ScanOp) -> tuple[str, Tensor] | None:
 
     def written_out(node: Expr) -> Expr | None:
         if isinstance(node, Read) and node.tensor.op in cell:
-            point = dict(zip(node.tensor.op.axis, node.indices, strict=True))  # type: ignore[attr-defined]
+            point = dict(zip(node.tensor.op.axis, node.indices, strict=True))
             return substitute(formulas[node.tensor.op][node.tensor.value_index], point)
         return None
 
