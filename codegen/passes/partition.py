@@ -109,7 +109,8 @@ def _cut(loop: For, outside: Facts, inside: Facts, on_cpu: bool) -> Body:
     meets = any(
         isinstance(each, Barrier) or (isinstance(each, Combine) and each.threads) for each in everything
     )
-    if meets or len(everything) > _LARGEST_BODY:
+    launches = any(isinstance(each, For) and each.kind is LoopKind.PARALLEL for each in everything)
+    if meets or launches or len(everything) > _LARGEST_BODY:
         return (loop,)
     known: dict[Expr, Expr] = dict.fromkeys(decided, TRUE) | {~condition: FALSE for condition in decided}
     steady = map_expressions(

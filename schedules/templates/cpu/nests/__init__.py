@@ -12,7 +12,7 @@ from tedsl.ir.dtypes import HALVES
 from tedsl.ir.expr import ZERO
 from tedsl.lang.tensor import ComputeOp
 from tedsl.schedules.fusion.chunks import WHOLE, Part
-from tedsl.schedules.fusion.costs import moving
+from tedsl.schedules.fusion.costs import moving, volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.relations import Fuse
 from tedsl.schedules.stage import Stage
@@ -27,6 +27,7 @@ __all__ = ["prefers_nest", "schedule_nest"]
 
 _SMALL = 2**12
 """Iterations that take less time than leaving a row group does."""
+_FEW_COLUMNS = 1024
 _LEAST_GAIN = 1.3
 _STORED_BYTES = 16
 """For each cycle, of a result that a row group would have kept in the nearest cache."""
@@ -48,7 +49,7 @@ def prefers_nest(node: Node, request: Request, part: Part = WHOLE) -> bool:
     if any(axis.extent is ZERO for axis in axes) or _is_streamed(node):
         return False
     search = Search(body := Body(stage, part, request.target))
-    nest = search.best()[0].cycles
+    nest = search.best()[0].score
     stored = 0 if node.is_output else body.volume(body.spatial) * body.store.element / _STORED_BYTES
     return search.plain(_row_groups_axis(body)) > _LEAST_GAIN * nest + stored
 
@@ -80,7 +81,9 @@ def _is_streamed(node: Node) -> bool:
         return all(column in own or column not in read.free for own, read in zip(last, accesses, strict=True))
     along = frozenset.intersection(*last) if whole else frozenset()
     sources = [each for each, own in node.reads.items() if any(read.free >= axes for read in own)]
-    is_shared = any(len(each.readers) > 1 or not each.is_input for each in sources)
+    # A row group would give long columns, of which there are few, to one thread, or gather along them.
+    is_narrow = volume(node.spatial) < _FEW_COLUMNS <= volume(node.reduced)
+    is_shared = not is_narrow and any(len(each.readers) > 1 or not each.is_input for each in sources)
     return bool(along) and (is_shared or not along.isdisjoint(node.reduced))
 
 

@@ -43,8 +43,8 @@ _RUN_BYTES = 256
 _STREAMS = 16
 """Runs that the hardware prefetches at once."""
 _TASK, _TILE, _MISPREDICTION = 150, 10, 14
-_STAGE = 1.02
-"""What another stage must gain, to be worth compiling."""
+_STAGE, _COPY = 1.02, 0.0015
+"""What another stage, and another unrolled copy of the formula, must gain to be worth compiling."""
 _LARGEST_PACKED_WHOLE = 2
 """In second-level caches."""
 
@@ -58,7 +58,7 @@ class Estimate(NamedTuple):
         """The cycles, and more where too few tasks would leave some of an unknown number of threads idle."""
         if self.cycles < LEAST_PARALLEL_CYCLES:
             return self.cycles
-        idle = 1.0 if self.tasks == 1 else (0.7 if self.tasks % 2 else 0.5) / self.tasks
+        idle = min((0.6 if self.tasks % 2 else 0.4) / self.tasks + 3 / self.tasks**2, 1.5)
         return self.cycles + idle * (self.cycles - LEAST_PARALLEL_CYCLES)
 
 
@@ -157,6 +157,7 @@ class _Estimator:
             cycles = _overlapped(_overlapped(cycles, near, 0.1), far, 0.5)
         for pack in self.packs:
             cycles = _STAGE * cycles + pack.times * self._packing(pack, with_memory)
+        cycles *= 1 + _COPY * self.tile.height * self.tile.vectors * body.volume(self.tile.unrolled) ** 0.5
         if candidate.parts > 1:
             cycles = (
                 _STAGE**4 * cycles

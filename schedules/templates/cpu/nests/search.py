@@ -149,13 +149,13 @@ class Search:
         return model._replace(tile=tile, blocks=tuple(blocks))
 
     def plain(self, axis: int) -> float:
-        """Return the cycles with vectors along ``axis``, and no tile or packing, as in a row group."""
+        """Return the score with vectors along ``axis``, and no tile or packing, as in a row group."""
         body = self.body
         tile = Tile((axis,), fitted(4 * body.lanes, body.sizes[axis]), 1)
         blocks = [size if body.reduced >> own & 1 else 1 for own, size in enumerate(body.sizes)]
         last = members(body.spatial)[-1]
-        blocks[last], blocks[axis] = body.sizes[last], body.sizes[axis]
-        return estimate(body, Candidate(tile, tuple(blocks), across=True)).cycles
+        blocks[last] = min(body.sizes[last], 4 * tile.width)
+        return estimate(body, Candidate(tile, tuple(blocks), across=True)).score
 
     def _vector_groups(self) -> list[Group]:
         body = self.body
