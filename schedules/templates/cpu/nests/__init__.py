@@ -48,7 +48,7 @@ def prefers_nest(node: Node, request: Request, part: Part = WHOLE) -> bool:
         return False
     if any(axis.extent is ZERO for axis in axes) or _is_streamed(node):
         return False
-    search = Search(body := Body(stage, part, request.target))
+    search = Search(body := Body(stage, part, request.target, may_split=not part and not stage._scan))
     nest = search.best()[0].score
     stored = 0 if node.is_output else body.volume(body.spatial) * body.store.element / _STORED_BYTES
     return search.plain(_row_groups_axis(body)) > _LEAST_GAIN * nest + stored
