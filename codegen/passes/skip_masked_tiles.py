@@ -83,7 +83,7 @@ def _cut(loop: For, tests: list[tuple[Expr, Expr]], facts: Facts) -> Body:
     if not tests:
         return (loop,)
     (test, reached), *others = tests
-    known = {test: FALSE, ~test: TRUE}
+    known: dict[Expr, Expr] = {test: FALSE, ~test: TRUE}
     idle = map_expressions(loop.body, lambda roots: rewrite_all(roots, None, None, known))
     idle = map_statements(idle, _pruned)
     limit = solve_for(reached, loop.variable) if loop.kind is LoopKind.SERIAL else None

@@ -108,7 +108,8 @@ def _margins(value: Expr, op: ComputeOp) -> Margins:
     tests = (
         node for node in post_order((value,)) if isinstance(node, Binary) and node.operator in ("<", "<=")
     )
-    domain, found = None, {}
+    domain = None
+    found: Margins = {}
     for test in (each for each in tests if len(each.free) > 1 and not each.has & Has.READ):
         domain = domain or _domain(op)
         if (margin := diagonal_margin(test, domain)) is not None:

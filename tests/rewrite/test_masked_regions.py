@@ -28,7 +28,9 @@ def attention(xp, mask, q, k, v):
     return (weights / weights.sum(1, keepdims=True)) @ v
 
 
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize(
+    "name", [name if name == "causal" else pytest.param(name, marks=pytest.mark.slow) for name in MASKS]
+)
 def test_masked_attention_gives_numpys_result(name):
     arrays = np.random.default_rng(0).standard_normal((3, STEPS, 16), "float32")
     with np.errstate(invalid="ignore"):

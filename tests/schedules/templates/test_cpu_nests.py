@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tedsl as te
-from tedsl import ops
+from tedsl import nn, ops
 from tedsl.ir.expr import Has, Load
 from tedsl.ir.stmt import Store, statements
 from tedsl.ir.walk import post_order
@@ -23,7 +23,7 @@ def whole_numbers(subscripts, sizes, dtype):
 @pytest.mark.parametrize(
     "subscripts, sizes, dtype",
     [
-        ("ik,kj->ij", {"i": 203, "k": 1100, "j": 67}, "float32"),
+        pytest.param("ik,kj->ij", {"i": 203, "k": 1100, "j": 67}, "float32", marks=pytest.mark.slow),
         ("ik,jk->ij", {"i": 29, "k": 1037, "j": 83}, "float32"),
         ("ki,kj->ij", {"i": 401, "k": 37, "j": 131}, "float64"),
         ("ki,jk->ji", {"i": 19, "k": 45, "j": 35}, "float16"),
@@ -37,6 +37,7 @@ def test_every_layout_and_odd_size_gives_numpys_product(subscripts, sizes, dtype
     np.testing.assert_array_equal(product, np.einsum(subscripts, a, b))
 
 
+@pytest.mark.slow
 def test_a_transposed_product_of_symbolic_sizes_serves_them_all():
     m, n, k = te.var("m"), te.var("n"), te.var("k")
     kernel = te.jit(lambda a, b: a.T @ b.T).program(te.placeholder((k, m)), te.placeholder((n, k))).build()
@@ -127,6 +128,13 @@ def test_every_runner_up_gives_numpys_result(name, target):
         choices = {tile: option, blocks: options[position % len(options)]}
         assert not program.verify(choices)
         np.testing.assert_array_equal(program.build(choices)(*arrays), expected, str(choices))
+
+
+@pytest.mark.slow
+def test_a_pooling_gradient_of_symbolic_sizes_packs_within_its_chunks():
+    x = te.placeholder(tuple(te.var(name) for name in "ncdhw"))
+    kernel = te.jit(te.grad(lambda x: nn.avg_pool3d(x, 2, ceil_mode=True).sum())).program(x).build()
+    np.testing.assert_allclose(kernel(np.ones((2, 3, 4, 6, 8), "float32")), np.full((2, 3, 4, 6, 8), 1 / 8))
 
 
 def test_the_tuner_can_change_the_vector_axis_and_starts_from_the_best():

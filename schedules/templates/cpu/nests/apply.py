@@ -12,6 +12,7 @@ from tedsl.ir.walk import reads
 from tedsl.lang.tensor import Tensor
 from tedsl.schedules.fusion.chunks import Part
 from tedsl.schedules.inlining import expanded
+from tedsl.schedules.relations import descendants
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.cpu.nests.accesses import Group, members
 from tedsl.schedules.templates.cpu.nests.body import Body
@@ -123,10 +124,9 @@ class _Application:
             position = next((k for k, axis in enumerate(layout) if body.reduced >> axis & 1), len(layout) - 1)
             dimensions[-1] = last._replace(axis=lane, extent=width)
             dimensions.insert(position, last._replace(axis=panel, extent=-(-last.extent // width)))
-            # The panels are cut from one chunk of the axis, so the loop over chunks completes them.
-            chunked = zip(body.part.inner, body.part.shared, strict=True)
-            origin = body.origins[layout[-1]]
-            dimensions[:0] = [_Dimension(loop, 1, True) for axis, loop in chunked if axis is origin]
+        dimensions[:0] = [
+            _Dimension(loop, 1, True) for loop in self._chunk_loops([x.axis for x in dimensions])
+        ]
         axes = [each.axis for each in dimensions]
         packed = schedule.pack(self.stage.output(), axes, "global" if at is None else "local")
         copy = _stage_of(self.stage, packed)
@@ -140,6 +140,16 @@ class _Application:
             estimate, best = Search(inner, nested=at is not None).best()
             apply_candidate(inner, best, estimate.cycles)
 
+    def _chunk_loops(self, axes: Sequence[Axis]) -> list[Axis]:
+        """Return the loops over chunks that complete those of ``axes`` that were cut from one chunk."""
+        part, relations = self.body.part, self.stage._relations
+        pairs = zip(part.inner.values(), part.shared, strict=True)
+        return [
+            outer
+            for inner, outer in pairs
+            if inner not in set(self.body.origins) and not descendants(relations, (inner,)).isdisjoint(axes)
+        ]
+
     def _turn(self, at: Axis) -> None:
         """Copy a few elements of each lane's row. The back end shuffles that square into vectors."""
         body, tile, stage = self.body, self.candidate.tile, self.stage
@@ -152,6 +162,7 @@ class _Application:
             others = [self.pack_axes[axis] for axis in used if axis not in (*along, *tile.vector)]
             last = self.fused[along] if len(along) > 1 else self.pack_axes[along[0]]
             axes = [*others, self.pack_axes[tile.vector[0]], last]
+            axes[:0] = self._chunk_loops(axes)
             square = _stage_of(stage, stage._schedule.pack(stage.output(), axes, "local", position[0]))
             square.compute_at(stage, at)
             square.unroll(square.op.axis[-2])

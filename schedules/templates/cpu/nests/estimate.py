@@ -43,7 +43,7 @@ _RUN_BYTES = 256
 _STREAMS = 16
 """Runs that the hardware prefetches at once."""
 _TASK, _TILE, _MISPREDICTION = 150, 10, 14
-_STAGE, _COPY = 1.02, 0.0015
+_STAGE, _COPY = 1.02, 0.003
 """What another stage, and another unrolled copy of the formula, must gain to be worth compiling."""
 _LARGEST_PACKED_WHOLE = 2
 """In second-level caches."""
@@ -157,7 +157,9 @@ class _Estimator:
             cycles = _overlapped(_overlapped(cycles, near, 0.1), far, 0.5)
         for pack in self.packs:
             cycles = _STAGE * cycles + pack.times * self._packing(pack, with_memory)
-        cycles *= 1 + _COPY * self.tile.height * self.tile.vectors * body.volume(self.tile.unrolled) ** 0.5
+        copies = self.tile.height * self.tile.vectors * body.volume(self.tile.unrolled)
+        # With sizes that are not known, every loop has a tail, and so a version of its own.
+        cycles *= 1 + _COPY * copies * (3 if body.symbolic else 1)
         if candidate.parts > 1:
             cycles = (
                 _STAGE**4 * cycles

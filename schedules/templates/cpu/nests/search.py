@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from tedsl.ir.expr import Has
 from tedsl.schedules.templates.cpu.machine import MOST_LANES, fitted
 from tedsl.schedules.templates.cpu.nests.accesses import Group, bits, members
 from tedsl.schedules.templates.cpu.nests.body import Body
@@ -34,6 +35,7 @@ _MOST_VECTOR_AXES = 4
 _MOST_ROW_AXES = 3
 _MOST_ROWS = 12
 _MOST_UNROLLED_STEPS = 11
+_MOST_COPIES = 96
 _GUESSED_ALIKE, _REFINED, _RIVALS = 2, 3, 5
 """Tiles that are estimated along the same axes, whose blocks are searched, and that try the winner's."""
 _LEAST_STEP = 0.995
@@ -169,7 +171,7 @@ class Search:
         axes = [*spatial[-1:], *(chain[-1] for chain in chains if chain[-1] in free), *long]
         if all(body.sizes[axis] < body.lanes for axis in axes):
             axes.insert(0, max(free, key=body.sizes.__getitem__))
-        groups: list[Group] = [(axis,) for axis in dict.fromkeys(axes)][:_MOST_VECTOR_AXES]
+        groups: list[Group] = [(axis,) for axis in list(dict.fromkeys(axes))[:_MOST_VECTOR_AXES]]
         for chain in (*chains, tuple(spatial)):
             for start in reversed(range(len(chain) - 1)):
                 group, fused = chain[start:], bits(chain[start:])
@@ -193,10 +195,18 @@ class Search:
             for count in sorted(counts):
                 if not along_sum or (count.bit_count() == 1 and count * lanes <= MOST_LANES):
                     for tile in self._with_rows(Tile(vector, lanes, count)):
-                        yield from map(self._widened, self._with_steps(tile))
+                        yield from filter(self._is_short, map(self._widened, self._with_steps(tile)))
             if bits(vector) & body.exact and length % lanes and not along_sum:
                 yield from self._with_rows(Tile(vector, math.gcd(lanes, length), 1))
             yield from self._turned(Tile(vector, lanes, 1))
+
+    def _is_short(self, tile: Tile) -> bool:
+        """Whether the unrolled code compiles quickly. Edges and unknown sizes each make versions of it."""
+        body = self.body
+        has_edges = bool(body.symbolic or body.conditions or any(x.has & Has.SELECT for x in body.formula))
+        copies = tile.height * tile.vectors * body.volume(tile.unrolled)
+        most = _MOST_COPIES // (1 + 3 * has_edges + 4 * bool(body.symbolic))
+        return not tile.unrolled or copies <= most
 
     def _widened(self, tile: Tile) -> Tile:
         """Make the vectors one wide vector, unless that would have a tile of products flushed to float64."""
@@ -261,7 +271,7 @@ class Search:
         if steps and steps == body.reduced and body.volume(steps) <= _MOST_UNROLLED_STEPS:
             if not tile.rows or spare_registers(body, tile._replace(unrolled=steps)) >= 0:
                 yield tile._replace(unrolled=steps)
-            if tile.rows:
+            if tile.rows and self._is_short(self._widened(tile._replace(unrolled=steps))):
                 return
         yield tile
         rows = bits([axis for group, _ in tile.rows for axis in group])
