@@ -31,6 +31,7 @@ from tedsl.codegen.cuda.passes.version_searches import version_searches
 from tedsl.codegen.cuda.passes.version_tiles import version_tiles
 from tedsl.codegen.cuda.passes.version_vectors import version_vectors
 from tedsl.codegen.cuda.passes.virtual_threads import interleave_virtual_threads
+from tedsl.codegen.intrinsics.declared_calls import select_declared_calls
 from tedsl.codegen.intrinsics.dot_instructions import select_dot_products
 from tedsl.codegen.lower.assemble import assemble
 from tedsl.codegen.lower.freeze import freeze
@@ -119,6 +120,7 @@ PASSES: Mapping[Phase, Sequence[tuple[Pass, Sequence[str]]]] = {
         (expand_combines, GPU),
         (approximate_functions, GPU),
         (select_dot_products, CPU),
+        (select_declared_calls, CPU),
         (fuse_multiply_adds, BOTH),
         (expand_math, CPU),
     ),

@@ -10,6 +10,7 @@ from tedsl.ir.facts import Facts
 from tedsl.ir.stmt import THREAD_INDICES, LoopKind
 from tedsl.lang.tensor import ComputeOp
 from tedsl.schedules import legality, reshaping
+from tedsl.schedules.declared import DeclaredIntrinsic
 from tedsl.schedules.intrinsics import INTRINSICS, Intrinsic
 from tedsl.schedules.relations import Split
 from tedsl.schedules.threads import UNSIZED, VIRTUAL
@@ -78,7 +79,10 @@ def check_tensorize(stage: Stage, var: Axis, name: str) -> Intrinsic:
     if not isinstance(name, str) or name not in INTRINSICS:
         stage._refuse("tensorize", f"unknown intrinsic {name!r}; use one of {', '.join(INTRINSICS)}")
     reduction = stage.op.reduction if isinstance(stage.op, ComputeOp) else None
-    if reduction is None or reduction.reducer.operator != "+":
+    if isinstance(INTRINSICS[name], DeclaredIntrinsic):
+        if not isinstance(stage.op, ComputeOp) or stage.op.num_outputs > 1:
+            stage._refuse("tensorize", f"{name} computes one tensor by a formula, and this stage does not")
+    elif reduction is None or reduction.reducer.operator != "+":
         stage._refuse("tensorize", f"{name} computes a sum of products, and this stage is no sum")
     if stage._tensorized:
         stage._refuse("tensorize", f"{stage._tensorized.axis.name} is already tensorized; call serial on it")

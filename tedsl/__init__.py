@@ -109,6 +109,7 @@ _LAZY = {
     "Trace": "tedsl.schedules.schedule",
     "PlacementWarning": "tedsl.codegen.lower.freeze",
     "register_template": "tedsl.schedules.templates.registry",
+    "decl_tensor_intrin": "tedsl.schedules.declared",
     "thread_axis": "tedsl.schedules.threads",
     "tune": "tedsl.tuning.tuner",
     "Tuning": "tedsl.tuning.result",

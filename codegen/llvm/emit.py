@@ -13,6 +13,7 @@ from typing import Any
 
 from tedsl.codegen.llvm import abi, matrix_units, memory
 from tedsl.codegen.llvm.builder import Builder, register_type
+from tedsl.codegen.llvm.declared import with_definitions
 from tedsl.codegen.llvm.pieces import cut_into_pieces
 from tedsl.codegen.llvm.statements import Statements
 from tedsl.codegen.llvm.values import Values
@@ -36,7 +37,7 @@ _RESERVED = ("runtime", "workers", "scratch", "stride", "error", "begin", "end",
 def emit(function: Function, target: Target) -> abi.HostProgram:
     """Translate what the last pass leaves."""
     module = _Module(function, target)
-    return abi.HostProgram(module.interface.signature, module.text())
+    return abi.HostProgram(module.interface.signature, with_definitions(module.text(), module.instructions))
 
 
 def _on_stack(builder: Builder, buffer: Buffer, size: int) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tedsl.codegen.intrinsics.declared_calls import declared_code
 from tedsl.codegen.intrinsics.dot_products import check_padding, dot_product_code, narrow_factors
 from tedsl.codegen.intrinsics.library import product_code
 from tedsl.codegen.intrinsics.marking import check_tensorized, marked
@@ -28,6 +29,7 @@ from tedsl.ir.simplify import simplify_all
 from tedsl.ir.stmt import ACCUMULATING_MODES, Allocate, Body, For, Function, LoopKind, Stmt, Store, guarded
 from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, SortOp
+from tedsl.schedules.declared import DeclaredIntrinsic
 from tedsl.schedules.intrinsics import DotProduct, LibraryProduct
 from tedsl.target import Target
 
@@ -82,7 +84,8 @@ def _body(nests: Nests, order: Sequence[Unit], bindings: Bindings, target: Targe
                 *inner,
                 *(statement for each, level in own for statement in each.after.get(level, ())),
             )
-            if key is unit[-1].tensorized_loop and not isinstance(unit[-1].intrinsic, DotProduct):
+            # A CPU's intrinsics bring their marked loops with them.
+            if key is unit[-1].tensorized_loop and target.kind == "cuda":
                 code = marked(code, unit[-1])
             if starts_kernel:
                 code = _launched(code, unit[-1])
@@ -144,6 +147,8 @@ def _stage_code(nest: Nest, bindings: Bindings, target: Target) -> StageCode:
     op = nest.stage.op
     if isinstance(nest.intrinsic, LibraryProduct):
         return product_code(nest, bindings)
+    if isinstance(nest.intrinsic, DeclaredIntrinsic):
+        return declared_code(nest, nest.intrinsic, bindings)
     if isinstance(nest.intrinsic, DotProduct):
         return dot_product_code(nest, nest.intrinsic, bindings)
     if isinstance(op, ComputeOp) and isinstance(nest.expressions[0], Reduce):
