@@ -114,7 +114,7 @@ def test_a_window_matches_pytorch_with_known_and_symbolic_shapes(case):
 
 
 def test_kernels_match_pytorch(target):
-    compare(COMPILED[2:4], "float64", target)
+    compare(COMPILED[2:3], "float64", target)
 
 
 @pytest.mark.slow

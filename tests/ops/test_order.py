@@ -39,9 +39,15 @@ def check_orders(arrays, target, symbolic=False, k=3):
 
 
 def test_a_sort_is_stable_and_counts_nan_as_the_greatest(target):
+    check_orders([keys("float32", 2, 1100)], target)
+
+
+@pytest.mark.slow
+def test_short_rows_and_wide_keys_are_sorted(target):
     check_orders([keys("float32", 2, 3, 7), keys("float64", 1100)], target)
 
 
+@pytest.mark.slow
 def test_threads_share_a_long_row():
     check_orders([keys("float32", 2**17 + 3)], "llvm", k=5000)
 
@@ -124,8 +130,9 @@ def test_values_and_gradients_match_pytorch(target):
     compare(CASES, "float64", target)
 
 
-def test_values_and_gradients_match_pytorch_with_symbolic_shapes():
-    compare(CASES, "float64", symbolic=True)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_values_and_gradients_match_pytorch_with_symbolic_shapes(case):
+    compare([case], "float64", symbolic=True)
 
 
 def test_a_median_is_nan_if_an_element_is_or_there_is_none():
@@ -135,7 +142,8 @@ def test_a_median_is_nan_if_an_element_is_or_there_is_none():
     assert np.isnan(run(ops.median, x[:0])) and np.isnan(run(ops.median, x[:0], symbolic=True))
 
 
-@pytest.mark.parametrize("symbolic", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("symbolic", [False, True])
 def test_searchsorted_matches_numpy_with_ties_and_nan(symbolic, target):
     arrays = [np.sort(keys("float32", n)) for n in ((37,) if symbolic else (0, 1, 8, 37))]
     inputs = placeholders([*arrays, values := keys("float32", 3, 40)], {} if symbolic else None)

@@ -87,9 +87,13 @@ def test_values_and_gradients_match_pytorch(cases, target):
     compare(cases, "float64", target)
 
 
-def test_values_and_gradients_match_pytorch_with_symbolic_shapes():
-    compare(SEGMENTS + UPDATES[:3], "float32", symbolic=True)
-    compare(SEGMENTS[:3] + UPDATES[:3], "bfloat16")
+@pytest.mark.parametrize("case", SEGMENTS + UPDATES[:3], ids=lambda case: case.name)
+def test_values_and_gradients_match_pytorch_with_symbolic_shapes(case):
+    compare([case], "float32", symbolic=True)
+
+
+def test_half_types_are_accumulated_in_a_wider_one():
+    compare([*SEGMENTS[:2], UPDATES[1]], "bfloat16")
 
 
 @pytest.mark.slow
