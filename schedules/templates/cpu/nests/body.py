@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
+import operator
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -164,6 +166,12 @@ class Body:
     def can_copy(self, read: Read) -> bool:
         return not read.has & Has.CHECKED and read.free & self._own <= set(self.origins)
 
+    @property
+    def live(self) -> float:
+        """The share of the steps that run. A test of a phase holds in one of every so many."""
+        tested = [each.axes for each in self.conditions if not each.axes & self.spatial & ~self.phases]
+        return 1 / self.volume(functools.reduce(operator.or_, tested, 0) & self.phases)
+
     def volume(self, axes: int) -> int:
         return math.prod(self.sizes[axis] for axis in members(axes))
 
@@ -267,7 +275,7 @@ def _tests(condition: Expr) -> list[Expr]:
 def _instructions(node: Expr) -> float:
     """Addresses are free. Indices that are compared take two registers for each one of floats."""
     match node:
-        case Binary(operator, left) if operator in COMPARISONS:
+        case Binary(symbol, left) if symbol in COMPARISONS:
             return 1 if left.dtype != INDEX else 2
         case Binary("/"):
             return 16

@@ -43,7 +43,7 @@ _RUN_BYTES = 256
 _STREAMS = 16
 """Runs that the hardware prefetches at once."""
 _TASK, _TILE, _MISPREDICTION = 150, 10, 14
-_STAGE, _COPY = 1.02, 0.003
+_STAGE, _COPY = 1.02, 0.0025
 """What another stage, and another unrolled copy of the formula, must gain to be worth compiling."""
 _LARGEST_PACKED_WHOLE = 2
 """In second-level caches."""
@@ -151,13 +151,13 @@ class _Estimator:
         body, candidate = self.body, self.candidate
         if not self._is_accurate() or not all(map(self._may_pack, self.packs)):
             return IMPOSSIBLE
-        cycles = self._steps() + self._results() + self.tasks * _TASK
+        cycles = body.live * self._steps() + self._results() + self.tasks * _TASK
         if with_memory:
             near, far = self._traffic()
-            cycles = _overlapped(_overlapped(cycles, near, 0.1), far, 0.5)
+            cycles = _overlapped(_overlapped(cycles, body.live * near, 0.1), far, 0.5)
         for pack in self.packs:
             cycles = _STAGE * cycles + pack.times * self._packing(pack, with_memory)
-        copies = self.tile.height * self.tile.vectors * body.volume(self.tile.unrolled)
+        copies = self.tile.height * self.tile.vectors * body.volume(self.tile.unrolled) ** 0.5
         # With sizes that are not known, every loop has a tail, and so a version of its own.
         cycles *= 1 + _COPY * copies * (3 if body.symbolic else 1)
         if candidate.parts > 1:

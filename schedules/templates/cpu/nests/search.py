@@ -36,7 +36,7 @@ _MOST_ROW_AXES = 3
 _MOST_ROWS = 12
 _MOST_UNROLLED_STEPS = 11
 _MOST_COPIES = 96
-_GUESSED_ALIKE, _REFINED, _RIVALS = 2, 3, 5
+_GUESSED_ALIKE, _REFINED, _RIVALS = 2, 6, 5
 """Tiles that are estimated along the same axes, whose blocks are searched, and that try the winner's."""
 _LEAST_STEP = 0.995
 _HOPELESS = 1.5
@@ -108,20 +108,26 @@ class Search:
             # A guess leaves out memory, so it is nearly a lower bound.
             if not scores or guesses[tile] < 0.95 * min(scores.values()):
                 scores[tile] = self.blockings(tile)[0][0].score
-        leader = min(scores, key=scores.__getitem__)
-        model = self.blockings(leader)[0][1]
-        rivals = [each for each in ranked if each.vector == leader.vector and each not in scores][:_RIVALS]
-        for tile in rivals:
-            starts = self._adapted(model, tile), self._start(tile)
-            start = min(*starts, *(each._replace(packed=(), once=()) for each in starts), key=self._score)
-            self._found.starts[tile], scores[tile] = start, self._score(start)
-        if rivals and scores[rival := min(rivals, key=scores.__getitem__)] < 1.2 * scores[leader]:
-            scores[rival] = self.blockings(rival)[0][0].score
+        for leader in sorted(scores, key=lambda tile: scores[tile] + guesses[tile])[:2]:
+            if guesses[leader] < min(scores.values()) or scores[leader] == min(scores.values()):
+                rivals = [each for each in ranked if each.vector == leader.vector and each not in scores]
+                scores |= self._challenge(leader, rivals[:_RIVALS])
         limit = _HOPELESS * min(scores.values())
         best = [tile for tile in sorted(scores, key=scores.__getitem__) if scores[tile] <= limit]
         alike = [tile for tile in every if _kind(tile) == _kind(best[0])][:_RIVALS]
         others = [tile for tile in ranked if guesses[tile] < limit]
         return list(dict.fromkeys((*best, *alike, *others, *every)))
+
+    def _challenge(self, leader: Tile, rivals: list[Tile]) -> dict[Tile, float]:
+        """Score other tiles with the leader's blocks, and search those of the best if it comes near."""
+        (best, model), scores = self.blockings(leader)[0], {}
+        for tile in rivals:
+            starts = self._adapted(model, tile), self._start(tile)
+            start = min(*starts, *(each._replace(packed=(), once=()) for each in starts), key=self._score)
+            self._found.starts[tile], scores[tile] = start, self._score(start)
+        if rivals and scores[rival := min(rivals, key=scores.__getitem__)] < 1.2 * best.score:
+            scores[rival] = self.blockings(rival)[0][0].score
+        return scores
 
     def _intensity(self, tile: Tile) -> float:
         """Return a tile's useful results for each load, which decides among tiles along the same axes."""
@@ -340,7 +346,9 @@ class Search:
         return awkward or bool(term.work)
 
     def _can_pack(self, axes: int, tile: Tile) -> bool:
-        return axes & bits(tile.vector) in (0, bits(tile.vector))
+        """A copy would also hold the phases that the steps skip."""
+        is_sparse = bool(axes & self.body.phases) and self.body.live < 1
+        return axes & bits(tile.vector) in (0, bits(tile.vector)) and not is_sparse
 
     def _across(self, start: Candidate) -> Iterator[Candidate]:
         """Yield guesses with long runs of tiles. Pieces may be so short that an operand is a few streams."""
