@@ -61,7 +61,8 @@ def declared_code(nest: Nest, intrinsic: DeclaredIntrinsic, bindings: Bindings) 
         _refuse(nest, 'its result is stored twice; use s.cache_write(tensor, "global")')
     stored = Load(binding.buffer, binding.indices(point_of(nest)), TRUE)
 
-    code, pattern, where = StageCode(), formula.body[0], TRUE
+    code, pattern = StageCode(), formula.body[0]
+    where: Expr = TRUE
     if isinstance(root, Reduce) and isinstance(pattern, Reduce):
         where, (value,) = reduction_parts(nest, bindings)
         sides = [(Var(side, root.dtype),) for side in "ab"]
