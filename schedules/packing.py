@@ -125,7 +125,8 @@ def _chosen(stage: Stage, formula: Sequence[Expr], roots: Sequence[Axis], which:
         if type(which) is not int or not 0 <= which < len(found):
             stage._refuse("pack", f"it has {len(found)} reads, which read= counts from 0, not {which!r}")
         read = found[which]
-        parts = [] if read.has & Has.CHECKED else [x for x in operands_over((read,), own, roots) if x is read]
+        used = [{axis for axis in each if axis.extent is not ONE} for each in (own & read.free, roots)]
+        parts = [read] if used[0] == used[1] and not read.has & Has.CHECKED else []
     if not parts:
         stage._refuse("pack", f"nothing that it reads depends on just {listed(roots)}")
     return parts

@@ -137,6 +137,14 @@ def test_a_pooling_gradient_of_symbolic_sizes_packs_within_its_chunks():
     np.testing.assert_allclose(kernel(np.ones((2, 3, 4, 6, 8), "float32")), np.full((2, 3, 4, 6, 8), 1 / 8))
 
 
+@pytest.mark.parametrize("dtype", ["int64", "int8", "bool", "float16"])
+def test_a_transposition_of_any_type_is_numpys(dtype):
+    a = np.random.default_rng(0).integers(0, 3, (130, 70)).astype(dtype)
+    np.testing.assert_array_equal(
+        te.jit(lambda a: ops.maximum(a.T, a.T[::-1]))(a), np.maximum(a.T, a.T[::-1])
+    )
+
+
 def test_the_tuner_can_change_the_vector_axis_and_starts_from_the_best():
     program, _, _ = program_of("a convolution")
     (knob,) = (knob for name, knob in knobs_of(program).items() if name.endswith(".tile"))
