@@ -80,7 +80,7 @@ def _spread(values: Sequence[Any], positions: Sequence[int], count: int) -> list
     return spread
 
 
-def _scale(gradients: Sequence[torch.Tensor], upstream: torch.Tensor) -> None:
+def scale(gradients: Sequence[torch.Tensor], upstream: torch.Tensor) -> None:
     """Multiply in place, unless ``upstream`` is 1. Only the GPU can look at its own without a wait."""
     if upstream.is_cuda and not upstream._is_zerotensor():  # Such a tensor has no memory to read.
         scale_in_place(gradients, upstream)
@@ -158,7 +158,7 @@ class Loss(torch.autograd.Function):
         if not is_eager([upstream, *gradients]):
             gradients = [each * upstream for each in gradients]
         else:
-            _scale(gradients, upstream)
+            scale(gradients, upstream)
         return None, *_spread(gradients, context.wanted, len(needed))
 
 
