@@ -3,7 +3,7 @@
 from tedsl.errors import install_line as _install_line
 
 try:
-    import torch as _torch  # noqa: F401
+    import torch as _torch
 except ImportError as error:
     raise ImportError(f"tedsl.torch needs PyTorch: {_install_line('torch')}") from error
 
@@ -59,10 +59,13 @@ from tedsl.torch._modules import (
     TripletMarginWithDistanceLoss,
 )
 from tedsl.torch._operators import op
+from tedsl.torch._patch import patch
 from tedsl.torch._sequences import CTCLoss, crf_loss, ctc_loss, rnnt_loss, soft_dtw
+from tedsl.torch.backend.explain import explain
 
 __all__ = [
-    "op", "cross_entropy", "linear_cross_entropy", "vocab_parallel_cross_entropy", "nll_loss",
+    "op", "explain", "patch",
+    "cross_entropy", "linear_cross_entropy", "vocab_parallel_cross_entropy", "nll_loss",
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss",
     "multilabel_soft_margin_loss", "kl_div", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss",
     "poisson_nll_loss", "gaussian_nll_loss", "margin_ranking_loss", "hinge_embedding_loss",
@@ -74,3 +77,14 @@ __all__ = [
     "TripletMarginLoss", "TripletMarginWithDistanceLoss", "MultiMarginLoss", "MultiLabelMarginLoss",
     "ctc_loss", "CTCLoss", "rnnt_loss", "crf_loss", "soft_dtw",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> object:
+    """All else is ``torch.nn.functional``'s, so that this module can take its place."""
+    if name.startswith("__") or not hasattr(_torch.nn.functional, name):
+        raise AttributeError(f"neither tedsl.torch nor torch.nn.functional has {name!r}")
+    return getattr(_torch.nn.functional, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *dir(_torch.nn.functional)})

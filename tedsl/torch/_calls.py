@@ -14,12 +14,14 @@ import torch
 from tedsl.errors import located
 from tedsl.torch._conventions import TAKES_INTEGERS
 from tedsl.torch._errors import TorchDTypeError
+from tedsl.torch._sharded import mesh_of
 
 _Loss = TypeVar("_Loss", bound=Callable[..., Any])
 
 _DEVICES = ("cpu", "cuda", "meta")
 _PLAIN = (type(None), bool, int, float, str)
 _FLAGS = ("full", "swap", "log_input", "log_target", "size_average", "reduce")
+_SHARDED = ("cross_entropy", "linear_cross_entropy")
 _REAL_ONLY = ("cross_entropy", "linear_cross_entropy", "nll_loss")
 
 
@@ -36,7 +38,7 @@ def stands_in(function: _Loss) -> _Loss:
     def loss(*args: Any, **keywords: Any) -> Any:
         given = dict(zip(names[: len(args)], args[: len(names)], strict=True))
         given.update(keywords)
-        if theirs and _is_for_pytorch(name, given):
+        if theirs and _is_for_pytorch(name, given) and not (name in _SHARDED and _has_mesh(given)):
             shared = {key: value for key, value in keywords.items() if key in their_names}
             if not any(value for key, value in keywords.items() if key not in shared and key != "inplace"):
                 return theirs(*args, **shared)
@@ -54,6 +56,10 @@ def stands_in(function: _Loss) -> _Loss:
         return function(*args, **keywords)
 
     return cast(_Loss, loss)
+
+
+def _has_mesh(given: Mapping[str, Any]) -> bool:
+    return not torch.compiler.is_compiling() and mesh_of(given.values()) is not None
 
 
 def _is_for_pytorch(name: str, given: Mapping[str, Any]) -> bool:

@@ -77,19 +77,12 @@ evaluate.register_fake(_without_data)
 
 
 @evaluate.register_vmap
-def _one_by_one(info: Any, axes: Any, formula: str, tensors: Sequence[Any], scalars: Sequence[float]) -> Any:
-    def sample(number: int) -> list[torch.Tensor]:
-        pairs = zip(tensors, axes[1], strict=True)
-        return [each if axis is None else each.select(axis, number) for each, axis in pairs]
-
-    if not info.batch_size:
-        # A sum over no samples has the shape of one.
-        like = [
-            each if axis is None else each.sum(axis).to(each.dtype)
-            for each, axis in zip(tensors, axes[1], strict=True)
-        ]
-        empty = [each.new_empty((0, *each.shape)) for each in _without_data(formula, like, scalars)]
-        return empty, [0] * len(empty)
-    results = [evaluate(formula, sample(number), scalars) for number in range(info.batch_size)]
-    outputs = [torch.stack(each) for each in zip(*results, strict=True)]
+def _batched(info: Any, axes: Any, formula: str, tensors: Sequence[Any], scalars: Sequence[float]) -> Any:
+    found = formula_from(formula)
+    is_batched = merged(found, [axis is not None for axis in axes[1]], [False] * len(scalars))
+    batched = found.derived(("batched", tuple(k for k, each in enumerate(is_batched) if each)))
+    moved = [
+        each if axis is None else each.movedim(axis, 0) for each, axis in zip(tensors, axes[1], strict=True)
+    ]
+    outputs = evaluate(batched.text, moved, scalars)
     return outputs, [0] * len(outputs)

@@ -11,21 +11,19 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tedsl.autodiff import gradient
+from tedsl.driver import transforms
 from tedsl.driver.calls import default_target
 from tedsl.driver.graphs import Table, from_json
 from tedsl.driver.program import Program
 from tedsl.driver.self_check import build_trusted
 from tedsl.driver.strided import StridedKernels, is_worth_it
 from tedsl.driver.targets import resolve_target
-from tedsl.driver.tracing import Graph, own_stages
+from tedsl.driver.tracing import Graph
 from tedsl.errors import TargetError
 from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import FLOATS
 from tedsl.ir.expr import Role, Var
-from tedsl.lang.declare import placeholder
 from tedsl.lang.tensor import Tensor
-from tedsl.ops import sum as total
 from tedsl.runtime.arrays import host_view, output_wrapper
 from tedsl.runtime.cpu.threads import notice_torch
 from tedsl.runtime.kernel import Kernel
@@ -34,7 +32,12 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """The library's array-level losses, by name."""
 
 Step = tuple[Any, ...]
-"""``("pullback", wanted, heads)`` or ``("with gradients", wanted)``: how a formula came from another."""
+"""The name of a transform and its options: how a formula came from another."""
+_TRANSFORMS: dict[str, Callable[..., Graph]] = {
+    "pullback": transforms.pullback,
+    "with gradients": transforms.with_gradients,
+    "batched": transforms.batched,
+}
 Builder = Callable[[Graph, bool], Kernel]
 """Compiles a graph, for a GPU or not."""
 
@@ -109,30 +112,12 @@ class Formula:
 
     def derived(self, step: Step) -> Formula:
         if step not in self._derived:
-            graph = (_pullback if step[0] == "pullback" else _with_gradients)(self.graph, *step[1:])
+            graph = _TRANSFORMS[step[0]](self.graph, *step[1:])
             origin = self._origin[0], (*self._origin[1], step)
             self._derived.setdefault(
                 step, Formula(self.name, graph, self._build, origin, self._memory_budget)
             )
         return self._derived[step]
-
-
-def _with_gradients(graph: Graph, wanted: Sequence[int]) -> Graph:
-    """Give the one output, which has no axes, and then its gradients."""
-    (loss,) = graph.outputs
-    return Graph(graph.inputs, own_stages([loss, *gradient(loss, [graph.inputs[k] for k in wanted])]))
-
-
-def _pullback(graph: Graph, wanted: Sequence[int], heads: Sequence[int]) -> Graph:
-    """Take, after the inputs, the upstream gradients of the outputs at ``heads``."""
-    outputs, variables = [graph.outputs[k] for k in heads], [graph.inputs[k] for k in wanted]
-    upstream = [placeholder(each.shape, each.dtype, "upstream") for each in outputs]
-    if len(heads) == 1:
-        gradients = gradient(outputs[0], variables, upstream[0])
-    else:
-        first, *others = (total(output * head) for output, head in zip(outputs, upstream, strict=True))
-        gradients = gradient(sum(others, first), variables)
-    return Graph((*graph.inputs, *upstream), own_stages(gradients))
 
 
 @functools.lru_cache(maxsize=256)

@@ -16,9 +16,11 @@ from tedsl.nn._reduction import chosen
 from tedsl.torch._calls import stands_in
 from tedsl.torch._conventions import as_in_pytorch
 from tedsl.torch._dispatch import is_autocast
+from tedsl.torch._distributed import vocab_parallel_cross_entropy
 from tedsl.torch._errors import TorchBoundsError, TorchDTypeError, TorchShapeError
 from tedsl.torch._formulas import FUNCTIONS
 from tedsl.torch._operators import call
+from tedsl.torch._sharded import Layout, mesh_of
 
 FUNCTIONS.update({f"tedsl.nn.{name}": as_in_pytorch(getattr(nn, name)) for name in nn.__all__})
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -45,6 +47,12 @@ def cross_entropy(
     gradient may be written over ``input``, which must then not be used again.
     """
     target, reduction = _checked(input, target, weight), chosen(reduction, size_average, reduce)
+    if (layout := _layout(input, target, weight)) is not None:
+        row_axes = [0, *range(2, input.ndim)]
+        settings = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+        settings |= {"z_loss": z_loss, "softcap": softcap}
+        losses = functools.partial(_own_losses, layout, layout.local(input, row_axes, 1), 1, settings)
+        return layout.loss(losses, target, weight, reduction, ignore_index)
     options = reduction, ignore_index, label_smoothing, z_loss, softcap
     return call("tedsl.nn.softmax_cross_entropy", (input, target, weight, *options), {}, inplace)
 
@@ -81,21 +89,72 @@ def linear_cross_entropy(
 ) -> torch.Tensor:
     """Return ``cross_entropy(linear(input, linear_weight, linear_bias), target)``, a chunk of rows at a time.
 
-    PyTorch's chunking ``options`` are accepted and not used: the schedule chooses.
+    ``input`` may be (batch, time, hidden). PyTorch's chunking ``options`` are accepted and not used: the schedule chooses.
     """
     target = _checked(input, target, weight, linear_weight=linear_weight, linear_bias=linear_bias)
     if target.is_floating_point() and ignore_index is not None:
         raise TorchShapeError(
             located("the target holds probabilities, so ignore_index has no label to match")
         )
-    settings = reduction, -100 if ignore_index is None else ignore_index, label_smoothing, z_loss, softcap
-    rest = target, linear_bias, weight, *settings
+    ignored = -100 if ignore_index is None else ignore_index
+    named = {
+        "ignore_index": ignore_index,
+        "label_smoothing": label_smoothing,
+        "z_loss": z_loss,
+        "softcap": softcap,
+    }
+
+    def again(input: Any, matrix: Any, bias: Any, target: Any, weight: Any, reduction: str) -> torch.Tensor:
+        return linear_cross_entropy(
+            input, matrix, target, linear_bias=bias, weight=weight, reduction=reduction, **named
+        )
+
+    if (layout := _layout(input, target, weight, linear_weight, linear_bias)) is not None:
+        hidden = layout.local(input, range(input.ndim - 1))
+        layer = [layout.local(each, class_axis=0) for each in (linear_weight, linear_bias)]
+        if layout.classes is None:
+            return layout.loss(functools.partial(again, hidden, *layer), target, weight, reduction, ignored)
+        logits = torch.nn.functional.linear(hidden, *layer)
+        losses = functools.partial(_own_losses, layout, logits, -1, {**named, "ignore_index": ignored})
+        return layout.loss(losses, target, weight, reduction, ignored)
+    if input.ndim > 2 and linear_weight.ndim == 2:
+        rows = input.shape[:-1]
+        if target.shape[: len(rows)] != rows:
+            message = f"hidden states of shape {tuple(input.shape)} need a target for each of {tuple(rows)}"
+            raise TorchShapeError(located(f"{message}, but its shape is {tuple(target.shape)}"))
+        flat = target.flatten(0, len(rows) - 1)
+        loss = again(input.flatten(0, -2), linear_weight, linear_bias, flat, weight, reduction)
+        return loss.reshape(rows) if reduction == "none" else loss
+    rest = target, linear_bias, weight, reduction, ignored, label_smoothing, z_loss, softcap
     if not _multiplies_in_bfloat16(input, linear_weight):
         return call("tedsl.nn.linear_cross_entropy", (input, linear_weight, *rest), {})
     with torch.autocast("cuda", enabled=False):
         return call(
             "tedsl.torch.linear_cross_entropy", (input.bfloat16(), linear_weight.bfloat16(), *rest), {}
         )
+
+
+def _layout(input: Any, target: Any, weight: Any, *layer: Any) -> Layout | None:
+    """Return how a loss of DTensors is split. Without one label for each row, they are gathered instead."""
+    mesh = None if torch.compiler.is_compiling() else mesh_of((input, target, weight, *layer))
+    if mesh is None or target.is_floating_point() or input.ndim < 2 or (layer and layer[0].ndim != 2):
+        return None
+    row_axes = list(range(input.ndim - 1)) if layer else [0, *range(2, input.ndim)]
+    if [input.shape[axis] for axis in row_axes] != list(target.shape):
+        return None
+    return Layout(mesh, input, row_axes, *((layer[0], 0) if layer else (input, 1)))
+
+
+def _own_losses(
+    layout: Layout, logits: Any, axis: int, settings: dict[str, Any], labels: Any, weight: Any, reduction: str
+) -> torch.Tensor:
+    """Return the losses of this process's rows, whose classes lie along ``axis``."""
+    if layout.classes is None:
+        return cross_entropy(logits, labels, weight, reduction=reduction, **settings)
+    group = layout.mesh.get_group(layout.classes)
+    return vocab_parallel_cross_entropy(
+        logits.movedim(axis, -1), labels, group, weight=weight, reduction=reduction, **settings
+    )
 
 
 def _multiplies_in_bfloat16(*factors: Any) -> bool:

@@ -14,6 +14,7 @@ from tedsl.driver.scheduling import checked_budget
 from tedsl.errors import DTypeError
 from tedsl.torch._compiling import in_dynamo
 from tedsl.torch._resolver import Resolver, resolver_named
+from tedsl.torch._sharded import mesh_of, replicated
 
 
 def op(
@@ -39,6 +40,8 @@ def call(name: str, args: Sequence[Any], keywords: Mapping[str, Any], overwrites
     """Call one of ``FUNCTIONS``."""
     if torch.compiler.is_dynamo_compiling():
         return in_dynamo(name, args, keywords)
+    if (mesh := mesh_of(args)) is not None:
+        return replicated(lambda *whole, **named: call(name, whole, named), mesh, args, keywords)
     return resolver_named(name).apply(args, keywords, overwrites)
 
 
@@ -55,6 +58,8 @@ class Operator:
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return in_dynamo(self._key, args, keywords)
+        if (mesh := mesh_of((*args, *keywords.values()))) is not None:
+            return replicated(self, mesh, args, keywords)
         return self._resolver.apply(args, keywords)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

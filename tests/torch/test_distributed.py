@@ -1,6 +1,7 @@
 """Two processes, joined by gloo over loopback, each with an uneven shard of the classes."""
 
 import datetime
+import functools
 import os
 import subprocess
 import sys
@@ -22,6 +23,43 @@ def compare(rank, logits, labels, boundary, **options):
     expected.square().sum().backward()
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(shard.grad, whole.grad[..., columns])
+
+
+def compare_dtensors():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    import tedsl.torch as T
+    from tedsl import ops
+
+    mesh = init_device_mesh("cpu", (2,))
+    hidden, matrix = (torch.randn(shape, dtype=torch.float64) for shape in ((3, 2, 4), (7, 4)))
+    labels, weight = torch.tensor([[0, 6], [-100, 3], [4, 1]]), torch.rand(7, dtype=torch.float64)
+
+    def compare(ours, theirs, tensors, placements):
+        whole = [each.clone().requires_grad_(each.is_floating_point()) for each in tensors]
+        parts = [distribute_tensor(x, mesh, [p]) for x, p in zip(whole, placements, strict=True)]
+        loss, expected = ours(*parts).full_tensor(), theirs(*whole)
+        loss.square().sum().backward()
+        expected.square().sum().backward()
+        torch.testing.assert_close(loss, expected)
+        for part, each in zip(parts, whole, strict=True):
+            if each.requires_grad:
+                torch.testing.assert_close(part.grad.full_tensor(), each.grad)
+
+    rows, classes, same = Shard(0), Shard(1), Replicate()
+    logits = (hidden @ matrix.T).flatten(0, 1)[:5]
+    for options in {"weight": weight}, {"reduction": "none"}:
+        pair = [functools.partial(each.cross_entropy, **options) for each in (T, F)]
+        for placements in (rows, rows), (classes, same):
+            compare(*pair, [logits, labels.flatten()[:5]], placements)
+    for placements in (rows, rows, rows), (same, rows, same):
+        compare(
+            T.linear_cross_entropy,
+            lambda x, w, y: F.cross_entropy((x @ w.T).movedim(-1, 1), y),
+            [hidden, matrix, labels],
+            placements,
+        )
+    compare(T.op(lambda x: ops.softmax(x, 0)), lambda x: x.softmax(0), [matrix], [rows])
 
 
 def worker(rank, store):
@@ -47,6 +85,7 @@ def worker(rank, store):
         T.vocab_parallel_cross_entropy(logits, labels + 74)
     with pytest.raises(ValueError, match="need labels" if rank else "rank 1 has bad arguments"):
         T.vocab_parallel_cross_entropy(logits, labels[0] if rank else labels)
+    compare_dtensors()
     distributed.destroy_process_group()
 
 

@@ -30,7 +30,9 @@ def size_in_bytes(values: Iterable[Value]) -> int:
     """An expanded tensor counts as the memory that it has."""
     return sum(
         each.example.element_size()
-        * math.prod(hint(n) for n, step in zip(each.example.shape, each.example.stride(), strict=True) if hint(step))
+        * math.prod(
+            hint(n) for n, step in zip(each.example.shape, each.example.stride(), strict=True) if hint(step)
+        )
         for each in values
     )
 

@@ -66,7 +66,9 @@ def explain(
 
     # Each call has a back end of its own, which Dynamo counts as a recompilation.
     with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
-        result = torch.compile(fn, backend=backend, **{"dynamic": False, **(compile_options or {})})(*args, **kwargs)
+        result = torch.compile(fn, backend=backend, **{"dynamic": False, **(compile_options or {})})(
+            *args, **kwargs
+        )
     kernels, left, ours, theirs = [], [], 0, 0
     for plan, module in plans:
         if isinstance(plan, str):

@@ -80,7 +80,11 @@ class Lowering:
         returned = rule.lower(out, *args, **kwargs)
         if rule.masking is Masking.SELECTS and count is not None:
             self._masks.setdefault(count, out.mask)
-        pairs = zip(returned if isinstance(returned, tuple) else (returned,), [first, *operation.results[1:]], strict=False)
+        pairs = zip(
+            returned if isinstance(returned, tuple) else (returned,),
+            [first, *operation.results[1:]],
+            strict=False,
+        )
         results = [None if x is None else self._conformed(x, value) for x, value in pairs]
         return results if operation.differentiable else stop_gradient(results)
 
@@ -155,7 +159,8 @@ class Lowering:
             )
         if others or not fits:
             raise Unsupported("it takes the elements that a mask selects")
-        out.mask = self._masks.get(count) or placeholder(self.shape(masked[0] if masked else result)[:1], "bool")
+        # A step that is checked alone has not seen the selection.
+        out.mask = self._masks.get(count, placeholder(self.shape([*masked, result][0])[:1], "bool"))
         out.mask_matches = self._sources[count] in operation.operands
         out.masked = [self._count(each) is not None for each in operation.operands]
         return count

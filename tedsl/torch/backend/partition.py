@@ -150,7 +150,9 @@ class _Partitioner:
         inputs = [each for each in sources if each.step not in members]
         self._refuse_masks(each.example for each in (*inputs, *outputs))
         if not self._everything:
-            stored = [x for x in steps if (y := costs.large_product(x)) and not costs.keeps_product(y, outputs)]
+            stored = [
+                x for x in steps if (y := costs.large_product(x)) and not costs.keeps_product(y, outputs)
+            ]
             for step in stored:
                 _give_back(step, _SLOWER)
             if stored:

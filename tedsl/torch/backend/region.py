@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from tedsl import ops
-from tedsl.autodiff import gradient
 from tedsl.autodiff.controls import gradient_sources
 from tedsl.driver.graphs import Table
 from tedsl.driver.tracing import Graph, own_stages
@@ -52,7 +51,9 @@ class Region:
         for step in steps:
             lowering.run(step)
         results = [lowering.read(each) for each in outputs]
-        results = [ops.transpose(x, by) if by else x for x, by in zip(results, self.output_orders, strict=True)]
+        results = [
+            ops.transpose(x, by) if by else x for x, by in zip(results, self.output_orders, strict=True)
+        ]
         self._checked = bool(lowering.checks)
         if self._checked:
             results.append(functools.reduce(ops.logical_and, map(ops.all, lowering.checks)))
@@ -66,7 +67,6 @@ class Region:
         self._sizes = [k for k, each in enumerate(self._graph.inputs) if each in set(self._graph.sizes)]
         self._copied = [k for k, each in enumerate(inputs) if _may_change(each, graph, steps, inputs)]
         self._formulas: dict[int, Formula] = {}
-        self._fused: dict[tuple[Any, ...], Formula] = {}
 
     def entry(self) -> Callable[..., Sequence[torch.Tensor]]:
         def tedsl_region(*arguments: Any) -> Sequence[torch.Tensor]:
@@ -88,7 +88,9 @@ class Region:
                     is_loss = len(heads) == 1 and not self._outputs[heads[0]].example.ndim
                     fuses = is_loss and can_fuse([tensors[k] for k in wanted])
                     if self._copied and not fuses:
-                        arguments = tuple(x.clone() if k in self._copied else x for k, x in enumerate(arguments))
+                        arguments = tuple(
+                            x.clone() if k in self._copied else x for k, x in enumerate(arguments)
+                        )
                     return _Differentiable.apply((self, heads, wanted, fuses), *arguments)
             return self.forward(arguments)[0]
         except _Declined as problem:
@@ -107,8 +109,7 @@ class Region:
         try:
             formula = self._formula(arguments)
             if loss is not None:
-                key = formula, loss, wanted
-                formula = self._fused.get(key) or self._fused.setdefault(key, _with_gradients(*key))
+                formula = formula.derived(("with gradients", wanted, loss))
             results = formula.run(self._in_memory_order(arguments))
         except Exception as error:
             raise _Declined(f"{type(error).__name__}: {error}") from error
@@ -212,7 +213,10 @@ def _may_change(value: Value, graph: TracedGraph, steps: Sequence[Step], inputs:
     storage = value.example.untyped_storage()._cdata
     for step in graph.steps[steps[0].number :]:
         written = step.written or (step.operands if step.kind is Kind.BARRIER and step.reason else ())
-        if any(x.example.layout is torch.strided and x.example.untyped_storage()._cdata == storage for x in written):
+        if any(
+            x.example.layout is torch.strided and x.example.untyped_storage()._cdata == storage
+            for x in written
+        ):
             return True
     is_small = _SMALL * costs.elements(value) <= max(map(costs.elements, inputs))
     return is_small and not value.example.requires_grad
@@ -238,12 +242,6 @@ def _restored(tensors: Sequence[torch.Tensor], orders: Sequence[Order]) -> list[
 def _sources(output: Any, inputs: Sequence[Any]) -> set[int]:
     reached = set(topological_order([output.op], gradient_sources)) if output.dtype in FLOATS else set()
     return {k for k, each in enumerate(inputs) if each.op in reached}
-
-
-def _with_gradients(formula: Formula, loss: int, wanted: Sequence[int]) -> Formula:
-    inputs, outputs, _ = formula.graph
-    gradients = gradient(outputs[loss], [inputs[k] for k in wanted])
-    return Formula(formula.name, Graph(inputs, own_stages([*outputs, *gradients])))
 
 
 def _with_hints(graph: Graph, hints: dict[int, int]) -> Graph:

@@ -23,7 +23,10 @@ from tedsl.torch.backend.steps import Kind, Operation, Step, TracedGraph, Unsupp
 
 aten = torch.ops.aten
 
-_WHOLE = {torch.nn.functional.one_hot: "one_hot.default", torch.nn.functional.interpolate: "interpolate.default"}
+_WHOLE = {
+    torch.nn.functional.one_hot: "one_hot.default",
+    torch.nn.functional.interpolate: "interpolate.default",
+}
 """Taken whole: on fake tensors, the first loses its check of the labels, and the second its structure."""
 _MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator", "builtins")
 _SIZE_QUERIES = ("size", "numel", "nelement", "stride", "getattr", "sym_size", "sym_numel", "sym_stride")
@@ -32,7 +35,9 @@ _CHANGE_METADATA = (
     "set_", "resize_", "resize_as_", "as_strided_", "squeeze_", "unsqueeze_", "t_", "transpose_",
     "swapaxes_", "swapdims_", "detach_", "requires_grad_",
 )  # fmt: skip
-_IN_PLACE_OPERATORS = "iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift setitem"
+_IN_PLACE_OPERATORS = (
+    "iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift setitem"
+)
 _AUTOCAST = (torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast)
 _HARMLESS = (
     "_log_api_usage_once", "_assert_scalar", "_assert", "_check", "_check_is_size", "_assert_async",
@@ -197,7 +202,11 @@ class _Tracer:
         if not _is_pytorchs(node):
             raise Unsupported("it is not one of PyTorch's operators")
         if any(id(each) in self._changed for each in (*given, *tensors)):
-            is_simple = node.op == "call_method" or node.target.__module__ == "_operator" or node.target is torch.where
+            is_simple = (
+                node.op == "call_method"
+                or node.target.__module__ == "_operator"
+                or node.target is torch.where
+            )
             if _name(node) in _CHANGE_METADATA or (is_simple and not _may_write(node)):
                 step.kind = Kind.PURE
             raise Unsupported("the shape, the storage or the history of its tensor is changed in place")
@@ -266,7 +275,9 @@ def _classify_results(step: Step) -> None:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, step: Step, stand_ins: dict[Value, Any], example: Any, masks: dict[Any, Value]) -> None:
+    def __init__(
+        self, step: Step, stand_ins: dict[Value, Any], example: Any, masks: dict[Any, Value]
+    ) -> None:
         super().__init__()
         self._step, self._example, self._masks = step, example, masks
         self._known = {id(tensor): (tensor, value) for value, tensor in stand_ins.items()}

@@ -145,7 +145,10 @@ def _index_put(
     others = [n for axis, n in enumerate(x.shape) if axis not in given]
 
     def target(i: Sequence[Expr]) -> list[Expr]:
-        inner, outer = i[place : place + len(picked_shape)], iter((*i[:place], *i[place + len(picked_shape) :]))
+        inner, outer = (
+            i[place : place + len(picked_shape)],
+            iter((*i[:place], *i[place + len(picked_shape) :])),
+        )
         return [
             wrapped(broadcast_read(indices[axis], inner), n) if axis in given else next(outer)
             for axis, n in enumerate(x.shape)
@@ -158,7 +161,9 @@ def _index_put(
 
 def _put_masked(out: Result, x: Tensor, axis: int, mask: Any, values: Tensor, accumulate: bool) -> Tensor:
     rest = x.shape[axis + mask.ndim :]
-    require(mask.dtype == BOOL and same_shape(mask.shape, x.shape[axis:][: mask.ndim]), "its mask is broadcast")
+    require(
+        mask.dtype == BOOL and same_shape(mask.shape, x.shape[axis:][: mask.ndim]), "its mask is broadcast"
+    )
     if out.mask is not None:
         fits = out.mask_matches and out.masked == [False, False, True] and values.ndim == 1 + len(rest)
         require(fits and not axis, "its values were selected by another mask")
@@ -168,4 +173,6 @@ def _put_masked(out: Result, x: Tensor, axis: int, mask: Any, values: Tensor, ac
         require(same_extent(math.prod(leading), 1), "it has a value for each element that a mask selects")
         values = ops.reshape(values, values.shape[len(leading) :])
     values = converted(values, out.dtype)
-    return ops.where(ops.reshape(mask, (*mask.shape, *[1] * len(rest))), x + values if accumulate else values, x)
+    return ops.where(
+        ops.reshape(mask, (*mask.shape, *[1] * len(rest))), x + values if accumulate else values, x
+    )

@@ -50,7 +50,10 @@ def _convolution(
     output_padding: Sequence[int],
     groups: Any,
 ) -> Tensor:
-    require(not transposed and same_extent(weight.shape[1], 1), "PyTorch is faster unless it filters each channel alone")
+    require(
+        not transposed and same_extent(weight.shape[1], 1),
+        "PyTorch is faster unless it filters each channel alone",
+    )
     convolve = getattr(nn, f"conv{x.ndim - 2}d")
     windows = map(_per_axis, (stride, padding, dilation))
     return convolve(widened(x), widened(weight), None if bias is None else widened(bias), *windows, groups)
@@ -93,13 +96,15 @@ def _nll_loss(out: Result, x: Tensor, target: Tensor, weight: Any, reduction: in
     return nn.nll_loss(widened(x), target, weight, _REDUCTIONS[reduction], ignore_index), None
 
 
-def _loss(out: Result, losses: Callable[..., Tensor], reduction: int, *tensors: Any, **options: Any) -> Tensor:
+def _loss(
+    out: Result, losses: Callable[..., Tensor], reduction: int, *tensors: Any, **options: Any
+) -> Tensor:
     if out.mask is not None:
         ranks = {x.ndim for x, masked in zip(filter(_is_given, tensors), out.masked, strict=True) if masked}
         require(ranks == {max(x.ndim for x in filter(_is_given, tensors))}, "it broadcasts a masked tensor")
     given = [None if each is None else converted(each, working(out.dtype)) for each in tensors]
     each = losses(*given, reduction="none", **options)
-    return (each if reduction == 0 else (mean if reduction == 1 else total)(out, each))
+    return each if reduction == 0 else (mean if reduction == 1 else total)(out, each)
 
 
 def _is_given(tensor: Tensor | None) -> bool:
@@ -137,6 +142,8 @@ def _binary_with_logits(
     out: Result, x: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None, reduction: int = 1
 ) -> Tensor:
     def losses(x: Tensor, target: Tensor, weight: Any, pos_weight: Any, reduction: str) -> Tensor:
-        return nn.binary_cross_entropy_with_logits(x, target, weight, reduction=reduction, pos_weight=pos_weight)
+        return nn.binary_cross_entropy_with_logits(
+            x, target, weight, reduction=reduction, pos_weight=pos_weight
+        )
 
     return _loss(out, losses, reduction, x, target, weight, pos_weight)

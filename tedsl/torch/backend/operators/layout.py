@@ -55,7 +55,9 @@ def _start(x: Tensor, axis: int, start: Any) -> Expr:
     return fold.maximum(first, 0) if not isinstance(start, int) or start < 0 else first
 
 
-def _put_slice(base: Tensor, new: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Any:
+def _put_slice(
+    base: Tensor, new: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Any:
     axis = dim % base.ndim
     first = _start(base, axis, start)
 
@@ -77,7 +79,9 @@ def _slice(out: Result, x: Tensor, dim: int = 0, start: Any = None, end: Any = N
 def _put_selected(base: Tensor, new: Tensor, dim: int, index: Any) -> Tensor:
     axis = dim % base.ndim
     place = wrapped(index, base.shape[axis])
-    return compute(base.shape, lambda *i: fold.select(i[axis] == place, new(*replaced(i, axis)), base(*i)), "assign")
+    return compute(
+        base.shape, lambda *i: fold.select(i[axis] == place, new(*replaced(i, axis)), base(*i)), "assign"
+    )
 
 
 @lowers("select.int", Masking.ALONG, _put_selected)
@@ -154,7 +158,9 @@ def _pad(out: Result, x: Tensor, padding: Sequence[Any], value: Any = 0) -> Tens
 
     def element(*i: Expr) -> Expr:
         source = [index - before for index, (before, _) in zip(i, widths, strict=True)]
-        padded = [axis for axis, pair in enumerate(widths) if any(not isinstance(n, int) or n > 0 for n in pair)]
+        padded = [
+            axis for axis, pair in enumerate(widths) if any(not isinstance(n, int) or n > 0 for n in pair)
+        ]
         inside = fold.conjunction((source[axis] >= 0) & (source[axis] < x.shape[axis]) for axis in padded)
         return fold.select(inside, x(*source), converted(value, out.dtype))
 

@@ -61,7 +61,9 @@ def _elu(x: Tensor, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Ten
 
 
 def _lerp(start: Any, end: Any, weight: Any) -> Tensor:
-    return ops.where(ops.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+    return ops.where(
+        ops.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight)
+    )
 
 
 def _xlog1py(x: Any, y: Any) -> Tensor:
@@ -126,7 +128,9 @@ def _nan_to_num(out: Result, x: Tensor, nan: Any = None, posinf: Any = None, neg
 @pointwise("pow.Tensor_Tensor,Tensor_Scalar,Scalar")
 def _pow(out: Result, base: Any, exponent: Any) -> Tensor:
     is_number = isinstance(exponent, int | float)
-    require(out.dtype in FLOATS or (is_number and exponent >= 0), "it may take a negative power of an integer")
+    require(
+        out.dtype in FLOATS or (is_number and exponent >= 0), "it may take a negative power of an integer"
+    )
     if is_number and exponent in (0.5, -0.5):
         return (ops.sqrt if exponent > 0 else ops.rsqrt)(*_cast(out, base))
     return ops.power(*_cast(out, base), exponent if is_number else _cast(out, exponent)[0])

@@ -99,7 +99,9 @@ def _spread(name: str, statistic: Callable[..., Tensor]) -> None:
         return statistic(widened(x), axes(x, dim), keepdim, ddof=1 if correction is None else correction)
 
     @lowers(f"{name}_mean.correction", Masking.ALONG)
-    def with_mean(out: Result, x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+    def with_mean(
+        out: Result, x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False
+    ) -> Any:
         return alone(out, x, dim, correction, keepdim), ops.mean(widened(x), axes(x, dim), keepdim)
 
 
