@@ -3,7 +3,7 @@ import pytest
 from tests.runtime.processes import run_python
 
 
-@pytest.mark.parametrize("extra", ["torch", "onnx"])
+@pytest.mark.parametrize("extra", ["torch", "jax", "onnx"])
 def test_a_bridge_without_its_library_gives_the_line_that_installs_it(extra):
     code = f"""
         import sys

@@ -27,7 +27,7 @@ from tedsl.lang.tensor import Tensor
 def op(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Return ``fn``, which is written with ``tedsl.ops``, as a function for ``jit``, ``grad`` and ``vmap``.
 
-    Arrays become tensors, and all other arguments are constants. Called with tedsl tensors, it is just ``fn``.
+    Arrays become tensors, and other arguments are constants. Called with tedsl tensors, it is just ``fn``.
     """
     if not callable(fn):
         raise DTypeError(f"op takes a Python function on tedsl tensors, not {type(fn).__name__}")

@@ -89,7 +89,8 @@ def linear_cross_entropy(
 ) -> torch.Tensor:
     """Return ``cross_entropy(linear(input, linear_weight, linear_bias), target)``, a chunk of rows at a time.
 
-    ``input`` may be (batch, time, hidden). PyTorch's chunking ``options`` are accepted and not used: the schedule chooses.
+    ``input`` may be (batch, time, hidden). PyTorch's chunking ``options`` are accepted and not used: the
+    schedule chooses.
     """
     target = _checked(input, target, weight, linear_weight=linear_weight, linear_bias=linear_bias)
     if target.is_floating_point() and ignore_index is not None:

@@ -1,7 +1,7 @@
 """Logits that are computed only if something other than a cross-entropy needs them.
 
-They are kept as a formula, in nested tuples, of the hidden states and the weights. So the loss can run in chunks
-of rows, whatever a model does between its output layer and its loss.
+They are kept as a formula, in nested tuples, of the hidden states and the weights. So the loss can run in
+chunks of rows, whatever a model does between its output layer and its loss.
 """
 
 from __future__ import annotations
@@ -116,7 +116,7 @@ def _detached(recipe: _Recipe) -> torch.Tensor:
 
 
 class _Skipped(torch.autograd.Function):
-    """Links skipped logits to their operands, for a custom function, to which autograd shows them as they are."""
+    """Links skipped logits to their operands, since autograd shows them to a custom function as they are."""
 
     @staticmethod
     def forward(

@@ -32,7 +32,7 @@ class Explanation:
     """The calls in each kernel."""
     left: list[Left]
     share: float
-    """Of the bytes that PyTorch's forward pass would move in those graphs, the share that kernels took over."""
+    """Of the bytes that PyTorch's forward pass would move in those graphs, the share now in kernels."""
 
     def __str__(self) -> str:
         lines = [f"graphs: {self.graphs}, kernels: {len(self.kernels)}, work in kernels: {self.share:.0%}"]

@@ -28,7 +28,7 @@ from tedsl.torch.backend.steps import Kind, Step, TracedGraph, Value
 
 _SMALL = 16
 _SIZE_CLASS_BITS = 5
-"""A kernel is scheduled for the sizes of one call, and serves those whose product is within about 32 times."""
+"""A kernel is scheduled for the sizes of one call, and serves those with a product within 32 times."""
 
 Order = tuple[int, ...] | None
 
@@ -206,9 +206,9 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _may_change(value: Value, graph: TracedGraph, steps: Sequence[Step], inputs: Sequence[Value]) -> bool:
-    """Whether to keep a copy of an input for the backward pass, which eager PyTorch may not have needed it for.
+    """Whether to keep a copy of an input for the backward pass, where eager PyTorch may not need it.
 
-    That is so if the graph goes on to write to it. A small constant, such as a running mean, is copied anyway.
+    That is so if the graph goes on to write to it. A small constant, such as a running mean, may change too.
     """
     storage = value.example.untyped_storage()._cdata
     for step in graph.steps[steps[0].number :]:
@@ -245,7 +245,7 @@ def _sources(output: Any, inputs: Sequence[Any]) -> set[int]:
 
 
 def _with_hints(graph: Graph, hints: dict[int, int]) -> Graph:
-    """Return a copy with size variables of its own, which carry the hints for the inputs at these positions."""
+    """Return a copy with size variables of its own, which carry the hints for these positions."""
     if not hints:
         return graph
     table, fresh = Table(graph), {}

@@ -18,31 +18,28 @@ from tedsl.torch.backend import plan_for
 
 pytestmark = pytest.mark.slow
 
-NAMES = (
-    """
+OPERATORS = """
 abs acos acosh add addcdiv addcmul addmm addmv all amax amin any argmax argmin asin asinh atan atan2 atanh
 baddbmm bitwise_and bitwise_not bitwise_or bitwise_xor bmm broadcast_to cat cdist ceil chunk clamp clamp_max
-clamp_min clone constant_pad_nd cos cosh cumprod cumsum diag_embed diagonal digamma div dot einsum eq erf erfc
-erfinv exp exp2 expand expm1 fill flatten flip floor floor_divide fmod full_like gather ge gt half bfloat16
-index_add index_put index_select isinf isnan le lerp lgamma linalg.vector_norm log log10 log1p log2 log_softmax
-logaddexp logcumsumexp logical_and logical_not logical_or logical_xor logit logsumexp long lt masked_fill matmul
-max maximum mean min minimum mm mul mv nan_to_num narrow ne neg permute polygamma pow prod reciprocal remainder
-repeat reshape roll round rsqrt rsub scatter scatter_add select sgn sigmoid sign sin sinh softmax sort split
-split_with_sizes sqrt square squeeze stack std std_mean sub sum t tan tanh transpose tril triu trunc unbind unfold
-unsqueeze var var_mean where xlogy zero_ __getitem__ __rpow__ __rdiv__
-special.erfcx special.i0e special.i1e special.log_ndtr special.ndtr special.xlog1py
-""".split()
-    + [
-        f"nn.functional.{name}"
-        for name in """
+clamp_min clone constant_pad_nd cos cosh cumprod cumsum diag_embed diagonal digamma div dot einsum eq erf
+erfc erfinv exp exp2 expand expm1 fill flatten flip floor floor_divide fmod full_like gather ge gt half
+bfloat16 index_add index_put index_select isinf isnan le lerp lgamma linalg.vector_norm log log10 log1p log2
+log_softmax logaddexp logcumsumexp logical_and logical_not logical_or logical_xor logit logsumexp long lt
+masked_fill matmul max maximum mean min minimum mm mul mv nan_to_num narrow ne neg permute polygamma pow
+prod reciprocal remainder repeat reshape roll round rsqrt rsub scatter scatter_add select sgn sigmoid sign
+sin sinh softmax sort split split_with_sizes sqrt square squeeze stack std std_mean sub sum t tan tanh
+transpose tril triu trunc unbind unfold unsqueeze var var_mean where xlogy zero_ __getitem__ __rpow__
+__rdiv__ special.erfcx special.i0e special.i1e special.log_ndtr special.ndtr special.xlog1py
+"""
+FUNCTIONALS = """
 adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d binary_cross_entropy
-binary_cross_entropy_with_logits conv1d conv2d cosine_embedding_loss cosine_similarity cross_entropy elu gelu
-hardtanh hinge_embedding_loss huber_loss interpolate kl_div l1_loss layer_norm leaky_relu linear logsigmoid
-margin_ranking_loss max_pool2d max_pool3d mish mse_loss nll_loss normalize one_hot pad pairwise_distance
-poisson_nll_loss relu relu6 selu silu smooth_l1_loss soft_margin_loss softplus threshold triplet_margin_loss
-""".split()
-    ]
-)
+binary_cross_entropy_with_logits conv1d conv2d cosine_embedding_loss cosine_similarity cross_entropy elu
+gelu hardtanh hinge_embedding_loss huber_loss interpolate kl_div l1_loss layer_norm leaky_relu linear
+logsigmoid margin_ranking_loss max_pool2d max_pool3d mish mse_loss nll_loss normalize one_hot pad
+pairwise_distance poisson_nll_loss relu relu6 selu silu smooth_l1_loss soft_margin_loss softplus threshold
+triplet_margin_loss
+"""
+NAMES = [*OPERATORS.split(), *(f"nn.functional.{name}" for name in FUNCTIONALS.split())]
 SAMPLES = {torch.float32: 8, torch.int64: 2, torch.bfloat16: 1, torch.bool: 1}
 """How many of each operator's samples, spread over all that it has."""
 
@@ -122,7 +119,9 @@ def check_sample(info, sample):
 
     def function(*tensors):
         given = dict(zip(places, tensors, strict=True))
-        first, args, kwargs = pytree.tree_unflatten([given.get(k, x) for k, x in enumerate(leaves)], structure)
+        first, args, kwargs = pytree.tree_unflatten(
+            [given.get(k, x) for k, x in enumerate(leaves)], structure
+        )
         # A view alone would need no kernel.
         return [each.clone() for each in pytree.tree_leaves(info.op(first, *args, **kwargs))]
 
@@ -155,7 +154,9 @@ def test_an_operator_gives_pytorchs_values_and_gradients(op_db, name):
         if not info.supports_dtype(dtype, "cpu"):
             continue
         differentiable = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-        samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point))
+        samples = list(
+            info.sample_inputs("cpu", dtype, requires_grad=differentiable and dtype.is_floating_point)
+        )
         for sample in samples[:: -max(1, len(samples) // count)][:count]:
             try:
                 reasons.append(check_sample(info, sample))

@@ -27,6 +27,12 @@ from tedsl.torch.backend.operators.table import (
     working,
 )
 
+_SAME_NAMES = (
+    "abs acos acosh asin asinh atan atan2 atanh ceil cos cosh digamma erf erfc erfinv exp exp2 expm1 floor "
+    "lgamma log log10 log1p log2 logaddexp maximum minimum reciprocal relu round rsqrt sigmoid silu sin sinh "
+    "sqrt tan tanh trunc"
+)
+
 pointwise = functools.partial(lowers, masking=Masking.ELEMENTWISE)
 
 
@@ -74,11 +80,7 @@ def _hardtanh(x: Tensor, low: Any = -1, high: Any = 1) -> Tensor:
     return ops.where(x <= low, low, ops.where(x >= high, high, x))
 
 
-for _name in (
-    "abs acos acosh asin asinh atan atan2 atanh ceil cos cosh digamma erf erfc erfinv exp exp2 expm1 floor "
-    "lgamma log log10 log1p log2 logaddexp maximum minimum reciprocal relu round rsqrt sigmoid silu sin sinh "
-    "sqrt tan tanh trunc"
-).split():
+for _name in _SAME_NAMES.split():
     _arithmetic(_name, getattr(ops, _name))
 for _name in "erfcx", "i0e", "i1e", "log_ndtr":
     _arithmetic(f"special_{_name}", getattr(ops, _name))

@@ -1,7 +1,7 @@
 """The table of operators, and what their rules share.
 
-A rule takes a ``Result`` and then the arguments of the operator's schema. It may return any dtype, which is then
-converted, and for a constant tensor a number. It raises for arguments that it does not cover.
+A rule takes a ``Result`` and then the arguments of the operator's schema. It may return any dtype, which is
+then converted, and for a constant tensor a number. It raises for arguments that it does not cover.
 """
 
 from __future__ import annotations
