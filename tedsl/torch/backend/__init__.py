@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tedsl.errors import DTypeError
+from tedsl.torch.backend.functions import compile_passes
 from tedsl.torch.backend.partition import Plan, partition
 from tedsl.torch.backend.steps import Unsupported
 from tedsl.torch.backend.tracing import trace
@@ -34,7 +35,9 @@ def plan_for(module: torch.fx.GraphModule, options: Mapping[str, Any] | None) ->
     if options:
         raise DTypeError(f"the tedsl back end has one option, 'everything', but was given {list(options)}")
     try:
-        return partition(trace(module), everything)
+        plan = partition(trace(module), everything)
+        compile_passes(plan, lambda inner: plan_for(inner, {"everything": everything}))
+        return plan
     except Unsupported as problem:
         return str(problem)
     except Exception as error:

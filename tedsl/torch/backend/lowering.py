@@ -12,9 +12,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tedsl import ops
-from tedsl.autodiff import stop_gradient
+from tedsl.autodiff.controls import Redirect, copy, stop_gradient
 from tedsl.ir import fold
-from tedsl.ir.dtypes import BITS
+from tedsl.ir.dtypes import BITS, FLOATS
 from tedsl.ir.expr import Var
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import as_shape, placeholder, size_var, var
@@ -47,7 +47,7 @@ class Lowering:
             return
         for operation in step.operations:
             if operation.in_place:
-                self._write(operation.results[0], self._apply(operation)[0])
+                self._write(operation.results[0], self._apply(operation)[0], operation.differentiable)
             elif not operation.results[0].view:
                 self._contents.update(zip(operation.results, self._apply(operation), strict=True))
         self._contents.update({each: self.read(each) for each in step.made})
@@ -61,13 +61,16 @@ class Lowering:
             raise Unsupported("it returns an operator's workspace")
         return found
 
-    def _write(self, value: Value, new: Any) -> None:
+    def _write(self, value: Value, new: Any, is_recorded: bool) -> None:
+        """A write that autograd does not record leaves the gradient as it was."""
         while value not in self._contents and (view := value.view):
             put = rule_for(view).put
             if put is None or self._count(value) is not None:
                 raise Unsupported(f"it writes through a view made by {view.name}")
             (base, *args), kwargs = self._arguments(view)
             new, value = put(base, new, *args, **kwargs), view.args[0]
+        if not is_recorded and new.dtype in FLOATS:
+            new = copy(new, Redirect(self._contents[value]))
         self._contents[value] = new
 
     def _apply(self, operation: Operation, only: Value | None = None) -> list[Any]:
@@ -192,8 +195,8 @@ def check(step: Step, masks: Mapping[sympy.Symbol, Value]) -> None:
         raise Unsupported("its result has gaps in memory")
     for value in step.written:
         recorded = value.example.requires_grad or value.owner.example.requires_grad
-        if recorded and (value.detached or not step.grad_enabled):
-            raise Unsupported("it changes a tensor without autograd's knowledge")
+        if recorded and value.detached and step.grad_enabled:
+            raise Unsupported("it writes to a detached view")
     lowering = Lowering(masks)
     try:
         for value in step.operands:

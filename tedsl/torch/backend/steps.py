@@ -102,3 +102,7 @@ class TracedGraph:
 
 def values_in(tree: Any) -> list[Value]:
     return [each for each in pytree.tree_leaves(tree) if isinstance(each, Value)]
+
+
+def autocast_state() -> dict[str, torch.dtype]:
+    return {x: torch.get_autocast_dtype(x) for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)}

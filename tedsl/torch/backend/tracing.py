@@ -19,7 +19,16 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tedsl.torch.backend.sizes import SYMBOLIC, can_evaluate, expression, same_sizes, symbols_in
-from tedsl.torch.backend.steps import Kind, Operation, Step, TracedGraph, Unsupported, Value, values_in
+from tedsl.torch.backend.steps import (
+    Kind,
+    Operation,
+    Step,
+    TracedGraph,
+    Unsupported,
+    Value,
+    autocast_state,
+    values_in,
+)
 
 aten = torch.ops.aten
 
@@ -30,7 +39,16 @@ _WHOLE = {
 """Taken whole: on fake tensors, the first loses its check of the labels, and the second its structure."""
 _MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._tensor", "_operator", "builtins")
 _SIZE_QUERIES = ("size", "numel", "nelement", "stride", "getattr", "sym_size", "sym_numel", "sym_stride")
-_SIZE_ARITHMETIC = ("sym_min", "sym_max", "sym_float", "sym_int", "sym_sum", "sym_not", "Size")
+_SIZE_ARITHMETIC = (
+    "sym_min",
+    "sym_max",
+    "sym_float",
+    "sym_int",
+    "sym_sum",
+    "sym_not",
+    "Size",
+    "broadcast_shapes",
+)
 _CHANGE_METADATA = (
     "set_", "resize_", "resize_as_", "as_strided_", "squeeze_", "unsqueeze_", "t_", "transpose_",
     "swapaxes_", "swapdims_", "detach_", "requires_grad_",
@@ -69,7 +87,7 @@ def _example(node: Any) -> Any:
 
 
 def _is_number(example: Any) -> bool:
-    parts = example if isinstance(example, tuple) and example else (example,)
+    parts = example if isinstance(example, tuple) else (example,)
     return all(isinstance(each, (int, float, *SYMBOLIC)) for each in parts)
 
 
@@ -149,8 +167,7 @@ class _Tracer:
                 results[node] = whole[index]
                 return
         operands = list(dict.fromkeys(values_in([results.get(each) for each in node.all_input_nodes])))
-        autocast = {x: torch.get_autocast_dtype(x) for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)}
-        step = Step(node, len(self.graph.steps), operands, torch.is_grad_enabled(), autocast)
+        step = Step(node, len(self.graph.steps), operands, torch.is_grad_enabled(), autocast_state())
         self._classify(step)
         if step.kind in (Kind.PURE, Kind.BARRIER):
             step.result = pytree.tree_map_only(torch.Tensor, lambda each: Value(each, step), example)
@@ -172,6 +189,8 @@ class _Tracer:
         elif node.target in _AUTOCAST:
             self._switch_autocast(node)
         elif _name(node) in _HARMLESS or (node.target is operator.getitem and not _is_indexing(node)):
+            step.kind = Kind.PURE
+        elif not step.operands and _name(node).startswith(("is_", "get_")):
             step.kind = Kind.PURE
         elif node.op != "output":
             tensors = pytree.tree_leaves(_example(node))
@@ -199,7 +218,7 @@ class _Tracer:
         node, example = step.node, _example(step.node)
         tensors = [each for each in pytree.tree_leaves(example) if isinstance(each, torch.Tensor)]
         given = [each.example for each in step.operands]
-        if not _is_pytorchs(node):
+        if not _is_pytorchs(node) or any(_example(each) is None for each in node.all_input_nodes):
             raise Unsupported("it is not one of PyTorch's operators")
         if any(id(each) in self._changed for each in (*given, *tensors)):
             is_simple = (
@@ -212,6 +231,12 @@ class _Tracer:
             raise Unsupported("the shape, the storage or the history of its tensor is changed in place")
         if any(type(each) is not FakeTensor for each in (*given, *tensors)) or not (given or tensors):
             raise Unsupported("it takes a subclass of torch.Tensor")
+        if node.target == "fill_diagonal_":  # It would write through as_strided.
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.graph.results.__getitem__)
+            step.result, step.written, step.kind = args[0], [args[0]], Kind.COMPUTE
+            name = "fill_diagonal.default"
+            step.operations = [Operation(name, args, dict(kwargs), [args[0]], step.grad_enabled, True)]
+            return
         if node.target in _WHOLE:
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.graph.results.__getitem__)
             step.result, step.kind = Value(example, step), Kind.COMPUTE
@@ -292,13 +317,14 @@ class _Recorder(TorchDispatchMode):
             return returned
         # Batch normalisation updates its running statistics without declaring so.
         self.hides_writes |= "batch_norm" in name or function.namespace != "aten" or schema.is_mutable
-        if torch.is_grad_enabled() != step.grad_enabled:
+        # That is also how a custom gradient would look from here. This one only clamps its norms.
+        if torch.is_grad_enabled() != step.grad_enabled and step.name != "cosine_similarity":
             self.problem = "it switches gradients on or off"
         if function is aten.lift_fresh.default:
             args = (args[0].constant if isinstance(args[0], FakeTensor) else args[0],)
         else:
             args, kwargs = pytree.tree_map_only(torch.Tensor, self._value, (args, kwargs))
-        differentiable = step.grad_enabled and function is not aten.detach.default
+        differentiable = torch.is_grad_enabled() and function is not aten.detach.default
         operation = Operation(name.replace("_.", "."), tuple(args), kwargs, [], differentiable)
         step.operations.append(operation)
         if schema.is_mutable:

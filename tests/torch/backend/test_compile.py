@@ -98,13 +98,13 @@ class Reversed(torch.autograd.Function):
 
 
 def test_a_custom_function_keeps_its_backward():
-    Compiled(lambda x: (Reversed.apply(x.exp()) * x).sum()).check(normal(5))
+    assert not Compiled(lambda x: (Reversed.apply(x.exp()) * x).sum()).check(normal(5)).left
 
 
 def assignments(x, y, total):
     z = x * 2
     before = z.sum()
-    z[:, 1] = y
+    z[2] = y[1:]
     z[1:3].mul_(y[0])
     z.diagonal().zero_()
     z[z > 1] = 0.5
@@ -120,7 +120,8 @@ def hidden_write(x):
     y = x * 2
     with torch.no_grad():
         y.clamp_(min=0)
-    return (y * x).sum()
+        y[1].mul_(x[0])
+    return (y * x).sum() + (y + 1).fill_diagonal_(3).square().sum() + F.cosine_similarity(x, y).sum()
 
 
 def detached_history(x, w):

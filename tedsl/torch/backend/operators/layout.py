@@ -126,6 +126,13 @@ def _diagonal(out: Result, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int 
     return compute(out.shape, element, "diagonal")
 
 
+@lowers("fill_diagonal")
+def _fill_diagonal(out: Result, x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
+    require(x.ndim == 2 and not wrap and not isinstance(fill_value, Tensor), "it is no plain diagonal")
+    value = converted(fill_value, out.dtype)
+    return compute(x.shape, lambda i, j: fold.select(i == j, value, x(i, j)), "assign")
+
+
 @lowers("diag_embed")
 def _diag_embed(out: Result, x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     return _put_diagonal(ops.zeros(out.shape, out.dtype), x, offset, dim1, dim2)

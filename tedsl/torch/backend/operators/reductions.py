@@ -109,10 +109,11 @@ _spread("var", ops.var)
 _spread("std", ops.std)
 
 
-@lowers("linalg_vector_norm", Masking.ALONG)
+@lowers("linalg_vector_norm norm.ScalarOpt_dim", Masking.ALONG)
 def _norm(
     out: Result, x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
+    ord = 2 if ord is None else ord
     require(ord >= 1 or ord == -math.inf, "a norm of an order below 1 has a gradient of PyTorch's own")
     return ops.norm(_accumulated(out, x, dtype), ord, axes(x, dim), keepdim)
 
