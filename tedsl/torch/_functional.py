@@ -49,7 +49,7 @@ def cross_entropy(
     target, reduction = _checked(input, target, weight), chosen(reduction, size_average, reduce)
     if (layout := _layout(input, target, weight)) is not None:
         row_axes = [0, *range(2, input.ndim)]
-        settings = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+        settings: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
         settings |= {"z_loss": z_loss, "softcap": softcap}
         losses = functools.partial(_own_losses, layout, layout.local(input, row_axes, 1), 1, settings)
         return layout.loss(losses, target, weight, reduction, ignore_index)
@@ -98,7 +98,7 @@ def linear_cross_entropy(
             located("the target holds probabilities, so ignore_index has no label to match")
         )
     ignored = -100 if ignore_index is None else ignore_index
-    named = {
+    named: dict[str, Any] = {
         "ignore_index": ignore_index,
         "label_smoothing": label_smoothing,
         "z_loss": z_loss,

@@ -135,7 +135,8 @@ class _Skipped(torch.autograd.Function):
     def backward(context: Any, upstream: torch.Tensor) -> Any:
         _ = context.saved_tensors  # This raises if one has changed.
         function, *arguments = context.call
-        needed, operands = context.needs_input_grad[3:], []
+        needed = context.needs_input_grad[3:]
+        operands: list[torch.Tensor] = []
 
         def operand(tensor: torch.Tensor) -> torch.Tensor:
             operands.append(tensor.detach().requires_grad_(needed[len(operands)]))

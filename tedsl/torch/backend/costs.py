@@ -19,6 +19,7 @@ _MARGIN = 0.8
 """A kernel must be expected to take at most this share of PyTorch's time."""
 _LARGE_PRODUCT = 1 << 22
 """From this many multiplications, a product takes longer than the calls around it."""
+_HUGE_PRODUCT_BYTES = 256 << 20
 _FACTORS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_euclidean_dist": 0, "_cdist_forward": 0}
 
 
@@ -70,9 +71,10 @@ def is_loss(outputs: Sequence[Value]) -> bool:
 
 
 def keeps_product(product: Value, outputs: Sequence[Value]) -> bool:
-    """A kernel multiplies no faster than PyTorch, so it gains only by never storing the product."""
+    """A kernel multiplies no faster than PyTorch, so it gains only by never storing a huge product."""
     computed_once = is_loss(outputs) or not any(each.example.requires_grad for each in outputs)
-    return computed_once and product.example.is_cpu and 2 * size_in_bytes(outputs) < size_in_bytes([product])
+    saved = size_in_bytes([product]) - 2 * size_in_bytes(outputs)
+    return computed_once and product.example.is_cpu and saved >= _HUGE_PRODUCT_BYTES
 
 
 def is_faster(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:

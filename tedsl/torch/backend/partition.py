@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 
@@ -124,7 +125,7 @@ class _Partitioner:
         self._deferred[step] = self._producers(step)
         for value in step.written:
             # Only the last contents of a tensor leave its region, so all that used earlier ones are inside.
-            self._deferred[value.owner.step].add(step)
+            self._deferred[cast(Step, value.owner.step)].add(step)
             self._deferred[step].update(x for x in self._readers[value.owner] if x in self._deferred)
         if len(self._deferred) >= _MOST_STEPS:
             self._flush(self._deferred)

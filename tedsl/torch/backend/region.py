@@ -248,7 +248,8 @@ def _with_hints(graph: Graph, hints: dict[int, int]) -> Graph:
     """Return a copy with size variables of its own, which carry the hints for these positions."""
     if not hints:
         return graph
-    table, fresh = Table(graph), {}
+    table = Table(graph)
+    fresh: dict[Any, Any] = {}
     for position, hint in hints.items():
         old: Any = graph.inputs[position]
         fresh[table.number(old)] = new = size_var(old.name)

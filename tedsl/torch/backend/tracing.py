@@ -130,7 +130,7 @@ def _holds_by_construction(node: Node) -> bool:
     if test.target is operator.ge:
         return bound == 0
     selection: Any = size.args[0]
-    mask = _example(selection.args[1]) if selection.target is operator.getitem else None
+    mask: Any = _example(selection.args[1]) if selection.target is operator.getitem else None
     is_mask = isinstance(mask, torch.Tensor) and mask.dtype is torch.bool and size.args[1] == 0
     return test.target is operator.le and is_mask and same_sizes([_example(bound)], [math.prod(mask.shape)])
 
@@ -148,7 +148,9 @@ class _Tracer:
         self._changed = {id(_example(each)) for each in pytree.tree_leaves(changed)}
         self._dead: set[Node] = set()
         for node in reversed(nodes):
-            if _holds_by_construction(node) or (_is_arithmetic(node) and self._dead.issuperset(node.users)):
+            # Dynamo gives no example for a constant shape, and does not use the node that made it.
+            is_size = _is_arithmetic(node) or (_example(node) is None and _name(node) in _SIZE_ARITHMETIC)
+            if _holds_by_construction(node) or (is_size and self._dead.issuperset(node.users)):
                 self._dead.add(node)
 
     def visit(self, node: Node) -> None:
@@ -188,9 +190,11 @@ class _Tracer:
             step.kind = Kind.PURE
         elif node.target in _AUTOCAST:
             self._switch_autocast(node)
-        elif _name(node) in _HARMLESS or (node.target is operator.getitem and not _is_indexing(node)):
-            step.kind = Kind.PURE
-        elif not step.operands and _name(node).startswith(("is_", "get_")):
+        elif (
+            _name(node) in _HARMLESS
+            or (node.target is operator.getitem and not _is_indexing(node))
+            or (not step.operands and _name(node).startswith(("is_", "get_")))
+        ):
             step.kind = Kind.PURE
         elif node.op != "output":
             tensors = pytree.tree_leaves(_example(node))

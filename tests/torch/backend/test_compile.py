@@ -104,7 +104,7 @@ def test_a_custom_function_keeps_its_backward():
 def assignments(x, y, total):
     z = x * 2
     before = z.sum()
-    z[2] = y[1:]
+    z[:, 1] = y.detach()
     z[1:3].mul_(y[0])
     z.diagonal().zero_()
     z[z > 1] = 0.5

@@ -54,7 +54,7 @@ def _leading(mask: Tensor, like: Tensor) -> Tensor:
 
 
 @lowers("index.Tensor", Masking.SELECTS)
-def _index(out: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+def _index(out: Result, x: Tensor, indices: Sequence[Any]) -> Tensor:
     if any(map(_is_mask, indices)):
         require(len(indices) == 1, "it mixes a mask with other indices")
         return _selected(out, x, *indices)
@@ -84,7 +84,9 @@ def _written(out: Result, x: Tensor, domain: Shape, target: Target, source: Any,
         return broadcast_read(source, point) if isinstance(source, Tensor) else source
 
     free = [axis for axis, n in enumerate(domain) if not same_extent(n, 1)]
-    bare = {k: next((a for a, index in enumerate(indices) if index is points[k]), None) for k in free}
+    bare: dict[int, Any] = {
+        k: next((a for a, index in enumerate(indices) if index is points[k]), None) for k in free
+    }
     if None not in bare.values():
         # An element's position tells the one point that may write it, so no scatter is needed.
         def inside(*point: Expr) -> Expr:
@@ -133,7 +135,7 @@ def _index_add(out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor, 
 
 @lowers("index_put", Masking.REDUCES)
 def _index_put(
-    out: Result, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+    out: Result, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False
 ) -> Tensor:
     given = [axis for axis, each in enumerate(indices) if each is not None]
     if any(map(_is_mask, indices)):

@@ -147,7 +147,7 @@ lowers("triu")(lambda out, x, diagonal=0: ops.triu(x, diagonal))
 
 
 @lowers("roll")
-def _roll(out: Result, x: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Tensor:
+def _roll(out: Result, x: Tensor, shifts: Sequence[Any], dims: Any = ()) -> Tensor:
     for shift, dim in zip(shifts, dims or [None], strict=True):
         x = ops.roll(x, shift, dim)
     return x
@@ -187,7 +187,7 @@ def _arange(out: Result, *bounds: Any, **options: Any) -> Tensor:
     return compute(out.shape, lambda i: start + fold.cast(i, dtype) * step, "arange")
 
 
-lowers("eye.default,m")(lambda out, *args, **options: ops.eye(*out.shape, dtype=out.dtype))
+lowers("eye.default,m")(lambda out, *args, **options: ops.eye(out.shape[0], out.shape[1], 0, out.dtype))
 
 
 @lowers("lift_fresh")

@@ -24,6 +24,7 @@ from tedsl.torch.backend.operators.table import (
     dtype_name,
     lowers,
     require,
+    widened,
     working,
 )
 
@@ -108,7 +109,7 @@ _arithmetic("log_sigmoid_forward", lambda x: (ops.log_sigmoid(x), None))
 
 @pointwise("gelu")
 def _gelu(out: Result, x: Tensor, approximate: str = "none") -> Tensor:
-    return ops.gelu(*_cast(out, x), approximate)
+    return ops.gelu(widened(x), approximate)
 
 
 @pointwise("polygamma")
@@ -119,7 +120,7 @@ def _polygamma(out: Result, n: int, x: Tensor) -> Tensor:
 @pointwise("logit")
 def _logit(out: Result, x: Tensor, eps: Any = None) -> Tensor:
     require(eps is None or 0 <= eps < 0.5, "its limits cross")
-    return ops.logit(*_cast(out, x), eps)
+    return ops.logit(_cast(out, x)[0], eps)
 
 
 @pointwise("nan_to_num")

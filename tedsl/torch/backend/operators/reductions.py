@@ -71,7 +71,7 @@ def _prod(out: Result, x: Tensor, dim: Any = None, keepdim: bool = False, dtype:
 
 def _extreme(name: str, position: Callable[..., Tensor]) -> None:
     @lowers(f"arg{name}", Masking.ALONG)
-    def first(out: Result, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    def first(out: Result, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
         return position(widened(x), dim, keepdim) if x.ndim else 0
 
     @lowers(f"{name}.dim", Masking.ALONG)
