@@ -151,7 +151,9 @@ class Pricing(NamedTuple):
             chunk = max(held) * share
             charged = memory + (0 if sizes == (least,) else chunk)
             found.append(Quote(total * self.budget.penalty(charged), sizes, total, memory + chunk))
-        return sorted(found)
+        # However much must be stored anyway, a chunk stays within the budget, or as near as it can.
+        most = memory + max(self.budget.bytes, min((each.memory - memory for each in found), default=0))
+        return sorted(each for each in found if each.memory <= most or each.sizes == (least,))
 
     def _buffers(self, phase: Sequence[Node], region: Region) -> dict[Node, int]:
         """Return the tensors of which a whole chunk is held, with the number of their readers.
@@ -175,10 +177,11 @@ class Pricing(NamedTuple):
         """Price what every chunk along some axes touches again: operands, and sums across chunks."""
         costs: dict[tuple[int, ...], float] = collections.defaultdict(float)
         for node in itertools.chain.from_iterable(region.phases):
-            touched = [(read.tensor, read.free, 1) for read in node.all_reads()]
-            for tensor, used, times in (*touched, (node.stage.output(), set(node.spatial), 2)):
+            touched = [(read.dtype, read.free, 1) for read in node.all_reads()]
+            summed = working_dtype(node.stage.output().dtype), set(node.spatial), 2
+            for dtype, used, times in (*touched, summed):
                 if lacked := tuple(k for k, axis in enumerate(region.cut[node]) if axis not in used):
-                    size = elements([axis for axis in node.axes if axis in used]) * byte_size(tensor.dtype)
+                    size = elements([axis for axis in node.axes if axis in used]) * byte_size(dtype)
                     # Fetching an operand overlaps with the arithmetic on it, but it is packed again too.
                     costs[lacked] += times * size * (self.prices.byte(size) + 2) / 2
         return costs

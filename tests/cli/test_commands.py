@@ -23,6 +23,7 @@ def test_show_prints_the_graph_the_schedule_and_the_loops_as_plain_text():
     assert (code, err) == (0, "")
     assert [line for line in out.splitlines() if line.startswith("==")] == [
         "== graph",
+        "== plan",
         "== schedule",
         "== ir",
     ]
