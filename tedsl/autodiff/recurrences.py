@@ -331,11 +331,11 @@ class _Backward:
 
 
 def _flushed(adjoint: Expr) -> Expr:
-    """Return 0 for an adjoint that is about to become subnormal, on which a CPU is many times slower.
+    """Return 0 for an adjoint that has become subnormal, on which a CPU is many times slower.
 
     An exact 0 passes through, and so keeps its own slope.
     """
-    least = 2.0 ** (-996 if adjoint.dtype == "float64" else -100)
+    least = 2.0 ** (-1022 if adjoint.dtype == "float64" else -126)
     size = fold.cast(abs(adjoint), working_dtype(adjoint.dtype))
     return fold.select((size < least) & (adjoint != 0), fold.const(0, adjoint.dtype), adjoint)
 

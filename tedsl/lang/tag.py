@@ -20,6 +20,8 @@ COMM_REDUCE = "comm_reduce"
 """A reduction with a commutative reducer."""
 OPAQUE = "opaque"
 """No claim."""
+FALLBACK = "fallback"
+"""A reduction that a rewrite adds for rare values. Its condition is seldom true, so it should be tested first."""
 
 SCOPE = contextvars.ContextVar("SCOPE", default="")
 

@@ -136,7 +136,7 @@ def made_plain(
         is_doubtful = stages.summed(right * zero, summed, reduction, right) != 0
         term = fold.select(is_dropped, zero, left * right)
         where, reducer = all_in_turn((is_doubtful, *bounds)), _PLAIN_SUM.typed((reduction.dtype,))
-        again = stages.read(Reduce(reducer, (term,), reduction.axes, where, 0), result, "again")
+        again = stages.read(Reduce(reducer, (term,), reduction.axes, where, 0), result, "again", tag.FALLBACK)
         right = stages.read(fold.select(abs(right) < math.inf, right, zero), right, "finite")
     else:
         left, right = stages.masked(left, masks), stages.masked(right, masks)
@@ -156,7 +156,7 @@ class Stages:
         self._axes: dict[tuple[int, Expr], Axis] = {}
         self._made: dict[Expr, Tensor] = {}
 
-    def read(self, value: Expr, like: Read, suffix: str) -> Read:
+    def read(self, value: Expr, like: Read, suffix: str, kind: str | None = None) -> Read:
         """The stage has the axes of ``value``, in the order in which ``like`` has them."""
         ordered = (sorted(_axes(index), key=lambda axis: axis.serial) for index in like.indices)
         used = [
@@ -173,7 +173,7 @@ class Stages:
                 name=name,
                 shape=tuple(as_extent(axis.extent, name) for axis in own),
                 dtypes=(body.dtype,),
-                tag=tag.COMM_REDUCE if body.has & Has.REDUCE else tag.INJECTIVE,
+                tag=kind or (tag.COMM_REDUCE if body.has & Has.REDUCE else tag.INJECTIVE),
                 location=like.tensor.op.location,
                 axis=(fresh := tuple(Axis(axis.name, axis.dom) for axis in own)),
                 body=(substitute(body, dict(zip(own, fresh, strict=True))),),

@@ -112,3 +112,11 @@ def test_a_custom_gradient_in_a_step_is_refused_with_a_fix():
     x = te.placeholder((5, 3))
     with pytest.raises(te.ShapeError, match="around the whole scan"):
         te.gradient(ops.sum(controlled(te.custom_gradient(lambda x: (x, lambda g: -g)), x)), [x])
+
+
+def test_a_fading_adjoint_keeps_its_value_down_to_the_least_normal_float():
+    def last(x):
+        return recur(x, lambda s, t, i: te.tanh(s[t - 1, i]) / 2 + x[t, i])[-1].sum()
+
+    gradient = te.jit(te.grad(last))(np.zeros((126, 1), "float32"))
+    np.testing.assert_array_equal(gradient[::-1, 0], 0.5 ** np.arange(126))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tedsl.ir.expr import Axis, Expr, Has, Var
 from tedsl.ir.walk import post_order, reads
+from tedsl.lang import tag
 from tedsl.lang.tensor import ComputeOp
 from tedsl.schedules.fusion.chunks import Part
 from tedsl.schedules.fusion.costs import estimate, is_constant, moving, volume
@@ -54,7 +55,7 @@ def find_tiles(node: Node) -> Tiles | None:
     summed, spatial = axes.intersection(node.reduced), axes.intersection(node.spatial)
     if not isinstance(op, ComputeOp) or len(spatial) < 2 or not summed or len(op.body) > 2:
         return None
-    if any(read.free >= axes for read in node.all_reads()):
+    if op.tag == tag.FALLBACK or any(read.free >= axes for read in node.all_reads()):
         return None
     if volume(node.reduced) < _LEAST_DEPTH and contraction_operands(node.stage) is None:
         return None
