@@ -123,20 +123,6 @@ def can_hold(output: Node, node: Node, donated: Sequence[Tensor]) -> bool:
     )
 
 
-def private_readers(tensor: Tensor, stored: Sequence[Stage]) -> list[Stage]:
-    """Return the readers of ``tensor`` that serve ``stored`` alone: those, or stages inlined into them."""
-    schedule = stored[0]._schedule
-    private = dict.fromkeys(stored, True)
-    for stage in reversed(schedule.stages):
-        if stage._inlined:
-            private[stage] = all(private.get(reader, False) for reader in schedule._readers(stage))
-    return [
-        stage
-        for stage, own in private.items()
-        if own and any(read.tensor is tensor for read in stage.op.reads)
-    ]
-
-
 def contraction_operands(stage: Stage) -> tuple[Read, Read] | None:
     """For a sum of products in which each factor is reused along an axis that it lacks, return the two.
 
