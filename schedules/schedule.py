@@ -131,7 +131,7 @@ class Schedule:
 
     @recorded
     def cache_write(self, tensor: Any, scope: str) -> Any:
-        """Return a tensor, in ``scope``, that does the computing; ``tensor`` becomes a copy of it.
+        """Return a new tensor in ``scope`` that has the formula; ``tensor`` becomes a copy of it.
 
         For an operation with several outputs, or a list of them, return a tuple.
         """
@@ -217,7 +217,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Trace:
-    """What was done to a schedule. ``str`` gives Python that does it again."""
+    """The primitives applied to a schedule, in order. ``str`` gives Python that applies them again."""
 
     stages: int
     """How many stages the computation began with: a first guard against replaying on another."""
@@ -277,7 +277,7 @@ def _listed(given: Any) -> list[Any]:
 
 
 def create_schedule(ops: Any) -> Schedule:
-    """Return the plain schedule of some operations or tensors: each stage whole, in serial loops."""
+    """Return a schedule of these operations or tensors, with each stage computed whole in serial loops."""
     outputs = as_operations(ops)
     if not outputs:
         raise ScheduleError(located("a schedule needs at least one output"))

@@ -125,7 +125,7 @@ class Stage:
 
     @recorded
     def reorder(self, *axes: Axis) -> None:
-        """Put these loops in this order, in the places that they now hold."""
+        """Permute these loops into this order, outermost first. The other loops do not move."""
         reshaping.reorder(self, axes)
 
     def tile(
@@ -154,7 +154,7 @@ class Stage:
 
     @recorded
     def unroll(self, var: Axis) -> None:
-        """Write out each iteration of a loop. One whose extent turns out symbolic stays a loop."""
+        """Unroll a loop completely. One whose extent turns out symbolic stays a loop."""
         loop_annotations.annotate(self, var, LoopKind.UNROLLED, "unroll")
 
     @recorded
@@ -164,7 +164,7 @@ class Stage:
 
     @recorded
     def bind(self, ivar: Axis, thread_ivar: Axis) -> None:
-        """Give each GPU block or thread one iteration of a loop. Threads combine a reduction's results."""
+        """Bind a loop to GPU blocks or threads, an iteration each. Threads combine a reduction's results."""
         loop_annotations.bind(self, ivar, thread_ivar)
 
     @recorded
@@ -184,7 +184,7 @@ class Stage:
 
     @recorded
     def compute_with(self, leader: Stage, axis: Axis) -> None:
-        """Share ``leader``'s loops, from the outermost down to ``axis``, in place of as many of its own."""
+        """Fuse this stage's outer loops with those of ``leader``, from the outermost down to ``axis``."""
         place = self._place(leader, axis, "compute_with")
         legality.check_compute_with(self, place)
         self._move(fused=place)
@@ -261,7 +261,7 @@ class Stage:
 
     @recorded
     def store_in(self, output: Tensor) -> None:
-        """Keep the tensor in the memory of an output of its shape and type, until that output is written.
+        """Store the tensor in the buffer of an output of its shape and type, until that is written.
 
         This saves memory and cache. Where the loops would make it unsafe, the tensor keeps its own memory.
         """
@@ -300,7 +300,7 @@ class Stage:
 
     @recorded
     def stream(self) -> None:
-        """Write the tensor past the caches, which pays when it is too large to stay in them."""
+        """Write the tensor with non-temporal stores, which is faster if it is too large for the caches."""
         self._require_loops("stream")
         self._streams = True
 

@@ -25,7 +25,7 @@ from tedsl.target import Target
 
 
 class PlacementWarning(UserWarning):
-    """Later primitives left no way to honour a ``compute_at`` or ``compute_with``: it is ``compute_root``."""
+    """Later primitives made a ``compute_at`` or ``compute_with`` impossible: it became ``compute_root``."""
 
 
 @dataclass(frozen=True, eq=False)

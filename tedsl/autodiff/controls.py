@@ -88,7 +88,7 @@ def copy(tensor: Tensor, rule: Any = None) -> Tensor:
 
 
 def stop_gradient(x: Any) -> Any:
-    """Return ``x``, as a constant to every gradient.
+    """Return ``x``, but let no gradient flow back through it.
 
     It takes a tensor, an expression inside a compute, or a tuple, list or dict of them.
     """

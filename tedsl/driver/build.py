@@ -51,7 +51,7 @@ def lower(
 
 
 def verify(schedule: Schedule, args: Sequence[Tensor | Var], target: str | Target = "llvm") -> list[Finding]:
-    """Return the reasons for which ``build`` would refuse ``schedule``: none, if it is right."""
+    """Return a ``Finding`` for each reason why ``build`` would refuse ``schedule``, or an empty list."""
     from tedsl.driver.verification import findings_of
 
     return findings_of(schedule, _checked(schedule, args), resolve_target(target))

@@ -44,11 +44,13 @@ def jit(
 ) -> Any:
     """Return a function that traces, schedules and compiles ``fn`` for the arrays it is given.
 
-    A call gives what a fresh trace would: ``fn`` is traced again whenever something that it reads has
-    changed. Floats are run-time scalars, unless ``static_argnames`` names them. ``target`` defaults to
-    where the arrays are. An argument in ``donate_argnums`` may be overwritten by a result of its shape
-    and dtype. ``rewrites`` and ``memory_budget`` are passed to ``auto_schedule``. With ``dynamic_batch``,
-    shapes share kernels.
+    ``fn`` is traced again whenever an argument's shape, a global or an attribute that it reads has changed.
+
+    - ``target`` defaults to the device that holds the arrays.
+    - Float arguments are inputs of the kernel. Those named in ``static_argnames`` are constants.
+    - An array whose position is in ``donate_argnums`` may be overwritten by a result of its shape and dtype.
+    - ``rewrites`` and ``memory_budget`` are passed to ``auto_schedule``.
+    - ``dynamic_batch=False`` compiles a kernel for each shape. By default, shapes share kernels.
     """
     options = target, static_argnames, donate_argnums, rewrites, dynamic_batch, checked_budget(memory_budget)
     return (lambda fn: Jitted(fn, *options)) if fn is None else Jitted(fn, *options)

@@ -62,7 +62,7 @@ def _node(kind: type[_Node]) -> type[_Node]:
 
 
 class Expr(RefusesOtherLibraries, metaclass=Interning):
-    """A scalar, or in the loop IR a vector. A scalar operand of a vector stands in every lane."""
+    """A symbolic scalar, such as ``x[i] + 1``. In the loop IR it may be a vector; scalars broadcast."""
 
     if TYPE_CHECKING:
 

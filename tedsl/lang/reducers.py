@@ -16,7 +16,12 @@ from tedsl.lang.tensor import Tensor, as_scalar
 
 
 class CommReducer:
-    """Call it as ``reducer(value, axis=k, where=..., init=...)``, or with values to combine."""
+    """A reduction inside a ``compute``, such as ``te.sum`` or ``te.max``.
+
+    ``reducer(value, axis=k)`` reduces ``value`` over the ``reduce_axis`` ``k``, or over a list of them.
+    ``where`` is a condition that selects the terms, and ``init`` a first value. ``reducer(a, b)``
+    combines two values.
+    """
 
     def __init__(self, fcombine: Callable[..., Any], fidentity: Callable[..., Any], name: str) -> None:
         self._combine, self._identity, self.name = fcombine, fidentity, name

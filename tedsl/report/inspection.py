@@ -168,7 +168,7 @@ class Inspection:
         return count_work(self.schedule, self.args, self.sizes)
 
     def measure(self, seconds: float = 1.0, with_peak: bool = True) -> Measurement:
-        """Time the kernel in turns with one that only moves as many bytes, on this machine."""
+        """Time the kernel, alternating with a kernel that only reads and writes as many bytes."""
         if self._inputs is None:
             raise TargetError("timing needs arrays, and this inspection was made with placeholders")
         kernel, work = self.kernel, self.work()

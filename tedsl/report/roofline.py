@@ -38,7 +38,7 @@ class Measurement(NamedTuple):
 
     @property
     def roof(self) -> str:
-        """What binds the kernel: "memory" or "arithmetic"."""
+        """What limits the kernel's speed: "memory" or "arithmetic"."""
         return "arithmetic" if self.arithmetic_seconds > self.floor_seconds else "memory"
 
     @property

@@ -11,7 +11,7 @@ LINE_BYTES = 64
 
 @dataclass(frozen=True, repr=False)
 class Target:
-    """What schedules and back ends may know of a machine. Make one with ``parse_target``.
+    """A CPU or a GPU, as schedules and back ends see it. Make one with ``parse_target``.
 
     It holds no thread count: a result must not depend on one. The fields of the other kind of
     target are zero or empty.

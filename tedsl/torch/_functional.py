@@ -41,7 +41,7 @@ def cross_entropy(
     softcap: float | None = None,
     inplace: bool = False,
 ) -> torch.Tensor:
-    """Do as ``torch.nn.functional.cross_entropy``, forming the gradient in the same pass as the loss.
+    """Like ``torch.nn.functional.cross_entropy``. The gradient is computed in the same pass as the loss.
 
     ``z_loss`` and ``softcap`` are those of ``tedsl.nn.softmax_cross_entropy``. With ``inplace``, the
     gradient may be written over ``input``, which must then not be used again.
@@ -67,7 +67,7 @@ def nll_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> torch.Tensor:
-    """Do as ``torch.nn.functional.nll_loss``, which takes **log-probabilities**."""
+    """Like ``torch.nn.functional.nll_loss``, which takes **log-probabilities**."""
     target, reduction = _checked(input, target, weight), chosen(reduction, size_average, reduce)
     return call("tedsl.nn.nll_loss", (input, target, weight, reduction, ignore_index), {})
 
@@ -244,7 +244,7 @@ def triplet_margin_with_distance_loss(
     swap: bool = False,
     reduction: str = "mean",
 ) -> torch.Tensor:
-    """Do as PyTorch's function of this name. A ``distance_function`` is PyTorch code, and runs there."""
+    """Like PyTorch's function of this name. A ``distance_function`` is PyTorch code, and runs there."""
     if distance_function is None:
         return triplet_margin_loss(anchor, positive, negative, margin, swap=swap, reduction=reduction)
     if margin <= 0:

@@ -45,7 +45,7 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> torch.Tensor:
-    """Do as ``torch.nn.functional.ctc_loss``, which takes **log-probabilities**.
+    """Like ``torch.nn.functional.ctc_loss``, which takes **log-probabilities**.
 
     Like PyTorch's, the gradient is the true one plus ``exp(log_probs)``, a term that a log-softmax cancels.
     """
@@ -106,7 +106,7 @@ def crf_loss(
     end_transitions: torch.Tensor | None = None,
     reduction: str = "mean",
 ) -> torch.Tensor:
-    """Do as ``tedsl.nn.crf_loss``."""
+    """Return the negative log-likelihood of ``tags`` under a linear-chain CRF; see ``tedsl.nn.crf_loss``."""
     rest = _beside(_as_tensor(lengths), emissions), start_transitions, end_transitions, reduction
     return call("tedsl.nn.crf_loss", (emissions, tags, transitions, *rest), {})
 
@@ -119,7 +119,7 @@ def soft_dtw(
     y_lengths: Lengths | None = None,
     reduction: str = "mean",
 ) -> torch.Tensor:
-    """Do as ``tedsl.nn.soft_dtw``."""
+    """Return the soft dynamic time warping cost between two series; see ``tedsl.nn.soft_dtw``."""
     lengths = (_beside(_as_tensor(each), x) for each in (x_lengths, y_lengths))
     return call("tedsl.nn.soft_dtw", (x, y, gamma, *lengths, reduction), {})
 
