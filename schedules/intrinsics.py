@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tedsl.ir import fold
@@ -28,7 +28,7 @@ class Intrinsic:
 
 
 class Fragment(NamedTuple):
-    """A lane's share of a factor: ``registers`` 8 by 8 matrices, of which it holds two elements each.
+    """A lane's share of a factor: ``registers`` matrices of 8 rows of 16 bytes, and 4 bytes of each.
 
     ``corner`` is where the matrix of register ``REGISTER`` starts, as (row or column, depth).
     """
@@ -60,13 +60,18 @@ class MatrixInstruction(Intrinsic):
     depth: Expr
     left: Fragment
     right: Fragment
+    option: str | None = None
+    """The target's option that allows it, if it rounds its factors."""
+    rounding: str | None = None
+    """The device function that rounds a register of a fragment in place."""
 
     def runs_on(self, target: Target) -> bool:
-        return target.kind == "cuda" and target.arch >= self.least_arch
+        allowed = self.option is None or self.option in target.features
+        return target.kind == "cuda" and target.arch >= self.least_arch and allowed
 
     @property
     def requirement(self) -> str:
-        return f"a GPU from sm_{self.least_arch} on"
+        return f"a GPU from sm_{self.least_arch} on" + (f", with -{self.option}" if self.option else "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +170,21 @@ MMA = MatrixInstruction(
     right=Fragment(2, (REGISTER * 0, REGISTER * 8)),
 )
 
+# "Matrix Fragments for mma.m16n8k8": the accumulators lie as above, and a register holds one term.
+MMA_TF32 = replace(
+    MMA,
+    name="mma.m16n8k8",
+    functions={"float32": "mma_tfloat32"},
+    shape=(16, 8, 8),
+    loops={_HALF: 2, _PAIR: 2, _TERM: 8},
+    left=Fragment(4, (REGISTER % 2 * 8, REGISTER // 2 * 4)),
+    right=Fragment(2, (REGISTER * 0, REGISTER * 4)),
+    option="tf32",
+    rounding="round_to_tfloat32",
+)
+
+MATRIX_INSTRUCTIONS = (MMA, MMA_TF32)
+
 CUBLAS = LibraryProduct(name="cublas.gemm", library="cublas")
 
 _HALF_PAIR, _SIGNS = ("bfloat16", "bfloat16"), {"int8": "s", "uint8": "u"}
@@ -191,4 +211,4 @@ DOT_PRODUCTS = (
 """The fastest first."""
 # fmt: on
 
-INTRINSICS: dict[str, Intrinsic] = {each.name: each for each in (MMA, CUBLAS, *DOT_PRODUCTS)}
+INTRINSICS: dict[str, Intrinsic] = {each.name: each for each in (*MATRIX_INSTRUCTIONS, CUBLAS, *DOT_PRODUCTS)}

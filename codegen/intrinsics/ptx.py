@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 COMMIT, WAIT, COPY = "commit_copies", "wait_copies", "copy_async"
+LOAD_WORD = "load_fragment_word"
 LEAST_ASYNC_ARCH = 80
+ROW_BYTES = 16
+"""Of the matrices that ``ldmatrix`` loads. Each has eight rows, which are aligned."""
 
 _INLINE = "__device__ __forceinline__"
 
@@ -28,10 +31,10 @@ def _load(count: int, transposed: bool) -> str:
 }}"""
 
 
-def _multiply(dtype: str, suffix: str) -> str:
+def _multiply(dtype: str, suffix: str, depth: int = 16) -> str:
     return f"""{_INLINE} void mma_{dtype}(
     float* c0, float* c1, float* c2, float* c3, const unsigned* a, const unsigned* b) {{
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{suffix}.{suffix}.f32 "
+  asm volatile("mma.sync.aligned.m16n8k{depth}.row.col.f32.{suffix}.{suffix}.f32 "
                "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
                : "+f"(*c0), "+f"(*c1), "+f"(*c2), "+f"(*c3)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
@@ -42,6 +45,11 @@ _DEFINITIONS = {
     **{name: _load(*form) for name, form in LOADS.items()},
     "mma_bfloat16": _multiply("bfloat16", "bf16"),
     "mma_float16": _multiply("float16", "f16"),
+    "mma_tfloat32": _multiply("tfloat32", "tf32", 8),
+    "round_to_tfloat32": f"""// The product itself would drop the low bits, which biases a sum.
+{_INLINE} void round_to_tfloat32(unsigned* word) {{
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(*word) : "f"(__uint_as_float(*word)));
+}}""",
     COPY: f"""// Reads `present` bytes, and fills up with zeros. Only 16 bytes can bypass the L1 cache.
 template <int Bytes>
 {_INLINE} void {COPY}(void* to, const void* from, int present = Bytes) {{
@@ -62,3 +70,6 @@ template <int Pending> {_INLINE} void {WAIT}() {{
 
 INSTRUCTIONS = {name: f"#ifndef TEDSL_EMULATOR\n{text}\n#endif" for name, text in _DEFINITIONS.items()}
 """The emulator, which cannot run PTX, brings functions of the same names."""
+INSTRUCTIONS[LOAD_WORD] = f"""{_INLINE} void {LOAD_WORD}(unsigned* fragment, const float* element) {{
+  *fragment = __float_as_uint(*element);
+}}"""

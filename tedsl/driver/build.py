@@ -65,6 +65,10 @@ def build(
     if all(isinstance(each, Var) or isinstance(each.op, PlaceholderOp) for each in args):
         wanted = ", ".join(repr(op.name) for op in schedule.outputs)
         raise ScheduleError(located(f"the kernel would have no result; add {wanted} to its arguments"))
+    if resolved.kind == "cuda":
+        from tedsl.driver.self_check import is_distrusted, with_scalar_loops
+
+        schedule = with_scalar_loops(schedule) if is_distrusted(schedule, resolved) else schedule
     key = ["build", check_name(name), fingerprint(schedule.outputs, args), schedule.trace.to_json()]
 
     def make() -> Artifact:

@@ -30,6 +30,7 @@ def auto_schedule(
     ``rewrites=False`` turns off the algebraic rewrites, such as the online softmax. ``memory_budget`` is
     the bytes that intermediate tensors may take: to keep to it, large ones are computed in chunks, or again.
     """
+    from tedsl.driver.self_check import WITHOUT_MATRIX_INSTRUCTIONS, is_distrusted
     from tedsl.schedules.templates import apply_template
 
     as_operations(outputs)
@@ -38,8 +39,12 @@ def auto_schedule(
     resolved = resolve_target(target)
     budget = checked_budget(memory_budget)
     recorded = recorded_choices(lambda: computation_key(tensors, rewrites, (), budget), resolved)
-    options = {"rewrites": rewrites, "memory_budget": budget}
-    return or_default(recorded, lambda choices: apply_template(tensors, resolved, choices=choices, **options))
+
+    def scheduled(choices: Mapping[str, Any]) -> Schedule:
+        return apply_template(tensors, resolved, choices=choices, rewrites=rewrites, memory_budget=budget)
+
+    schedule = or_default(recorded, scheduled)
+    return scheduled(WITHOUT_MATRIX_INSTRUCTIONS) if is_distrusted(schedule, resolved) else schedule
 
 
 def checked_budget(budget: Any) -> int | None:

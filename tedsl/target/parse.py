@@ -11,8 +11,8 @@ from tedsl.target.host import host
 from tedsl.target.processors import CPUS, FEATURES, GPUS, KIB, with_prerequisites
 from tedsl.target.value import Target
 
-_OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr"), "cuda": ("arch", "launcher", "libs", "emulate")}
-_FLAGS = ("emulate",)
+_OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr"), "cuda": ("arch", "launcher", "libs", "tf32", "emulate")}
+_FLAGS = ("tf32", "emulate")
 _LAUNCHERS = ("cuda-bindings", "pycuda")
 _LIBRARIES = ("cublas",)
 _TRIPLE = (
@@ -127,7 +127,7 @@ def _gpu_target(text: str, options: dict[str, str]) -> Target:
     return Target(
         "cuda",
         text,
-        features=frozenset(libraries),
+        features=frozenset(libraries) | (options.keys() & {"tf32"}),
         arch=architectures[name],
         emulate="emulate" in options,
         launcher=options.get("launcher", ""),

@@ -26,7 +26,7 @@ class Target:
     features: frozenset[str] = frozenset()
     """Every instruction-set extension that generated code may use, by LLVM's names.
 
-    For a GPU, the libraries that it may call.
+    For a GPU, the libraries that it may call, and "tf32" if products may round float32 factors to that.
     """
     vector_bytes: int = 0
     vector_registers: int = 0

@@ -11,6 +11,8 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from tedsl.driver import transforms
 from tedsl.driver.calls import default_target
 from tedsl.driver.graphs import Table, from_json
@@ -42,6 +44,14 @@ Builder = Callable[[Graph, bool], Kernel]
 """Compiles a graph, for a GPU or not."""
 
 
+def allows_tf32() -> bool:
+    """Whether PyTorch's own float32 products may use TF32, by any of its settings."""
+    matmul = torch.backends.cuda.matmul
+    # Once the newer setting has been used, reading the older one is an error.
+    precision = getattr(matmul, "fp32_precision", None)
+    return bool(matmul.allow_tf32) if precision is None else bool(precision == "tf32")
+
+
 class Formula:
     """Takes a tensor or a float for each input of ``graph``, and returns some tensors."""
 
@@ -61,21 +71,22 @@ class Formula:
         first, *others = graph.outputs
         self.is_loss = not others and not first.shape and first.dtype in FLOATS
         self._derived: dict[Step, Formula] = {}
-        self._kernels: dict[tuple[bool, bool], Kernel] = {}
-        self._strided_kernels: dict[tuple[bool, bool], StridedKernels] = {}
+        self._kernels: dict[tuple[bool, bool, bool], Kernel] = {}
+        self._strided_kernels: dict[tuple[bool, bool, bool], StridedKernels] = {}
 
     def run(self, inputs: Sequence[Any], overwrites: bool = False) -> tuple[Any, ...]:
         """Launch the kernel. With ``overwrites``, a result may take the memory of the first input."""
-        key = any([each.is_cuda for each in inputs if type(each) is not float]), overwrites
+        on_gpu = any([each.is_cuda for each in inputs if type(each) is not float])
+        key = on_gpu, overwrites, on_gpu and not self._build and allows_tf32()
         if self._integers:
             inputs = [int(each) if k in self._integers else each for k, each in enumerate(inputs)]
         if any(map(is_worth_it, inputs)) and (own := self._strided(*key).prepare(inputs)):
             outputs = own()
             return outputs if type(outputs) is tuple else (outputs,)
         kernel = self._kernels.get(key) or self._kernels.setdefault(
-            key, self._compile(self._graph(overwrites), key[0])
+            key, self._compile(self._graph(overwrites), on_gpu, key[2])
         )
-        if key[0] or overwrites:
+        if on_gpu or overwrites:
             outputs = kernel(*inputs)
             return outputs if type(outputs) is tuple else (outputs,)
         # The kernel would make the views itself, but takes several times as long to find which it needs.
@@ -85,20 +96,21 @@ class Formula:
         outputs = kernel(*[host_view(each, label) if label else each for each, label in pairs])
         return tuple(map(to_torch, outputs)) if type(outputs) is tuple else (to_torch(outputs),)
 
-    def _strided(self, on_gpu: bool, overwrites: bool) -> StridedKernels:
-        if (on_gpu, overwrites) not in self._strided_kernels:
-            build = functools.partial(self._compile, on_gpu=on_gpu)
+    def _strided(self, on_gpu: bool, overwrites: bool, tf32: bool) -> StridedKernels:
+        key = on_gpu, overwrites, tf32
+        if key not in self._strided_kernels:
+            build = functools.partial(self._compile, on_gpu=on_gpu, tf32=tf32)
             own = StridedKernels(self._graph(overwrites), not on_gpu, build)
-            self._strided_kernels.setdefault((on_gpu, overwrites), own)
-        return self._strided_kernels[on_gpu, overwrites]
+            self._strided_kernels.setdefault(key, own)
+        return self._strided_kernels[key]
 
     def _graph(self, overwrites: bool) -> Graph:
         return self.graph._replace(donated=self.graph.inputs[:1] if overwrites else ())  # type: ignore[arg-type]
 
-    def _compile(self, graph: Graph, on_gpu: bool) -> Kernel:
+    def _compile(self, graph: Graph, on_gpu: bool, tf32: bool = False) -> Kernel:
         if self._build:
             return self._build(graph, on_gpu)
-        target = resolve_target(default_target(on_gpu))
+        target = resolve_target(default_target(on_gpu) + " -tf32" * tf32)
         budget = self._memory_budget
         return build_trusted(
             Program(self.name, graph.inputs, graph.outputs, target, graph.donated, True, budget)

@@ -9,9 +9,10 @@ from dataclasses import replace
 from tedsl.codegen.cuda.launches import map_kernels, thread_nest
 from tedsl.codegen.intrinsics.marking import refusal
 from tedsl.codegen.intrinsics.matching import Tile, match_instruction
-from tedsl.codegen.intrinsics.ptx import load_function
+from tedsl.codegen.intrinsics.ptx import LOAD_WORD, ROW_BYTES, load_function
 from tedsl.codegen.passes.simplify import simplify_body
 from tedsl.ir import fold
+from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import ONE, TRUE, ZERO, Expr, Load, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
@@ -21,7 +22,7 @@ from tedsl.schedules.intrinsics import INTRINSICS, REGISTER, Fragment, MatrixIns
 from tedsl.target import Target
 
 _SIDE = 8
-"""Of the matrices that ``ldmatrix`` loads, each row of which is 16 aligned bytes."""
+"""The rows of a matrix that ``ldmatrix`` loads."""
 
 
 def select_matrix_instructions(function: Function, target: Target) -> Function:
@@ -55,10 +56,19 @@ def _replacement(mark: For, instruction: MatrixInstruction, threads: Mapping[str
         facts = facts.within(threads[tag].variable, ZERO, threads[tag].end)
     first, a = _load_fragments(mark, left, instruction.left, repeats, lane, facts)
     second, b = _load_fragments(mark, right, instruction.right, repeats, lane, facts)
+    if instruction.rounding:
+        first += (_for_each_register(instruction.rounding, a.buffer),)
+        second += (_for_each_register(instruction.rounding, b.buffer),)
     body: Body = (Instruction(instruction.functions[left.corner.dtype], (*accumulators, a, b), mark.origin),)
     for loop in reversed(repeats):
         body = (replace(loop, body=body, kind=LoopKind.UNROLLED),)
     return (replace(mark, body=simplify_body((*first, *second, *body), facts)),)
+
+
+def _for_each_register(function: str, registers: Buffer) -> For:
+    word = Var("word")
+    call = Instruction(function, (Load(registers, (word,), TRUE),))
+    return For(word, ZERO, registers.shape[0], (call,), LoopKind.UNROLLED)
 
 
 def _load_fragments(
@@ -69,7 +79,11 @@ def _load_fragments(
     loops = [each for each in repeats if each.variable in tile.corner.free]
     shape = (*(each.end for each in loops), fold.index(fragment.registers))
     total = math.prod(map(int, shape))
-    count = 4 if total % 4 == 0 else 2
+    width = ROW_BYTES // byte_size(source.dtype)
+    transposed = tile.stride(tile.down) is not ONE
+    # `ldmatrix` transposes only 16-bit elements. Each lane fetches wider ones for itself.
+    by_words = transposed and width != _SIDE
+    count = 1 if by_words else 4 if total % 4 == 0 else 2
     step = Var("load")
     facts = facts.within(step, ZERO, fold.index(total // count))
 
@@ -81,20 +95,23 @@ def _load_fragments(
     ):
         values[variable], number = number % extent, number // extent
     across, down = substitute_all(fragment.corner, values)
-    transposed = tile.stride(tile.down) is not ONE
-    row = (
-        tile.element(across, down + lane % _SIDE) if transposed else tile.element(across + lane % _SIDE, down)
-    )
+    if by_words:
+        row = tile.element(across + lane // width, down + lane % width)
+    elif transposed:
+        row = tile.element(across, down + lane % _SIDE)
+    else:
+        row = tile.element(across + lane % _SIDE, down)
     indices = tuple(simplify(substitute(index, values), facts) for index in row.indices)
     contiguous = tile.stride(tile.across if transposed else tile.down) is ONE
-    if not contiguous or simplify(source.offset(indices) % _SIDE, facts) is not ZERO:
+    if not by_words and (not contiguous or simplify(source.offset(indices) % width, facts) is not ZERO):
         assert mark.origin and mark.intrinsic
         reason = f"the rows of {source.name!r} are not contiguous runs that start at multiples of 16 bytes"
-        raise refusal(mark.origin, mark.intrinsic, f"{reason}; pad them with storage_align(axis, 16, 8)")
+        fix = f"pad them with storage_align(axis, {2 * width}, {width})"
+        raise refusal(mark.origin, mark.intrinsic, f"{reason}; {fix}")
 
     registers = Buffer(f"{source.name}.fragments", "uint32", (fold.index(total),), "local")
     operands = Load(registers, (step * count,), TRUE), Load(source, indices, TRUE)
-    load = Instruction(load_function(count, transposed), operands, mark.origin)
+    load = Instruction(LOAD_WORD if by_words else load_function(count, transposed), operands, mark.origin)
     loop = For(step, ZERO, fold.index(total // count), (load,), LoopKind.UNROLLED, None, mark.origin)
     first = replace(registers, shape=shape).offset((*(each.variable for each in loops), ZERO))
     return (Allocate(registers), loop), Load(registers, (first,), TRUE)

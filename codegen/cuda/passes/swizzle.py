@@ -5,15 +5,13 @@ from __future__ import annotations
 import functools
 import math
 
-from tedsl.codegen.intrinsics.ptx import LOADS
+from tedsl.codegen.intrinsics.ptx import LOADS, ROW_BYTES
 from tedsl.codegen.passes.buffers import Relocation, relocate
 from tedsl.codegen.passes.simplify import simplify_loops
+from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Const, Expr, Load
 from tedsl.ir.stmt import Function, Instruction, statements
 from tedsl.target import Target
-
-_VECTOR = 8
-"""The elements in 16 bytes. Eight such vectors cover the banks."""
 
 
 def swizzle_tiles(function: Function, target: Target) -> Function:
@@ -26,15 +24,17 @@ def swizzle_tiles(function: Function, target: Target) -> Function:
     for statement in statements(function.body):
         match statement:
             case Instruction(name, (_, Load(tile))) if name in LOADS and isinstance(tile.shape[-1], Const):
-                period = math.gcd(tile.shape[-1].value // _VECTOR, 8)
+                width = ROW_BYTES // byte_size(tile.dtype)
+                # Eight vectors cover the banks.
+                period = math.gcd(tile.shape[-1].value // width, 8)
                 if period > 1 and len(tile.shape) > 1:
-                    moves[tile] = Relocation(tile, functools.partial(_swizzled, period))
+                    moves[tile] = Relocation(tile, functools.partial(_swizzled, period, width))
     return simplify_loops(function.with_body(relocate(function.body, moves)), target) if moves else function
 
 
-def _swizzled(period: int, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+def _swizzled(period: int, width: int, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
     """Of eight rows, ``period`` start in the same bank, and each of those gets another key."""
     *outer, row, column = indices
-    key, span = row // (8 // period) % period, period * _VECTOR
-    vector = ((column // _VECTOR % period) ^ key) & (period - 1)
-    return (*outer, row, column // span * span + vector * _VECTOR + column % _VECTOR)
+    key, span = row // (8 // period) % period, period * width
+    vector = ((column // width % period) ^ key) & (period - 1)
+    return (*outer, row, column // span * span + vector * width + column % width)

@@ -14,7 +14,7 @@ from tedsl.schedules.fusion.groups import Group, Order
 from tedsl.schedules.fusion.inline import inline_cheap_stages
 from tedsl.schedules.fusion.planner import Backend, Grouping, plan_fusion
 from tedsl.schedules.fusion.pricing import Prices
-from tedsl.schedules.intrinsics import CUBLAS, MMA
+from tedsl.schedules.intrinsics import CUBLAS, MMA, MMA_TF32
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.cuda.chunk_edges import deal_depth, schedule_chunk_edge
@@ -93,7 +93,7 @@ def _prepare(request: Request) -> Grouping:
     if request.choices.flag("online", any(_outgrows_memory(stage, request) for stage in schedule.stages)):
         request.rewrite("online")
     request.rewrite("inline_gathers")
-    if CUBLAS.runs_on(request.target):
+    if CUBLAS.runs_on(request.target) or MMA_TF32.runs_on(request.target):
         request.rewrite("plain_products")
     if MMA.runs_on(request.target):
         request.rewrite("round_factors")

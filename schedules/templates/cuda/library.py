@@ -12,7 +12,7 @@ from tedsl.schedules.fusion.chunks import Chunks, Part
 from tedsl.schedules.fusion.costs import moving, volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.inlining import expanded
-from tedsl.schedules.intrinsics import CUBLAS
+from tedsl.schedules.intrinsics import CUBLAS, MMA_TF32
 from tedsl.schedules.precision import stored_dtype
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.cuda.contraction import find_contraction
@@ -43,7 +43,8 @@ def find_library_products(nodes: Sequence[Node], chunks: Chunks, request: Reques
 def _pays(node: Node, groups: Groups, chunks: Chunks, request: Request) -> bool:
     if volume(node.axes) < _LEAST_MULTIPLICATIONS or min(map(volume, groups[1:])) < _LEAST_SIDE:
         return False
-    on_tensor_cores = node.all_reads()[0].dtype in HALVES
+    dtype = node.all_reads()[0].dtype
+    on_tensor_cores = dtype in HALVES or (dtype in MMA_TF32.functions and MMA_TF32.runs_on(request.target))
     shallow = on_tensor_cores and volume(groups[3]) < _DEPTH_PAST_AN_EPILOGUE
     if node.stage in chunks.repeated:
         # Every phase must get the same values, whatever reads them there.

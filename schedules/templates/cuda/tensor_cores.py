@@ -1,4 +1,4 @@
-"""A sum of products of two half-precision factors, on tensor cores.
+"""A sum of products of two half-precision factors, or with ``-tf32`` of two float32 ones, on tensor cores.
 
 A block computes one tile of the result, and each of its warps a part of that tile, in registers. The
 block's threads copy a slab of both factors to shared memory, some steps ahead of the one that they multiply.
@@ -7,11 +7,11 @@ block's threads copy a slab of both factors to shared memory, some steps ahead o
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tedsl.ir import fold
-from tedsl.ir.dtypes import working_dtype
+from tedsl.ir.dtypes import byte_size, working_dtype
 from tedsl.ir.expr import Axis, Binary, Const, Expr, Has, Read
 from tedsl.ir.facts import Facts, slack
 from tedsl.ir.polynomial import linear_in, to_expr
@@ -19,7 +19,7 @@ from tedsl.ir.simplify import simplify
 from tedsl.schedules.fusion.chunks import Chunks, Part
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.inlining import expanded
-from tedsl.schedules.intrinsics import MMA
+from tedsl.schedules.intrinsics import MATRIX_INSTRUCTIONS, MMA, MatrixInstruction
 from tedsl.schedules.precision import stored_dtype
 from tedsl.schedules.restructure import reads_of
 from tedsl.schedules.stage import Stage
@@ -41,7 +41,7 @@ from tedsl.schedules.templates.request import Request
 _WARPS = "threadIdx.z"
 _MOST_COPIES = 64
 """That a thread makes of one slab in unrolled code."""
-_ROWS, _COLUMNS, _DEPTH = MMA.shape
+_ROWS, _COLUMNS, _ = MMA.shape
 _IN_GROUP, _GROUPS = MMA.lanes[THREAD_X], MMA.lanes[THREAD_Y]
 
 
@@ -50,20 +50,26 @@ class Product(NamedTuple):
 
     found: Contraction
     epilogue: Epilogue | None
+    dtype: str
+    instruction: MatrixInstruction
 
 
 def find_products(nodes: Sequence[Node], chunks: Chunks, request: Request) -> dict[Node, Product]:
-    """Return the sums of nothing but two factors that are stored in one half type."""
+    """Return the sums of nothing but two factors that are stored in a type which an instruction takes."""
     products: dict[Node, Product] = {}
     taken: set[Node] = set()
-    for node in nodes if MMA.runs_on(request.target) else ():
+    usable = [each for each in MATRIX_INSTRUCTIONS if each.runs_on(request.target)]
+    instructions = {dtype: each for each in usable for dtype in each.functions}
+    for node in nodes if instructions else ():
         found = None if node.stage._scan or request.is_custom(node.stage) else find_contraction(node)
-        if found and (factors := _half_factors(node, found)) and request.choices.flag("tensor_cores", True):
+        factors = found and _factors(node, found, instructions)
+        if found and factors and request.choices.flag("tensor_cores", True):
             epilogue = find_epilogue(node, chunks, request)
             if epilogue and epilogue.node in taken:
                 epilogue = None
             taken.update([epilogue.node] if epilogue else [])
-            products[node] = Product(found._replace(factors=factors), epilogue)
+            dtype = stored_dtype(request.schedule, factors[0].tensor)
+            products[node] = Product(found._replace(factors=factors), epilogue, dtype, instructions[dtype])
     return products
 
 
@@ -72,7 +78,7 @@ def products_in_registers(nodes: Sequence[Node], request: Request) -> list[Node]
     return [node for node, product in find_products(nodes, Chunks(), request).items() if product.epilogue]
 
 
-def _half_factors(node: Node, found: Contraction) -> tuple[Read, Read] | None:
+def _factors(node: Node, found: Contraction, dtypes: Collection[str]) -> tuple[Read, Read] | None:
     """Look through inlined views to the stored tensors. Failing that, each copy evaluates its view."""
     stage, tiled = node.stage, (found.row, found.column, found.depth)
     for reduction in expanded(stage)[0], stage.op.reduction:
@@ -89,7 +95,7 @@ def _half_factors(node: Node, found: Contraction) -> tuple[Read, Read] | None:
         dtype, other = (stored_dtype(stage._schedule, read.tensor) for read in (a, b))
         if (
             dtype == other
-            and dtype in MMA.functions
+            and dtype in dtypes
             and all(_ends_the_sum(each, found) for each in fold.conjuncts(where))
             and all(
                 read.free.intersection(tiled) == {own, found.depth}
@@ -117,15 +123,15 @@ def schedule_products(products: Mapping[Node, Product], chunks: Chunks, request:
     """Schedule all of each product, or the part of it that one chunk covers, and its epilogue."""
     aligned = align_factors({node: each.found for node, each in products.items()}, chunks, request)
     for node, found in aligned.items():
-        _schedule(node, found, products[node].epilogue, chunks, request)
+        _schedule(node, products[node]._replace(found=found), chunks, request)
 
 
-def _schedule(
-    node: Node, found: Contraction, epilogue: Epilogue | None, chunks: Chunks, request: Request
-) -> None:
+def _schedule(node: Node, product: Product, chunks: Chunks, request: Request) -> None:
+    found, epilogue, dtype, instruction = product
+    size, depth = byte_size(dtype), instruction.shape[2]
     schedule, stage = request.schedule, node.stage
     part = chunks.part(stage)
-    tiling = choose_tiling(node, found, request, part)
+    tiling = choose_tiling(node, found, request, part, size)
     copies = []
     for read in found.factors:
         which = next(k for k, each in enumerate(reads_of(stage, read.tensor)) if each is read)
@@ -147,14 +153,14 @@ def _schedule(
     repeats = _lay_out_fragments(stage, row, column)
 
     sums = {axis: part.loop(axis) for axis in node.reduced}
-    step, slice_, term = split_into(stage, sums.pop(found.depth), (tiling.depth // _DEPTH, _DEPTH))
+    step, slice_, term = split_into(stage, sums.pop(found.depth), (tiling.depth // depth, depth))
     stage.reorder(*sums.values(), step, slice_, *repeats, term)
     step = fused(stage, (*sums.values(), step))
     stage.unroll(slice_)
-    stage.tensorize(repeats[0], MMA.name)
+    stage.tensorize(repeats[0], instruction.name)
     for copy, read in zip(copies, found.factors, strict=True):
         copy.compute_at(stage, step)
-        _fetch_together(copy, read, found, tiling)
+        _fetch_together(copy, read, found, tiling, size)
 
 
 def _share_out(stage: Stage, row: Axis, column: Axis, tiling: Tiling, part: Part) -> tuple[Axis, Axis, Axis]:
@@ -193,14 +199,17 @@ def _lay_out_fragments(stage: Stage, row: Axis, column: Axis) -> tuple[Axis, ...
     return own[2:]
 
 
-def _fetch_together(copy: Stage, read: Read, found: Contraction, tiling: Tiling) -> None:
+def _fetch_together(copy: Stage, read: Read, found: Contraction, tiling: Tiling, size: int) -> None:
     """Copy a slab as it lies in memory, in the widest vectors that its rows' alignment may allow."""
     axes, tiled = copy.op.axis, (found.row, found.column, found.depth)
-    outer, inner = (
-        axis for axis, index in zip(axes, read.indices, strict=True) if not index.free.isdisjoint(tiled)
+    (outer, _), (inner, last) = (
+        (axis, index)
+        for axis, index in zip(axes, read.indices, strict=True)
+        if not index.free.isdisjoint(tiled)
     )
     aligned = not isinstance(inner.extent, Const) or copy._schedule[read.tensor]._alignments
-    lanes = VECTOR if aligned else math.gcd(inner.extent.value, VECTOR)
+    vector = 2 * VECTOR // size
+    lanes = vector if aligned else math.gcd(inner.extent.value, vector)
     run, lane = copy.split(inner, lanes)
     order_first(copy, [axis for axis in axes if axis is not outer and axis is not inner])
     step, warp, group, in_group = split_into(copy, copy.fuse(outer, run), (tiling.warps, _GROUPS, _IN_GROUP))
@@ -210,7 +219,10 @@ def _fetch_together(copy: Stage, read: Read, found: Contraction, tiling: Tiling)
     if side * tiling.depth <= _MOST_COPIES * lanes * tiling.warps * WARP:
         copy.unroll(step)
     copy.vectorize(lane)
-    if tiling.padded:
-        copy.storage_align(outer, 2 * VECTOR, VECTOR)
+    if size > 2 and found.depth not in last.free:
+        # A warp reads eight elements from each of four rows, without `ldmatrix` and so without a swizzle.
+        copy.storage_align(outer, 2 * _GROUPS, _GROUPS)
+    elif tiling.padded:
+        copy.storage_align(outer, 2 * vector, vector)
     if tiling.stages > 1:
         copy.double_buffer(tiling.stages)

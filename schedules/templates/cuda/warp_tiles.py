@@ -15,7 +15,7 @@ from tedsl.schedules.templates.request import Request
 from tedsl.target import Target
 
 VECTOR = 8
-"""The elements in 16 bytes: the widest copy, and a row of the matrices that a warp loads."""
+"""The half-precision elements in 16 bytes: the widest copy, and a row of the matrices that a warp loads."""
 
 _SIDES, _WARP_SIDES, _DEPTHS = (16, 32, 64, 128, 256), (16, 32, 64), (16, 32, 64, 128)
 _LEAST_WARPS, _MOST_WARPS = 4, 16
@@ -46,8 +46,11 @@ class Tiling(NamedTuple):
         return self.rows // self.warp_rows * (self.columns // self.warp_columns)
 
 
-def choose_tiling(node: Node, found: Contraction, request: Request, part: Part) -> Tiling:
-    """Return a tiling that the target can launch, whatever values the knobs have."""
+def choose_tiling(node: Node, found: Contraction, request: Request, part: Part, size: int) -> Tiling:
+    """Return a tiling that the target can launch, whatever values the knobs have.
+
+    An element of a factor takes ``size`` bytes.
+    """
     name, pick, target = node.key, request.choices.pick, request.target
 
     def extent(axis: Axis) -> int:
@@ -74,8 +77,8 @@ def choose_tiling(node: Node, found: Contraction, request: Request, part: Part) 
     padded = request.choices.flag(f"{name}.padded", False)
 
     def shared_bytes(depth: int, stages: int) -> int:
-        padding = VECTOR * (max(rows, depth) + max(columns, depth)) if padded else 0
-        return 2 * stages * ((rows + columns) * depth + padding)
+        padding = VECTOR * (max(rows, depth) + max(columns, depth)) if padded or size > 2 else 0
+        return size * stages * ((rows + columns) * depth + padding)
 
     room = target.max_shared_bytes // (2 if rows * columns <= _SHARED_TILE else 1)
     deepest = max(extent(found.depth) // 2, _DEPTHS[0])

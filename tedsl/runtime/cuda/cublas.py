@@ -17,7 +17,7 @@ from tedsl.runtime.cuda.launcher import Launcher, Step, Words, stream_handle
 _NAMES = ("libcublas.so.13", "libcublas.so.12")
 # The numbers of library_types.h and cublas_api.h.
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
-_COMPUTE_32F, _COMPUTE_64F = 68, 70
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
 _NO_REDUCED_PRECISION_REDUCTION, _DEFAULT_ALGORITHM = 16, -1
 _POINTER, _LONG = ctypes.c_void_p, ctypes.c_int64
 
@@ -65,7 +65,9 @@ def _handle(launcher: Launcher) -> tuple[ctypes.c_void_p, threading.Lock]:
     return handle, threading.Lock()
 
 
-def prepare_product(launcher: Launcher, product: Product, words: Words, indices: Sequence[int]) -> Step:
+def prepare_product(
+    launcher: Launcher, product: Product, words: Words, indices: Sequence[int], tf32: bool = False
+) -> Step:
     """``product`` holds numbers. The addresses of its ``arguments`` are read from ``words`` at each call."""
     handle, lock = _handle(launcher)
     sized: Any = product
@@ -89,7 +91,8 @@ def prepare_product(launcher: Launcher, product: Product, words: Words, indices:
     alpha, beta = (ctypes.byref(number(each)) for each in (1, sized.accumulates))
     name = "cublasGemmStridedBatchedEx_64" if batch > 1 else "cublasGemmEx_64"
     head = operands[0][0], operands[1][0], _LONG(rows), _LONG(columns), _LONG(depth), alpha
-    tail = *[_LONG(batch)] * (batch > 1), _COMPUTE_64F if double else _COMPUTE_32F, _DEFAULT_ALGORITHM
+    single = _COMPUTE_32F_FAST_TF32 if tf32 and product.left.dtype == "float32" else _COMPUTE_32F
+    tail = *[_LONG(batch)] * (batch > 1), _COMPUTE_64F if double else single, _DEFAULT_ALGORITHM
 
     def enqueue(stream: Any) -> None:
         a, b, c = ((_POINTER(words[index] + offset), *rest) for _, index, offset, rest in operands)

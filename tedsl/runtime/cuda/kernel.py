@@ -99,7 +99,8 @@ class CudaKernel(Kernel):
             return call.call_with_device_arrays(self.signature, program, placement, values)[0]
 
     def _load(self, launcher: Launcher) -> LoadedProgram:
-        program = LoadedProgram(self.program, self._artifact.files.get(CUBIN), self.target.arch, launcher)
+        cubin, tf32 = self._artifact.files.get(CUBIN), "tf32" in self.target.features
+        program = LoadedProgram(self.program, cubin, self.target.arch, launcher, tf32)
         return self._loaded.setdefault(launcher, program)
 
     @cached_property

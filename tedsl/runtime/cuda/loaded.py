@@ -49,9 +49,14 @@ class LoadedProgram:
     """Make and use it while ``launcher`` is active. ``cubin``, if there is one, is for ``arch``."""
 
     def __init__(
-        self, program: DeviceProgram, cubin: bytes | None, arch: int, launcher: driver.Launcher
+        self,
+        program: DeviceProgram,
+        cubin: bytes | None,
+        arch: int,
+        launcher: driver.Launcher,
+        tf32: bool = False,
     ) -> None:
-        self.launcher = launcher
+        self.launcher, self._tf32 = launcher, tf32
         launches = list(launches_of(program.steps))
         if launcher.arch < _FIRST_WITH_CLUSTERS and any(math.prod(each.cluster) > 1 for each in launches):
             raise TargetError(
@@ -120,5 +125,5 @@ class LoadedProgram:
     ) -> driver.Step:
         own = [indices[argument] for argument in step.arguments]
         if isinstance(step, Product):
-            return cublas.prepare_product(self.launcher, step, words, own)
+            return cublas.prepare_product(self.launcher, step, words, own, self._tf32)
         return self.launcher.prepare_launch(self._functions[step.kernel], step, words, own)

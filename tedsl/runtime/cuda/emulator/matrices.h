@@ -55,12 +55,32 @@ static float widened(uint32_t bits, bool bfloat16) {
   return value;
 }
 
-// mma.m16n8k16.row.col with float32 accumulators. The manual leaves the order and the rounding of the
-// additions open; here each result is rounded once.
-static void multiply_fragments(Thread *lanes, bool bfloat16) {
+// The instruction sees only ten bits of the fraction.
+static float to_tfloat32(uint32_t bits) {
+  bits &= ~0x1fffu;
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// By the numbers that the shim gives them.
+enum class Factors { Float16, Bfloat16, Tfloat32 };
+
+// mma.m16n8k16.row.col, or m16n8k8 for TF32, with float32 accumulators. The manual leaves the order and the
+// rounding of the additions open; here each result is rounded once.
+static void multiply_fragments(Thread *lanes, Factors factors) {
   float a[16][16], b[16][8];
+  const bool bfloat16 = factors == Factors::Bfloat16;
+  const unsigned depth = factors == Factors::Tfloat32 ? 8 : 16;
   for (unsigned lane = 0; lane < 32; lane++) {
     unsigned group = lane >> 2, in_group = lane % 4;
+    if (factors == Factors::Tfloat32) {
+      for (unsigned i = 0; i < 4; i++)
+        a[i == 0 || i == 2 ? group : group + 8][i < 2 ? in_group : in_group + 4] = to_tfloat32(lanes[lane].operands[i]);
+      for (unsigned i = 0; i < 2; i++)
+        b[i == 0 ? in_group : in_group + 4][group] = to_tfloat32(lanes[lane].operands[4 + i]);
+      continue;
+    }
     for (unsigned i = 0; i < 8; i++) {
       unsigned row = i < 2 || (4 <= i && i < 6) ? group : group + 8;
       a[row][in_group * 2 + (i & 1) + (i < 4 ? 0 : 8)] = widened(half_at(lanes[lane].operands, i), bfloat16);
@@ -73,16 +93,16 @@ static void multiply_fragments(Thread *lanes, bool bfloat16) {
       unsigned row = (lane >> 2) + (i < 2 ? 0 : 8), column = lane % 4 * 2 + (i & 1);
       float &result = *static_cast<float *>(lanes[lane].results[i]);
       double sum = result;
-      for (unsigned k = 0; k < 16; k++) sum += double(a[row][k]) * b[k][column];
+      for (unsigned k = 0; k < depth; k++) sum += double(a[row][k]) * b[k][column];
       result = sum;
     }
 }
 
-EXPORT void tedsl_mma(float *d0, float *d1, float *d2, float *d3, const unsigned *a, const unsigned *b, bool bfloat16) {
+EXPORT void tedsl_mma(float *d0, float *d1, float *d2, float *d3, const unsigned *a, const unsigned *b, int factors) {
   memcpy(current->operands, a, 4 * sizeof *a);
   memcpy(current->operands + 4, b, 2 * sizeof *b);
   void *results[] = {d0, d1, d2, d3};
   memcpy(current->results, results, sizeof results);
-  if (Thread *lanes = all_lanes_at(CALLER)) multiply_fragments(lanes, bfloat16);
+  if (Thread *lanes = all_lanes_at(CALLER)) multiply_fragments(lanes, Factors(factors));
   meet(Collective::Matrix, ~0u, 0, current->lane, CALLER);
 }

@@ -35,7 +35,7 @@ void tedsl_shuffle(unsigned mask, void *value, int bytes, int source, int width)
 void tedsl_copy(void *to, const void *from, int bytes, void *site);
 void tedsl_atomic(void *address, int bytes);
 void tedsl_load_matrices(unsigned *registers, const void *row, int count, bool transposed);
-void tedsl_mma(float *d0, float *d1, float *d2, float *d3, const unsigned *a, const unsigned *b, bool bfloat16);
+void tedsl_mma(float *d0, float *d1, float *d2, float *d3, const unsigned *a, const unsigned *b, int factors);
 void tedsl_copy_async(void *to, const void *from, int bytes, int present);
 void tedsl_commit_copies();
 void tedsl_wait_copies(int pending);
@@ -114,8 +114,13 @@ TEDSL_ATOMIC(atomicCAS, old == expected ? value : old, T expected)
 #define load_matrices_x4(...) tedsl_load_matrices(__VA_ARGS__, 4, false)
 #define load_matrices_x2_transposed(...) tedsl_load_matrices(__VA_ARGS__, 2, true)
 #define load_matrices_x4_transposed(...) tedsl_load_matrices(__VA_ARGS__, 4, true)
-#define mma_bfloat16(...) tedsl_mma(__VA_ARGS__, true)
-#define mma_float16(...) tedsl_mma(__VA_ARGS__, false)
+#define mma_bfloat16(...) tedsl_mma(__VA_ARGS__, 1)
+#define mma_float16(...) tedsl_mma(__VA_ARGS__, 0)
+#define mma_tfloat32(...) tedsl_mma(__VA_ARGS__, 2)
+// To the nearest, with ties away from zero.
+TEDSL_INLINE void round_to_tfloat32(unsigned *word) {
+  *word = (*word & 0x7fffffff) > 0x7f800000 ? 0x7fffe000 : (*word + 0x1000) & ~0x1fffu;
+}
 #define commit_copies tedsl_commit_copies
 template <int Bytes> TEDSL_INLINE void copy_async(void *to, const void *from, int present = Bytes) {
   tedsl_copy_async(to, from, Bytes, present);
