@@ -29,6 +29,7 @@ def main() -> None:
     labels = random.integers(0, 1024, 2048)
 
     step = te.jit(te.value_and_grad(focal_loss))
+    print("The memory plan of a focal loss and its gradient, for 8 MB of logits:")
     print(te.report.inspect(step, logits, labels).plan(), end="\n\n")
 
     loss, gradient = step(logits, labels)

@@ -21,7 +21,7 @@ COMM_REDUCE = "comm_reduce"
 OPAQUE = "opaque"
 """No claim."""
 FALLBACK = "fallback"
-"""A reduction that a rewrite adds for rare values. Its condition is seldom true, so it should be tested first."""
+"""A reduction that a rewrite adds for rare values. Its condition is seldom true, so test it first."""
 
 SCOPE = contextvars.ContextVar("SCOPE", default="")
 
