@@ -12,6 +12,9 @@ from tedsl.runtime.cuda.scale import scale_in_place
 from tedsl.torch._dispatch import evaluate, is_eager, launch, merged, run
 from tedsl.torch._formulas import Formula, formula_from
 
+untraced = torch.compiler.disable
+"""For backward passes. Inside a compiled training step, Dynamo would otherwise trace tedsl's own code."""
+
 
 def apply(formula: Formula, inputs: Sequence[Any], overwrites: bool) -> Sequence[torch.Tensor]:
     """Return a formula's outputs. With ``overwrites``, the first input's gradient may take its memory."""
@@ -19,6 +22,9 @@ def apply(formula: Formula, inputs: Sequence[Any], overwrites: bool) -> Sequence
     eager = is_eager(inputs)
     if not wanted and eager:
         return launch(formula, inputs)
+    if torch._C._get_tracing_state():
+        # torch.jit.trace compares its graph with one traced without gradients, and cannot save a Function.
+        return run(formula, inputs)
     if eager:
         # Autograd saves no tensor from inference mode, since it could not see that one change.
         inputs = [
@@ -107,6 +113,7 @@ class Evaluate(torch.autograd.Function):
         context.set_materialize_grads(False)
 
     @staticmethod
+    @untraced
     def backward(context: Any, *upstream: Any) -> tuple[Any, ...]:
         return None, *_pull_back(context, context.needs_input_grad[1:], upstream)
 
@@ -150,6 +157,7 @@ class Loss(torch.autograd.Function):
         return loss
 
     @staticmethod
+    @untraced
     def backward(context: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
         needed = context.needs_input_grad[1:]
         gradients = vars(context).pop("gradients", None)

@@ -351,6 +351,6 @@ def test_a_counter_advances_once_beside_a_parameter_or_under_compile(is_compiled
 def test_torch_jit_trace_follows_a_captured_parameter():
     module = Wrapped(lambda x: ops.sum(x @ module.weight.T))
     module.weight = torch.nn.Parameter(torch.ones(3, 2))
-    traced = torch.jit.trace(module.requires_grad_(False), torch.ones(4, 2))
+    traced = torch.jit.trace(module, torch.ones(4, 2))
     module.weight.data *= 2
     assert traced(torch.ones(4, 2)) == 48

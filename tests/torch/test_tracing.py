@@ -70,6 +70,14 @@ def test_a_module_under_the_older_tracer_does_too():
     torch.testing.assert_close(traced(W, LABELS), F.cross_entropy(W, LABELS))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_older_tracer_follows_parameters_that_require_gradients(tmp_path):
+    x = X.clone().requires_grad_()
+    torch.jit.trace(lambda x, labels: T.cross_entropy(x, labels), (x, LABELS)).save(str(tmp_path / "loss.pt"))
+    losses = torch.jit.load(tmp_path / "loss.pt")(x, LABELS), F.cross_entropy(x, LABELS)
+    torch.testing.assert_close(*(torch.autograd.grad(each, x) for each in losses))
+
+
 def test_meta_tensors_give_the_shape():
     assert T.cross_entropy(X.to("meta"), LABELS.to("meta"), reduction="none").shape == (4,)
 
