@@ -24,7 +24,10 @@ def compile_graph(
 
     ``mode`` names a setting of Inductor's, and has no effect here.
     """
-    plan = plan_for(module, options)
+    return runner(plan_for(module, options), module)
+
+
+def runner(plan: Plan | str, module: torch.fx.GraphModule) -> Callable[..., Any]:
     return plan.module.forward if isinstance(plan, Plan) and plan.regions else module.forward
 
 

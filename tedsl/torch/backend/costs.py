@@ -79,11 +79,13 @@ def keeps_product(product: Value, outputs: Sequence[Value]) -> bool:
 
 def is_faster(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
     theirs = 0
-    for step in steps:
+    for step in [each for each in steps if not each.copied]:
         recorded = any(each.example.requires_grad for each in (*step.made, *step.written))
         # A backward pass reads the upstream gradient and the operands, and writes a gradient for each.
         theirs += (len(step.operations) * _PYTORCH_CALL + traffic(step)) * (3 if recorded else 1)
     ours = _KERNEL_CALL + size_in_bytes([*inputs, *outputs])
+    # PyTorch would have worked in place on these, where a kernel must first touch new memory.
+    ours += 2 * size_in_bytes(each for each in outputs if each.step and each.step.copied)
     if any(each.example.requires_grad for each in outputs):
         gradients = size_in_bytes(each for each in inputs if each.example.requires_grad)
         ours = ours + _KERNEL_CALL + gradients if is_loss(outputs) else 3 * ours + gradients

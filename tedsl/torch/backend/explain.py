@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from tedsl.torch.backend import costs, plan_for
+from tedsl.torch.backend import costs, plan_for, runner
 from tedsl.torch.backend.partition import Plan
 from tedsl.torch.backend.steps import Kind, Step, Value
 
@@ -57,35 +57,42 @@ def explain(
 
     ``compile_options`` are keywords for ``torch.compile``, such as ``fullgraph`` or ``options``.
     """
-    plans: list[tuple[Plan | str, torch.fx.GraphModule]] = []
-
-    def backend(module: torch.fx.GraphModule, inputs: Any, mode: Any = None, options: Any = None) -> Any:
-        plan = plan_for(module, options)
-        plans.append((plan, module))
-        return plan.module.forward if isinstance(plan, Plan) else module.forward
-
+    backend = Explainer()
     # Each call has a back end of its own, which Dynamo counts as a recompilation.
     with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.accumulated_recompile_limit):
-        result = torch.compile(fn, backend=backend, **{"dynamic": False, **(compile_options or {})})(
-            *args, **kwargs
-        )
-    kernels, left, ours, theirs = [], [], 0, 0
-    for plan, module in plans:
-        if isinstance(plan, str):
-            left.append(Left("a whole graph", plan, ""))
-            theirs += sum(map(_result_bytes, module.graph.nodes))
-            continue
-        reasons = dict(plan.left)
-        for region in plan.regions:
-            steps = [each for each in region.steps if each.kind is Kind.COMPUTE]
-            if region.failure:
-                reasons |= dict.fromkeys(steps, f"its kernel failed ({region.failure})")
-            else:
-                kernels.append([each.name for each in steps])
-                ours += sum(map(costs.traffic, steps))
-        left += [Left(step.name, reason, _line(step)) for step, reason in reasons.items()]
-        theirs += sum(costs.traffic(x) if x.operations else _result_bytes(x.node) for x in reasons)
-    return Explanation(result, len(plans), kernels, left, ours / (ours + theirs) if ours else 0.0)
+        compiled = torch.compile(fn, backend=backend, **{"dynamic": False, **(compile_options or {})})
+        return backend.explanation(compiled(*args, **kwargs))
+
+
+class Explainer:
+    """The back end, with a record of the graphs that it was given."""
+
+    def __init__(self) -> None:
+        self._plans: list[tuple[Plan | str, torch.fx.GraphModule]] = []
+
+    def __call__(self, module: Any, inputs: Any, mode: Any = None, options: Any = None) -> Any:
+        plan = plan_for(module, options)
+        self._plans.append((plan, module))
+        return runner(plan, module)
+
+    def explanation(self, result: Any = None) -> Explanation:
+        kernels, left, ours, theirs = [], [], 0, 0
+        for plan, module in self._plans:
+            if isinstance(plan, str):
+                left.append(Left("a whole graph", plan, ""))
+                theirs += sum(map(_result_bytes, module.graph.nodes))
+                continue
+            reasons = dict(plan.left)
+            for region in plan.regions:
+                steps = [each for each in region.steps if each.kind is Kind.COMPUTE and not each.copied]
+                if region.failure:
+                    reasons |= dict.fromkeys(steps, f"its kernel failed ({region.failure})")
+                else:
+                    kernels.append([each.name for each in steps])
+                    ours += sum(map(costs.traffic, steps))
+            left += [Left(step.name, reason, _line(step)) for step, reason in reasons.items()]
+            theirs += sum(costs.traffic(x) if x.operations else _result_bytes(x.node) for x in reasons)
+        return Explanation(result, len(self._plans), kernels, left, ours / (ours + theirs) if ours else 0.0)
 
 
 def _result_bytes(node: torch.fx.Node) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tedsl.torch._autograd import untraced
 from tedsl.torch.backend.partition import Plan
 from tedsl.torch.backend.sizes import memory_order
 from tedsl.torch.backend.steps import autocast_state
@@ -42,6 +43,7 @@ def _replacement(
     examples = [each.meta.get("example_value") for each in inputs]
     contiguous = [isinstance(x, torch.Tensor) and memory_order(x) == tuple(range(x.ndim)) for x in examples]
 
+    @untraced
     def one_pass(*args: Any) -> Any:
         if torch.is_grad_enabled() or autocast_state() != autocast:
             return original(*args)

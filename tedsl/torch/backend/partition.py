@@ -15,6 +15,7 @@ from typing import cast
 import torch
 
 from tedsl.torch.backend import costs, lowering
+from tedsl.torch.backend.copies import insert_copies
 from tedsl.torch.backend.emit import Emitter
 from tedsl.torch.backend.region import Region
 from tedsl.torch.backend.sizes import symbols_in
@@ -48,6 +49,7 @@ def partition(graph: TracedGraph, everything: bool) -> Plan:
     if not everything:
         _give_back_inner_products(graph)
     while True:
+        insert_copies(graph)
         try:
             return _Partitioner(graph, everything).plan()
         except _Again:
@@ -158,7 +160,8 @@ class _Partitioner:
                 _give_back(step, _SLOWER)
             if stored:
                 raise _Again
-        if inputs and outputs and (self._everything or costs.is_faster(steps, inputs, outputs)):
+        has_work = inputs and outputs and not all(each.copied for each in steps)
+        if has_work and (self._everything or costs.is_faster(steps, inputs, outputs)):
             ordered = sorted([*steps, *views], key=lambda each: each.number)
             region = Region(self._graph, ordered, inputs, outputs)
             if not self._emitter.symbols.keys() >= set(region.symbols):
@@ -169,8 +172,11 @@ class _Partitioner:
             return
         self._refuse_masks(each for step in steps for each in step.tensors)
         for step in steps:
-            self._left[step] = _SLOWER
-            self._emitter.step(step)
+            if step.copied:
+                self._emitter.located[step.result] = self._emitter.value(step.copied)
+            else:
+                self._left[step] = _SLOWER
+                self._emitter.step(step)
 
     def _refuse_masks(self, tensors: Iterable[torch.Tensor]) -> None:
         """What a mask selects exists in no kernel. If these need it in memory, PyTorch does all its work."""

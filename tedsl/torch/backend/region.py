@@ -18,7 +18,7 @@ from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import FLOATS
 from tedsl.lang.declare import size_var
 from tedsl.lang.graph import topological_order
-from tedsl.torch._autograd import can_fuse, scale
+from tedsl.torch._autograd import can_fuse, scale, untraced
 from tedsl.torch._dispatch import is_eager
 from tedsl.torch._formulas import Formula
 from tedsl.torch.backend import costs, sizes
@@ -188,6 +188,7 @@ class _Differentiable(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @untraced
     def backward(context: Any, *given: Any) -> tuple[Any, ...]:
         region, heads, wanted, _ = context.how
         upstream = {k: given[k] for k in heads if given[k] is not None}

@@ -74,6 +74,10 @@ class Step:
     """What the call returns, with a value for each tensor."""
     operations: list[Operation] = field(default_factory=list)
     written: list[Value] = field(default_factory=list)
+    allocates: bool = False
+    """Whether its results are known to share memory with no other tensor."""
+    copied: Value | None = None
+    """For a copy that the program does not make, and that only a kernel needs, the original."""
 
     @property
     def name(self) -> str:

@@ -297,6 +297,7 @@ def _classify_results(step: Step) -> None:
     elif len(set(origins)) < len(origins) or any(each.step is not step for each in origins):
         raise Unsupported("its results share memory")
     else:
+        step.allocates = True
         for value in step.made:
             value.detached = False
     step.written = [each for each in map(origin, step.written) if each.step is not step]
@@ -319,8 +320,12 @@ class _Recorder(TorchDispatchMode):
         tensors = [each for each in pytree.tree_leaves(returned) if isinstance(each, torch.Tensor)]
         if not tensors and not schema.is_mutable:
             return returned
+        if function is aten.empty.memory_format and same_sizes(returned.shape, [0]):
+            return returned  # A workspace that a composite operator makes and never uses.
         # Batch normalisation updates its running statistics without declaring so.
-        self.hides_writes |= "batch_norm" in name or function.namespace != "aten" or schema.is_mutable
+        if "batch_norm" in name and any(isinstance(each, torch.Tensor) for each in args[3:5]):
+            self.problem, self.hides_writes = "it may update running statistics", True
+        self.hides_writes |= function.namespace != "aten" or schema.is_mutable
         # That is also how a custom gradient would look from here. This one only clamps its norms.
         if torch.is_grad_enabled() != step.grad_enabled and step.name != "cosine_similarity":
             self.problem = "it switches gradients on or off"

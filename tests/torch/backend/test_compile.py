@@ -116,6 +116,49 @@ def test_writes_reach_views_and_inputs():
     assert Compiled(assignments).check(normal(4, 3), normal(4), torch.ones(())).left == ["iadd"]
 
 
+def written_pixels(x):
+    y = F.pixel_shuffle(x, 2)
+    before = y.exp().sum()
+    y.div_(3)[0].diagonal().add_(-1)
+    return before + y.square().sum()
+
+
+def test_a_kernel_takes_the_writes_to_a_tensor_that_pytorch_made():
+    compiled = Compiled(written_pixels).check(normal(4, 2, 2))
+    assert compiled.left == ["pixel_shuffle"] and len(compiled.regions) == 1
+
+
+def test_those_writes_need_no_copy_if_they_stay_with_pytorch():
+    compiled = Compiled(lambda x: torch.linalg.inv(x).mul_(2), everything=False)
+    torch.testing.assert_close(compiled.compiled(torch.eye(3)), 2 * torch.eye(3))
+    assert not compiled.regions and "clone" not in compiled.plans[0].module.code
+
+
+def test_running_statistics_are_read_before_they_are_updated():
+    def loss(x, mean, variance):
+        drift = (x.mean(0) - mean).square().sum()
+        return drift + F.batch_norm(x.detach(), mean, variance, training=True).exp().sum()
+
+    Compiled(loss).check(normal(5, 3), torch.ones(3), torch.ones(3))
+
+
+def test_a_backward_pass_inside_the_compiled_function_is_not_traced():
+    def step(x):
+        (x.tanh() * x).sum().backward()
+
+    compiled, x = Compiled(step), torch.ones(5, requires_grad=True)
+    compiled.compiled(x)
+    assert len(compiled.plans) == 1 and torch.allclose(x.grad, torch.tensor(1.181568))
+
+
+@slow
+def test_normalising_by_the_batch_alone_is_in_the_kernel():
+    def loss(x, weight, bias):
+        return F.batch_norm(x, None, None, weight, bias, training=True), F.instance_norm(x, weight=weight)
+
+    assert not Compiled(loss).check(normal(5, 3, 4), normal(3), normal(3), atol=1e-4, rtol=1e-4).left
+
+
 def hidden_write(x):
     y = x * 2
     with torch.no_grad():
@@ -134,6 +177,16 @@ def overwritten_input(x, buffer):
     y = (x + buffer).exp()
     buffer.mul_(2)
     return y, (buffer * x).sum()
+
+
+def written_between_pytorchs_calls(x):
+    z = torch.linalg.matrix_exp(x)
+    row = z[0]
+    first = row.exp()
+    z.mul_(x)
+    second = torch.fft.fft(row).abs()
+    z.add_(1)
+    return first, second, z, row
 
 
 def reshaped_in_place(x):
@@ -158,6 +211,7 @@ def memory_orders(x):
         (hidden_write, [True]),
         (detached_history, [True, True]),
         (overwritten_input, [True, False]),
+        (written_between_pytorchs_calls, [False]),
         (reshaped_in_place, [True]),
         (random_numbers, [True]),
         (memory_orders, [True]),

@@ -30,6 +30,7 @@ prod reciprocal remainder repeat reshape roll round rsqrt rsub scatter scatter_a
 sin sinh softmax sort split split_with_sizes sqrt square squeeze stack std std_mean sub sum t tan tanh
 transpose tril triu trunc unbind unfold unsqueeze var var_mean where xlogy zero_ __getitem__ __rpow__
 __rdiv__ special.erfcx special.i0e special.i1e special.log_ndtr special.ndtr special.xlog1py
+count_nonzero deg2rad fmax fmin frac index_fill linalg.cross nanmean nansum rad2deg trace
 """
 FUNCTIONALS = """
 adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d binary_cross_entropy
@@ -37,7 +38,7 @@ binary_cross_entropy_with_logits conv1d conv2d cosine_embedding_loss cosine_simi
 gelu hardtanh hinge_embedding_loss huber_loss interpolate kl_div l1_loss layer_norm leaky_relu linear
 logsigmoid margin_ranking_loss max_pool2d max_pool3d mish mse_loss nll_loss normalize one_hot pad
 pairwise_distance poisson_nll_loss relu relu6 selu silu smooth_l1_loss soft_margin_loss softplus threshold
-triplet_margin_loss
+triplet_margin_loss glu hardshrink hardsigmoid hardswish prelu unfold
 """
 NAMES = [*OPERATORS.split(), *(f"nn.functional.{name}" for name in FUNCTIONALS.split())]
 SAMPLES = {torch.float32: 8, torch.int64: 2, torch.bfloat16: 1, torch.bool: 1}

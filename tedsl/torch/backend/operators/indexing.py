@@ -133,6 +133,16 @@ def _index_add(out: Result, x: Tensor, dim: int, index: Tensor, source: Tensor, 
     return _written(out, x, source.shape, lambda i: replaced(i, axis, index(i[axis])), source, True)
 
 
+@lowers("index_fill.int_Scalar")
+def _index_fill(out: Result, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    axis, index = dim % x.ndim, ops.ravel(index)
+
+    def target(i: Sequence[Expr]) -> Sequence[Expr]:
+        return replaced(i, axis, wrapped(index(i[axis]), x.shape[axis]))
+
+    return _written(out, x, tuple(replaced(x.shape, axis, index.shape[0])), target, value, False)
+
+
 @lowers("index_put", Masking.REDUCES)
 def _index_put(
     out: Result, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False

@@ -8,7 +8,9 @@ from typing import Any
 
 from tedsl import nn, ops
 from tedsl.ir.dtypes import HALVES
+from tedsl.lang.compute import compute
 from tedsl.lang.tensor import Tensor, same_extent
+from tedsl.ops._arguments import replaced
 from tedsl.torch.backend.operators.reductions import mean, total
 from tedsl.torch.backend.operators.table import Masking, Result, converted, lowers, require, widened, working
 
@@ -84,6 +86,37 @@ def _interpolate(out: Result, input: Tensor, *args: Any, **options: Any) -> Tens
 def _layer_norm(out: Result, x: Tensor, shape: Sequence[Any], weight: Any, bias: Any, eps: float) -> Any:
     weight, bias = (None if each is None else widened(each) for each in (weight, bias))
     return nn.layer_norm(widened(x), x.shape[x.ndim - len(shape) :], weight, bias, eps), None, None
+
+
+@lowers("native_batch_norm")
+def _batch_norm(out: Result, x: Tensor, weight: Any, bias: Any, *statistics: Any) -> Any:
+    *running, training, _, eps = statistics
+    require(training and running == [None, None], "it uses running statistics")
+    return _affine(_standardised(widened(x), (0, *range(2, x.ndim)), eps), weight, bias), None, None
+
+
+def _standardised(x: Tensor, along: tuple[int, ...], eps: float) -> Tensor:
+    return (x - ops.mean(x, along, True)) * ops.rsqrt(ops.var(x, along, True) + eps)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Scale and shift each channel."""
+    shape = x.shape[1], *[1] * (x.ndim - 2)
+    x = x if weight is None else x * ops.reshape(widened(weight), shape)
+    return x if bias is None else x + ops.reshape(widened(bias), shape)
+
+
+@lowers("glu")
+def _glu(out: Result, x: Tensor, dim: int = -1) -> Tensor:
+    axis = dim % x.ndim
+    gates = compute(out.shape, lambda *i: x(*replaced(i, axis, i[axis] + out.shape[axis])), "gates")
+    return widened(compute(out.shape, x, "slice")) * ops.sigmoid(widened(gates))
+
+
+@lowers("linalg_cross")
+def _cross(out: Result, a: Tensor, b: Tensor, dim: int = -1) -> Tensor:
+    a, b = widened(a), widened(b)
+    return ops.roll(a, -1, dim) * ops.roll(b, 1, dim) - ops.roll(a, 1, dim) * ops.roll(b, -1, dim)
 
 
 @lowers("nll_loss_forward nll_loss2d_forward", Masking.REDUCES)

@@ -187,6 +187,21 @@ def _arange(out: Result, *bounds: Any, **options: Any) -> Tensor:
     return compute(out.shape, lambda i: start + fold.cast(i, dtype) * step, "arange")
 
 
+@lowers("im2col")
+def _im2col(out: Result, x: Tensor, size: Any, dilation: Any, padding: Any, stride: Any) -> Tensor:
+    padded = _pad(Result(_padded_shape(x, padding), out.dtype, 0, []), x, [padding[1]] * 2 + [padding[0]] * 2)
+    counts = [(padded.shape[k - 2] - dilation[k] * (size[k] - 1) - 1) // stride[k] + 1 for k in range(2)]
+
+    def element(*i: Expr) -> Expr:
+        return padded(*i[:-4], *(i[k - 2] * stride[k] + i[k - 4] * dilation[k] for k in range(2)))
+
+    return ops.reshape(compute((*x.shape[:-2], *size, *counts), element, "patches"), out.shape)
+
+
+def _padded_shape(x: Tensor, padding: Sequence[Any]) -> Any:
+    return *x.shape[:-2], *(n + 2 * width for n, width in zip(x.shape[-2:], padding, strict=True))
+
+
 lowers("eye.default,m")(lambda out, *args, **options: ops.eye(out.shape[0], out.shape[1], 0, out.dtype))
 
 

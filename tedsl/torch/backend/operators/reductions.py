@@ -40,6 +40,17 @@ def total(out: Result, x: Tensor, dim: Any = None, keepdim: bool = False, dtype:
     return ops.sum(x, along, keepdim)
 
 
+@lowers("nansum", Masking.REDUCES)
+def _nansum(out: Result, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    return total(out, ops.where(x == x, x, ops.zeros((), x.dtype)), dim, keepdim, dtype)
+
+
+lowers("count_nonzero.default,dim_IntList", Masking.REDUCES)(
+    lambda out, x, dim=None: total(out, converted(x, BOOL), dim)
+)
+lowers("trace")(lambda out, x: total(out, ops.diagonal(x)))
+
+
 @lowers("mean.default,dim", Masking.REDUCES)
 def mean(out: Result, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     along = axes(x, dim)
@@ -61,6 +72,17 @@ _reduction("amin min", ops.min)
 _reduction("aminmax", lambda *arguments: (ops.min(*arguments), ops.max(*arguments)))
 _reduction("any.default,dim", ops.any)
 _reduction("all.default,dim", ops.all)
+
+
+def _over_axes(name: str) -> None:
+    @lowers(f"{name}.dims", Masking.ALONG)
+    def lower(out: Result, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        """Here alone, an empty list means no axis."""
+        return getattr(ops, name)(x, axes(x, dim) if dim is None or dim else (), keepdim)
+
+
+_over_axes("any")
+_over_axes("all")
 _reduction("logsumexp", lambda x, *rest: ops.logsumexp(widened(x), *rest))
 
 
