@@ -1,6 +1,8 @@
 """What a training step spends its time in: the loss through autograd, the fused output layer, and matmul.
 
-python -m benchmarks.training [--only autograd linear matmul] [--linear 4096x768x50257] [--rounds 3]
+python -m benchmarks.training [--only autograd jax linear trainer matmul] [--rounds 3]
+
+`trainer` downloads distilbert/distilgpt2, and needs transformers, accelerate and some 8 GB of memory.
 """
 
 from __future__ import annotations
@@ -9,8 +11,10 @@ import argparse
 import concurrent.futures
 import functools
 import multiprocessing
+import pydoc_data.topics
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +28,9 @@ AUTOGRAD = {
     "PyTorch": Contender("PyTorch"),
     "PyTorch, huge pages": Contender("PyTorch", HUGE_PAGES),
 }
+JAX = {name: Contender(name) for name in ("tedsl.jax", "jax.numpy")}
 LINEAR = ("tedsl.torch", "PyTorch", "PyTorch, chunked")
+MODEL = "distilbert/distilgpt2"
 MATMUL = {name: Contender(name) for name in ("NumPy", "auto_schedule", "examples/matmul.py")}
 PRODUCTS = [
     ("a @ b", 1024, 1024, 1024),
@@ -35,6 +41,8 @@ PRODUCTS = [
 
 
 def prepare(name: str, case: Sequence[Any]) -> Callable[[], Any] | None:
+    if name in JAX:
+        return _jax(name, case)
     return _matmul(name, *case) if name in MATMUL else _autograd(name, case)
 
 
@@ -63,6 +71,23 @@ def _autograd(name: str, shape: Sequence[int]) -> Callable[[], Any]:
 
     check_loss((step().detach(), logits.grad), x, t)
     return step
+
+
+def _jax(name: str, shape: Sequence[int]) -> Callable[[], Any]:
+    import jax
+    import jax.numpy as jnp
+
+    import tedsl.jax
+
+    def plain(logits: jax.Array, labels: jax.Array) -> jax.Array:
+        picked = jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]
+        return (jax.nn.logsumexp(logits, 1) - picked).mean()
+
+    loss = plain if name == "jax.numpy" else tedsl.jax.op(tedsl.nn.softmax_cross_entropy)
+    x, t = data.logits(shape), data.labels(shape)
+    step = functools.partial(jax.jit(jax.value_and_grad(loss)), jnp.asarray(x), jnp.asarray(t, "int32"))
+    check_loss(tuple(map(np.asarray, step())), x, t)
+    return lambda: jax.block_until_ready(step())
 
 
 def _matmul(name: str, form: str, rows: int, depth: int, columns: int) -> Callable[[], Any] | None:
@@ -150,21 +175,83 @@ def _check_linear(
     np.testing.assert_allclose(results[2][::61] * len(t), weight_gradient, rtol=1e-3, atol=1e-3)
 
 
-def autograd_table(rounds: int) -> str:
-    shapes = [(256, 1000), (1024, 50257)]
-    ours, *others = AUTOGRAD
+def _trainer(is_patched: bool, tokens: int) -> tuple[list[float], float, int, int]:
+    """Return a loss curve, then one long step's time, its peak memory, and the size of its logits."""
+    import torch
+    import transformers
+
+    import tedsl.torch
+
+    transformers.logging.set_verbosity_error()
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    model = tedsl.torch.patch(model) if is_patched else model
+    words = " ".join(pydoc_data.topics.topics.values()).split()[: max(tokens, 2048)]
+    text = torch.tensor(transformers.AutoTokenizer.from_pretrained(MODEL)(" ".join(words))["input_ids"])
+
+    def train(steps: int, accumulated: int, batch: int, length: int) -> list[float]:
+        rows = text[: steps * accumulated * batch * length].view(-1, length)
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = transformers.TrainingArguments(
+                folder,
+                max_steps=steps,
+                gradient_accumulation_steps=accumulated,
+                per_device_train_batch_size=batch,
+                logging_steps=1,
+                save_strategy="no",
+                use_cpu=True,
+                disable_tqdm=True,
+            )
+            samples = [{"input_ids": row, "labels": row} for row in rows]
+            trainer = transformers.Trainer(model, arguments, train_dataset=samples)
+            trainer.remove_callback(transformers.PrinterCallback)
+            trainer.train()
+        return [each["loss"] for each in trainer.state.log_history if "loss" in each]
+
+    curve, length = train(6, 2, 1, 32), min(tokens, 256)
+    start = time.perf_counter()
+    peak = peak_growth(lambda: train(1, 1, tokens // length, length))
+    return curve, time.perf_counter() - start, peak, 4 * (tokens // length) * length * model.config.vocab_size
+
+
+def _in_processes(function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
+    """Give each call a fresh process, and so a peak of its own."""
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        return list(pool.map(function, arguments))
+
+
+def trainer_table(tokens: int) -> str:
+    plain, patched = runs = _in_processes(functools.partial(_trainer, tokens=tokens), [False, True])
+    gap = max(abs(a - b) for a, b in zip(plain[0], patched[0], strict=True))
+    if not gap < 1e-3:
+        raise SystemExit(f"the loss curves differ: {plain[0]} and {patched[0]}")
+    rows = [
+        [name, duration(seconds), f"{peak / 1e6:,.0f} MB"]
+        for name, (_, seconds, peak, _) in zip(("Unpatched", "Patched"), runs, strict=True)
+    ]
+    return (
+        f"One step of {MODEL} under Trainer on {tokens:,} tokens, with any compiling:\n\n"
+        f"{table(['Model', 'Time', 'Peak memory beyond the model'], rows)}\n\n"
+        f"The saving is {(plain[2] - patched[2]) / plain[3]:.1f} times the logits' {plain[3] / 1e6:,.0f} MB. "
+        f"Over {len(plain[0])} steps with gradient accumulation, the losses differ by at most {gap:.1e}.\n"
+    )
+
+
+def loss_table(title: str, contenders: Mapping[str, Contender], rounds: int) -> str:
+    shapes = [(8, 10), (64, 100), (256, 1000), (1024, 50257)]
+    ours, *others = contenders
     rows = [
         [data.named(shape), duration(times[ours]), *(f"{times[each] / times[ours]:.1f}" for each in others)]
-        for shape, times in zip(shapes, compare("benchmarks.training", AUTOGRAD, shapes, rounds), strict=True)
+        for shape, times in zip(
+            shapes, compare("benchmarks.training", contenders, shapes, rounds), strict=True
+        )
     ]
-    title = "cross_entropy and backward; PyTorch's columns are multiples of tedsl's time:"
-    return f"{title}\n\n{table(['Shape', *AUTOGRAD], rows)}\n"
+    title += "; the other columns are multiples of tedsl's time:"
+    return f"{title}\n\n{table(['Shape', *contenders], rows)}\n"
 
 
 def linear_table(shape: Sequence[int], calls: int) -> str:
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        results = list(pool.map(functools.partial(_linear, shape=shape, calls=calls), LINEAR))
+    results = _in_processes(functools.partial(_linear, shape=shape, calls=calls), LINEAR)
     rows = [
         [name, duration(seconds), f"{seconds / results[0][0]:.2f}", f"{memory / 1e6:,.0f} MB"]
         for name, (seconds, memory) in zip(LINEAR, results, strict=True)
@@ -191,13 +278,16 @@ def matmul_table(rounds: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=("autograd", "linear", "matmul"))
+    parser.add_argument("--only", nargs="+", choices=("autograd", "jax", "linear", "trainer", "matmul"))
     parser.add_argument("--linear", type=data.parse_shape, default=(4096, 768, 50257), metavar="NxDxC")
+    parser.add_argument("--tokens", type=int, default=4096, help="in the trainer's long step")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     tables = {
-        "autograd": autograd_table,
+        "autograd": functools.partial(loss_table, "cross_entropy and backward", AUTOGRAD),
+        "jax": functools.partial(loss_table, "Cross-entropy and its gradient inside jax.jit", JAX),
         "linear": functools.partial(linear_table, options.linear),
+        "trainer": lambda _: trainer_table(options.tokens),
         "matmul": matmul_table,
     }
     for name in options.only or tables:

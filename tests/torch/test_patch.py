@@ -3,11 +3,13 @@
 import copy
 import inspect
 import pickle
+import pydoc_data.topics
 
 import pytest
 import torch
 
 import tedsl.torch as T
+from tedsl.torch import _logits
 
 pytestmark = pytest.mark.slow
 CLASSES = 53
@@ -101,6 +103,62 @@ def test_logits_are_not_computed_from_later_weights():
     torch.optim.SGD(model.parameters(), 0.1).step()
     with pytest.raises(RuntimeError, match="before the optimiser's step"):
         output.logits.sum()
+
+
+def loss_curve(model, tokens, folder, **options):
+    pytest.importorskip("accelerate")
+    import transformers
+
+    labels = tokens.clone()
+    labels[::3, 3:] = -100  # So that the batches of one step differ in their numbers of labels.
+    arguments = transformers.TrainingArguments(
+        folder,
+        gradient_accumulation_steps=2,
+        per_device_train_batch_size=2,
+        num_train_epochs=1,
+        logging_steps=1,
+        save_strategy="no",
+        use_cpu=True,
+        **options,
+    )
+    samples = [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
+    trainer = transformers.Trainer(model, arguments, train_dataset=samples)
+    trainer.train()
+    curve = [each["loss"] for each in trainer.state.log_history if "loss" in each]
+    return [*curve, trainer.evaluate(samples[:2])["eval_loss"]]
+
+
+@pytest.fixture
+def fused_losses(monkeypatch):
+    calls, loss = [], _logits._loss
+    monkeypatch.setattr(_logits, "_loss", lambda *args: calls.append(0) or loss(*args))
+    return calls
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_distilgpt2_trains_under_trainer_as_it_did(tmp_path, fused_losses):
+    import transformers
+
+    name, text = "distilbert/distilgpt2", " ".join(pydoc_data.topics.topics["while"].split())
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text)["input_ids"][:96]).view(
+        12, 8
+    )
+    plain = transformers.AutoModelForCausalLM.from_pretrained(name)
+    ours, theirs = (loss_curve(each, tokens, tmp_path) for each in (T.patch(copy.deepcopy(plain)), plain))
+    assert ours == pytest.approx(theirs, abs=1e-3) and len(fused_losses) == 7
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{"gradient_checkpointing": True}, {"bf16": True}], ids=str)
+def test_lora_on_the_output_layer_trains_under_trainer(tmp_path, fused_losses, options):
+    peft = pytest.importorskip("peft")
+    adapters = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["q_proj", "lm_head"], r=2, init_lora_weights=False
+    )
+    plain = peft.get_peft_model(model_of("llama"), adapters)
+    tokens, patched = TOKENS.repeat(4, 1), T.patch(copy.deepcopy(plain))
+    ours, theirs = (loss_curve(x, tokens, tmp_path, learning_rate=0.01, **options) for x in (patched, plain))
+    assert ours == pytest.approx(theirs, abs=5e-2 if "bf16" in options else 1e-4) and len(fused_losses) == 5
 
 
 def test_a_model_without_an_output_layer_is_refused():
