@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from tedsl.ir.expr import Expr
 from tedsl.ir.stmt import LoopKind, Origin, Scope
-from tedsl.lang.tensor import LoopOp, Operation, Tensor
+from tedsl.ir.walk import reads
+from tedsl.lang.steps import first_values
+from tedsl.lang.tensor import LoopOp, Operation, ScanOp, Tensor
 from tedsl.schedules import legality
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.intrinsics import Intrinsic
@@ -123,12 +125,37 @@ def snapshot(schedule: Schedule, returned: Collection[Tensor] = ()) -> FrozenSch
     wanted = {schedule._replacements.get(tensor, tensor).op for tensor in returned}
     stages = {stage.origin_op: _frozen(stage, stage.origin_op in wanted) for stage in schedule.stages}
     return FrozenSchedule(
-        MappingProxyType(stages),
+        MappingProxyType(_without_dead_steps(stages, {*schedule.outputs, *wanted})),
         schedule.outputs,
         schedule._given,
         MappingProxyType(dict(schedule._replacements)),
         frozenset(exact_halves(schedule)),
     )
+
+
+def _without_dead_steps(
+    stages: dict[Operation, FrozenStage], outputs: set[Operation]
+) -> dict[Operation, FrozenStage]:
+    """Store no stage of a scan's step whose every read has folded away, as under an inlined constant mask."""
+    if not any(stage.scan for stage in stages.values()):
+        return stages
+    live, dead = set(outputs), set()
+    for op, stage in reversed(stages.items()):
+        if not stage.is_stored:
+            continue
+        if stage.scan and op not in live:
+            dead.add(op)
+            continue
+        updates = stage.op.update if isinstance(stage.op, ScanOp) else ()
+        used = (*(read.tensor for read in reads(stage.expressions)), *first_values(stage.op), *updates)
+        live.update(tensor.op for tensor in used)
+    kept = dict(stages)
+    for op, stage in stages.items():
+        if op in dead:
+            kept[op] = replace(stage, is_inlined=True, expressions=(), placement=None)
+        elif stage.placement and stage.placement.host in dead:
+            kept[op] = replace(stage, placement=None)
+    return kept
 
 
 def _frozen(stage: Stage, is_returned: bool) -> FrozenStage:

@@ -42,8 +42,9 @@ def apply_template(
         from tedsl.rewrite import DEFAULT_REWRITES
 
         schedule = create_schedule(list(outputs))
-        scans = "split_scans" if target.kind == "cuda" else "split_lone_scans"
-        for name in filter(allowed.__contains__, (*DEFAULT_REWRITES, scans)):
+        lone = "" if target.kind == "cuda" else "lone_"
+        scans = (f"split_{lone}unit_scans", f"split_{lone}scans")
+        for name in filter(allowed.__contains__, (*DEFAULT_REWRITES, *scans)):
             schedule.rewrite(name)
         return schedule
 

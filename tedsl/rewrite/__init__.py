@@ -20,14 +20,20 @@ from tedsl.rewrite.masked_regions import masked_regions
 from tedsl.rewrite.mixed_signs import mixed_signs
 from tedsl.rewrite.negative_exponents import negative_exponents
 from tedsl.rewrite.online import online
-from tedsl.rewrite.parallel_scans import split_lone_scans, split_scans
+from tedsl.rewrite.parallel_scans import (
+    split_lone_scans,
+    split_lone_unit_scans,
+    split_scans,
+    split_unit_scans,
+)
 from tedsl.rewrite.plain_products import plain_products
 from tedsl.rewrite.privatise_scatters import privatise_scatters
+from tedsl.rewrite.reproducible_scatters import reproducible_scatters
 from tedsl.rewrite.reuse_exponentials import reuse_exponentials
 from tedsl.rewrite.round_factors import round_factors
 from tedsl.rewrite.scans import save_residuals, scans
 from tedsl.rewrite.share import share
-from tedsl.rewrite.stabilise import stabilise
+from tedsl.rewrite.stabilise import stabilise, stabilise_scans
 from tedsl.rewrite.sum_picks import sum_picks
 from tedsl.rewrite.sum_scatters import sum_scatters
 from tedsl.rewrite.tiny import tiny_logarithms
@@ -39,6 +45,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "hoist_initial_values": hoist_initial_values,
     "save_residuals": save_residuals,
     "skip_views": canonical.skip_views,
+    "stabilise_scans": stabilise_scans,
     "stabilise": stabilise,
     "widen_accumulators": widen_accumulators,
     "share": share,
@@ -50,6 +57,8 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "factors": canonical.factors,
     "drop_copies": drop_copies,
     "scans": scans,
+    "split_lone_unit_scans": split_lone_unit_scans,
+    "split_unit_scans": split_unit_scans,
     "split_lone_scans": split_lone_scans,
     "split_scans": split_scans,
     "online": online,
@@ -59,6 +68,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "leave_one_out": leave_one_out,
     "negative_exponents": negative_exponents,
     "privatise_scatters": privatise_scatters,
+    "reproducible_scatters": reproducible_scatters,
     "masked_regions": masked_regions,
     "inline_gathers": inline_gathers,
     "plain_products": plain_products,
@@ -71,6 +81,7 @@ DEFAULT_REWRITES = (
     "hoist_initial_values",
     "save_residuals",
     "skip_views",
+    "stabilise_scans",
     "stabilise",
     "widen_accumulators",
     "share",

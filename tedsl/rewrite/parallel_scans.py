@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from tedsl.ir import fold
-from tedsl.ir.expr import ZERO, Binary, Checked, Expr, Has, Read
+from tedsl.ir.expr import ONE, ZERO, Binary, Checked, Expr, Has, Read
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
 from tedsl.ir.walk import reads, rewrite, substitute
@@ -33,13 +33,23 @@ def split_scans(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     return _split(outputs, _ROWS_FOR_A_GPU)
 
 
+def split_lone_unit_scans(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Like ``split_lone_scans``, which must run later, for the scans that have an axis of length 1."""
+    return substitute_each(outputs, functools.partial(_in_blocks, _ROWS_FOR_CORES, True))
+
+
+def split_unit_scans(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Like ``split_scans``, which must run later, for the scans that have an axis of length 1."""
+    return substitute_each(outputs, functools.partial(_in_blocks, _ROWS_FOR_A_GPU, True))
+
+
 def _split(outputs: Sequence[Tensor], enough_rows: int) -> Sequence[Tensor]:
     """A scan that converts in its steps has two states, and could no longer be split."""
-    return convert_in_steps(substitute_each(outputs, functools.partial(_in_blocks, enough_rows)))
+    return convert_in_steps(substitute_each(outputs, functools.partial(_in_blocks, enough_rows, False)))
 
 
 def _in_blocks(
-    enough_rows: int, order: Sequence[Operation], outputs: Sequence[Tensor]
+    enough_rows: int, unit_axis: bool, order: Sequence[Operation], outputs: Sequence[Tensor]
 ) -> Iterator[tuple[ScanOp, Operation]]:
     # Where only the last step is read, no other is stored, and blocks would store them all.
     stored = {each.op for each in outputs} | {
@@ -53,7 +63,8 @@ def _in_blocks(
         is_long = (
             op in stored and len(op.state) == 1 and is_worth_blocks(op.output(0), op.dimension, enough_rows)
         )
-        if is_long and (found := _terms(op)):
+        has_unit_axis = any(fold.index(extent) is ONE for extent in op.shape)
+        if is_long and has_unit_axis == unit_axis and (found := scan_terms(op, _ASSOCIATIVE)):
             function = functools.partial(fold.binary, found[0])
             (result,) = in_blocks(
                 lambda a, b, function=function: [elementwise(function, *a, *b, name="combined")],  # type: ignore[misc]
@@ -64,7 +75,7 @@ def _in_blocks(
             yield op, result.op.revised(conditions=(*result.op.conditions, *op.conditions))
 
 
-def _terms(op: ScanOp) -> tuple[str, Tensor] | None:
+def scan_terms(op: ScanOp, operators: Sequence[str]) -> tuple[str, Tensor] | None:
     """If each step combines the one before with a term that needs no state, return the operator and terms."""
     (state,), (init,), (update,), cell = op.state, op.init, op.update, set(op.cell)
     begin, end = op.scan_axis.dom.min, fold.index(op.shape[op.dimension])
@@ -84,14 +95,14 @@ def _terms(op: ScanOp) -> tuple[str, Tensor] | None:
     axes = spatial_axes(op.shape)
     time = axes[op.dimension]
     facts = Facts().over(axes).assuming(time >= 1)
-    previous = Read(state, replaced(axes, op.dimension, simplify(time - 1, facts)))
+    previous = simplify(Read(state, replaced(axes, op.dimension, time - 1)), facts)
 
     def unchecked(node: Expr) -> Expr | None:
         is_inside = isinstance(node, Checked) and facts.proves((node.index >= 0) & (node.index < node.extent))
         return node.operands[0] if is_inside else None
 
     match simplify(rewrite(rewrite(Read(update, axes), written_out), unchecked), facts):
-        case Binary(operator, left, right) if operator in _ASSOCIATIVE and (
+        case Binary(operator, left, right) if operator in operators and (
             left is previous or right is previous
         ):
             term = right if left is previous else left

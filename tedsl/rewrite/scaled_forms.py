@@ -7,7 +7,7 @@ slices, gathers and concatenations need no rules.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tedsl.autodiff.controls import CustomOp, Redirect
@@ -32,8 +32,8 @@ _LARGEST_INLINE, _LARGEST = 48, 600
 class Forms:
     """Forms are made on demand, and may define stages, which cost nothing if the form is not used."""
 
-    def __init__(self, opaque: Container[Tensor]) -> None:
-        self.opaque = opaque
+    def __init__(self) -> None:
+        self.opaque: set[Tensor] = set()
         """Tensors that must still be read, because their gradient is wanted."""
         self.written: dict[Expr, Expr] = {}
         """What each stabilised quotient stands for."""

@@ -10,16 +10,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tedsl.autodiff.derivation import sources
+from tedsl.autodiff.derivation import origin, sources
 from tedsl.ir import fold
 from tedsl.ir.expr import Binary, Call, Const, Expr, Has, Read
 from tedsl.ir.walk import post_order, rewrite_all
 from tedsl.lang.graph import topological_order
-from tedsl.lang.tensor import ComputeOp, Operation, Tensor
+from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, Tensor
 from tedsl.rewrite import scaled
+from tedsl.rewrite.parallel_scans import scan_terms
 from tedsl.rewrite.rederive import Rederiver
 from tedsl.rewrite.scaled import Scaled
 from tedsl.rewrite.scaled_forms import Forms, is_exponential, total
+from tedsl.rewrite.scaled_scans import RunningForms
 
 _LOGARITHMS = {"log": 1.0, "log2": 1 / math.log(2), "log10": 1 / math.log(10)}
 _SATURATING = ("tanh", "sigmoid", "erf", "atan", "exp", "expm1")
@@ -28,17 +30,31 @@ _SATURATING = ("tanh", "sigmoid", "erf", "atan", "exp", "expm1")
 def stabilise(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Stabilise ``log(sum(exp(x)))``, ``exp(x) / sum(exp(x))``, ``log(sigmoid(x))`` and their kin."""
     order = topological_order((tensor.op for tensor in outputs), sources)
-    calls = post_order((each for op in order for each in op.expressions), lambda node: node.has & Has.CALL)
-    if not any(map(is_exponential, calls)):
+    return _Stabiliser(order, Forms()).run(outputs) if _has_exponentials(order) else outputs
+
+
+def stabilise_scans(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Do the same through running sums and products, if the graph has one such as ``log(cumsum(exp(x)))``."""
+    order = topological_order((tensor.op for tensor in outputs), sources)
+    scans = [op for op in order if isinstance(op, ScanOp) and len(op.state) == 1 and origin(op) is None]
+    terms = [found[1].op for op in scans if (found := scan_terms(op, ("+", "*")))]
+    if not _has_exponentials(topological_order(terms)):
         return outputs
-    return _Stabiliser(order).run(outputs)
+    forms = RunningForms()
+    results = _Stabiliser(order, forms).run(outputs)
+    used = (each for op in topological_order(tensor.op for tensor in results) for each in op.outputs)
+    return outputs if forms.stages.isdisjoint(used) else results
+
+
+def _has_exponentials(order: Sequence[Operation]) -> bool:
+    calls = post_order((each for op in order for each in op.expressions), lambda node: node.has & Has.CALL)
+    return any(map(is_exponential, calls))
 
 
 class _Stabiliser(Rederiver):
-    def __init__(self, order: Sequence[Operation]) -> None:
+    def __init__(self, order: Sequence[Operation], forms: Forms) -> None:
         super().__init__(order)
-        self._opaque: set[Tensor] = set()
-        self._forms = Forms(self._opaque)
+        self._forms = forms
         self._reciprocals: set[Expr | Tensor] = set()
         """Multiples of the reciprocal of an exponential, by which multiplying is dividing."""
         self._body: Sequence[Expr] = ()
@@ -49,7 +65,9 @@ class _Stabiliser(Rederiver):
             self._forms.bodies[copy] = op, self._body
             pairs = zip(copy.outputs, self._body, strict=True)
             self._reciprocals.update(tensor for tensor, value in pairs if value in self._reciprocals)
-        self._opaque.update(copy.output(each.value_index) for each in op.outputs if each in self.variables)
+        self._forms.opaque.update(
+            copy.output(each.value_index) for each in op.outputs if each in self.variables
+        )
         return copy
 
     def formulas(self, op: ComputeOp, body: Sequence[Expr]) -> Sequence[Expr]:

@@ -98,6 +98,7 @@ def test_no_step_of_a_long_sum_waits_for_more_than_a_few_hundred_others(target):
     state = te.placeholder(x.shape)
     by_hand = te.scan(x[:1], te.compute(x.shape, lambda t: state[t - 1] + x[t]), state)
     outputs = [by_hand, ops.cumsum(x * x), *te.gradient(ops.cumsum(x), x, x), ops.cummax(x)]
+    outputs.append(ops.cumsum(x[None] + 1, 1))
     scans = [
         stage.op for stage in te.auto_schedule(outputs, target=target).stages if isinstance(stage.op, ScanOp)
     ]

@@ -191,3 +191,16 @@ def test_the_graph_does_not_grow_with_the_steps():
 def test_a_malformed_loop_is_refused_with_the_cause(loop, message):
     with pytest.raises(te.TedslError, match=message):
         loop(te.placeholder((4, 3)))
+
+
+@pytest.mark.parametrize("target", ["llvm", pytest.param(CUDA, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_constant_mask_may_discard_stages_of_a_step(steps, target):
+    def body(i, c):
+        unused = ops.cumsum(ops.segment_sum(ops.softmax(c), [0, 1, 1], 3), 1)
+        return ops.where(ops.zeros_like(c) > 5, unused, c + 1)
+
+    x = uniform(3, 4)
+    np.testing.assert_allclose(
+        te.jit(lambda x: ops.fori_loop(0, steps, body, x), target=target)(x), x + steps
+    )

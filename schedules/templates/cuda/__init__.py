@@ -92,6 +92,7 @@ def _prepare(request: Request) -> Grouping:
     schedule = request.schedule
     if request.choices.flag("online", any(_outgrows_memory(stage, request) for stage in schedule.stages)):
         request.rewrite("online")
+    request.rewrite("reproducible_scatters")
     request.rewrite("inline_gathers")
     if CUBLAS.runs_on(request.target) or MMA_TF32.runs_on(request.target):
         request.rewrite("plain_products")
