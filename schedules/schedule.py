@@ -12,7 +12,7 @@ from typing import Any
 from tedsl.errors import ScheduleError, located
 from tedsl.files import save
 from tedsl.ir import fold
-from tedsl.ir.expr import Axis, Role, Var
+from tedsl.ir.expr import Axis, Count, Role, Var
 from tedsl.ir.names import Names
 from tedsl.lang.graph import as_operations, topological_order
 from tedsl.lang.tensor import LoopOp, Operation, ScanOp, Tensor
@@ -80,6 +80,12 @@ class Schedule:
             for extent in (*map(fold.index, op.shape), *(axis.extent for axis in reduced)):
                 found |= dict.fromkeys(sorted(extent.free, key=lambda variable: variable.serial))
         return tuple(variable for variable in found if variable.role is Role.SIZE)
+
+    @property
+    def _counts(self) -> tuple[Count, ...]:
+        """The sizes that a rewrite has left to the data."""
+        extents = (extent for stage in self.stages for extent in stage.op.shape)
+        return tuple(dict.fromkeys(each for each in extents if isinstance(each, Count)))
 
     @property
     def trace(self) -> Trace:

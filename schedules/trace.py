@@ -73,7 +73,7 @@ def decode(
             case {"thread": tag}:
                 return thread_axis(tag)
             case {"size": position}:
-                return sized.sizes[position]
+                return (*sized.sizes, *sized._counts)[position]
             case {"operator": "select", "operands": operands}:
                 return fold.select(*decoded(operands))
             case {"operator": symbol, "operands": operands}:
@@ -116,7 +116,7 @@ class Recorder:
             case Const(number):
                 return number
             case Var():
-                for position, size in enumerate(self.schedule.sizes):
+                for position, size in enumerate((*self.schedule.sizes, *self.schedule._counts)):
                     if size is value:
                         return {"size": position}
                 raise ScheduleError(

@@ -21,7 +21,8 @@ from tedsl.codegen.llvm.workspace import ALIGNMENT, Frame, plan_frame
 from tedsl.codegen.lower.signature import Interface
 from tedsl.codegen.passes.share_storage import buffers_used
 from tedsl.ir import fold
-from tedsl.ir.expr import Expr, Var
+from tedsl.ir.dtypes import INDEX, byte_size
+from tedsl.ir.expr import TRUE, ZERO, Expr, Load, Var
 from tedsl.ir.names import Names
 from tedsl.ir.stmt import Buffer, For, Function, Instruction, LoopKind, Store, statements
 from tedsl.ir.walk import loads
@@ -105,6 +106,7 @@ class _Module:
         for output, _ in self.function.overwrites:
             del pointers[output]
         values = Values(builder, variables, pointers, self.written)
+        self._count(values)
         matrix_units.request_tiles(builder, self.instructions)
         workers = self._runtime(builder, abi.WORKERS, "i32") if self.task_frames else "1"
         workspace, scratch, stride = "null", "null", "0"
@@ -116,6 +118,17 @@ class _Module:
             self._runtime(builder, abi.RELEASE, "void", f"ptr {workspace}")
         builder.effect(f"ret i32 {abi.OK}")
         self._define(f"i32 @{abi.ENTRY}(ptr %slots, ptr %runtime, ptr %error)", builder)
+
+    def _count(self, values: Values) -> None:
+        emitter = Statements(values, self.interface, self._parallel)
+        for count, test in self.function.counts:
+            total = Buffer(count.name, INDEX, ())
+            values.pointers[total] = _on_stack(values.builder, total, byte_size(INDEX))
+            self.written.add(total)
+            so_far = Load(total, (), TRUE)
+            step = Store(total, (), so_far + fold.cast(test, INDEX))
+            emitter.body((Store(total, (), ZERO), For(count.axis, ZERO, count.axis.extent, (step,))))
+            values.bind(count, values.of(so_far))
 
     def _run_pieces(self, values: Values, context: list[Argument]) -> None:
         """Call the serial body. A small buffer that only one piece uses lies on that piece's stack."""

@@ -10,7 +10,7 @@ from tedsl.codegen.lower.dependences import overwrite_error
 from tedsl.codegen.lower.signature import given_size
 from tedsl.errors import DTypeError, ScheduleError, ShapeError, located
 from tedsl.ir import fold
-from tedsl.ir.expr import TRUE, Expr, Role, Var
+from tedsl.ir.expr import TRUE, Count, Expr, Role, Var
 from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Buffer, Origin, Precondition
 from tedsl.ir.walk import reads
@@ -101,7 +101,7 @@ def _check_complete(
         ]
         needed += map(fold.index, stage.op.shape)
     for variable in frozenset().union(*(each.free for each in needed)):
-        if variable.role is not Role.LOCAL and variable not in given:
+        if variable.role is not Role.LOCAL and variable not in given and not isinstance(variable, Count):
             raise ShapeError(
                 located(
                     f"{variable.name!r} is no extent of any argument; "
@@ -128,7 +128,7 @@ def preconditions(schedule: FrozenSchedule) -> tuple[Precondition, ...]:
         signs = [
             SizeCondition(simplify(extent >= 0), f"the extent {extent} of {op.name!r} must not be negative")
             for extent in op.shape
-            if isinstance(extent, Expr) and extent not in extents
+            if isinstance(extent, Expr) and extent not in extents and not isinstance(extent, Count)
         ]
         extents.update(op.shape)
         for condition, message, read in (*own, *signs):

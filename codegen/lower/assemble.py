@@ -13,6 +13,7 @@ from tedsl.codegen.intrinsics.tiles import fill_whole_tile
 from tedsl.codegen.lower.arguments import preconditions
 from tedsl.codegen.lower.bindings import Bindings
 from tedsl.codegen.lower.bounds import facts_inside
+from tedsl.codegen.lower.counts import lower_counts
 from tedsl.codegen.lower.formulas import bounds_mask, lower_values, reports
 from tedsl.codegen.lower.freeze import ValidSchedule
 from tedsl.codegen.lower.ordering import Unit
@@ -43,7 +44,13 @@ def assemble(valid: ValidSchedule, target: Target, name: str) -> Function:
     bindings = Bindings(valid.nests, (*arguments.tensors, *valid.reused), narrow)
     body = _body(valid.nests, valid.order, bindings, target)
     return Function(
-        name, arguments.parameters, arguments.outputs, body, preconditions(schedule), arguments.shared_buffers
+        name,
+        arguments.parameters,
+        arguments.outputs,
+        body,
+        preconditions(schedule),
+        arguments.shared_buffers,
+        lower_counts(valid, target),
     )
 
 

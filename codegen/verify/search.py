@@ -288,7 +288,15 @@ def call_variables(survey: Survey) -> list[Var]:
 
 
 def sample_calls(survey: Survey) -> list[Search]:
-    """Return a search for each of a few choices of sizes that the kernel would accept."""
+    """Return a search for each of a few choices of sizes that the kernel would accept, or would count."""
+    searches = _sample_arguments(survey)
+    for count, _ in survey.function.counts:
+        most = ((each.sizes, each.span(count.axis.extent, {})[0]) for each in searches)
+        searches = [Search(survey, {**sizes, count: n}) for sizes, rows in most for n in (rows, rows // 3)]
+    return searches
+
+
+def _sample_arguments(survey: Survey) -> list[Search]:
     variables = call_variables(survey)
     if not variables:
         return [Search(survey, {})]

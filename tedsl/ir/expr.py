@@ -163,6 +163,17 @@ class Var(Expr, metaclass=Distinct):
         self.__dict__["free"] = frozenset((self,))
 
 
+class Count(Var):
+    """A size that the data decides: the number of points of ``axis`` at which a test of the inputs holds."""
+
+    axis: Axis
+    test: Expr
+
+    def __init__(self, name: str, axis: Axis, test: Expr, hint: int) -> None:
+        super().__init__(name, INDEX, Role.SIZE)
+        self.__dict__.update(axis=axis, test=test, hint=hint)
+
+
 class Range(NamedTuple):
     min: Expr
     extent: Expr

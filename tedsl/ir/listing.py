@@ -82,6 +82,9 @@ class _Lister:
             self.lines.append(Line(f"    assert {self.name(output)} is {self.name(donor)}", None))
         for condition in dict.fromkeys(each.condition for each in function.preconditions):
             self.lines.append(Line(f"    assert {printer.text(condition)}", None))
+        for count, test in function.counts:
+            axis = f"{self.name(count.axis)} in range({printer.text(count.axis.extent)})"
+            self.lines.append(Line(f"    {self.name(count)} = sum({printer.text(test)} for {axis})", None))
         self.body(function.body, "    ")
         return self.lines
 

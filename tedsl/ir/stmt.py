@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from tedsl.errors import Location
-from tedsl.ir.expr import TRUE, ZERO, Expr, Reducer, Site, Var
+from tedsl.ir.expr import TRUE, ZERO, Count, Expr, Reducer, Site, Var
 
 Scope: TypeAlias = Literal["global", "shared", "local"]
 StoreMode: TypeAlias = Literal["plain", "stream", "async", "add", "max", "min"]
@@ -194,7 +194,10 @@ class Precondition(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A lowered program. ``overwrites`` pairs an output with the input whose memory it shares."""
+    """A lowered program. ``overwrites`` pairs an output with the input whose memory it shares.
+
+    ``counts`` are the sizes that the kernel finds before it runs ``body``, with their tests as loads.
+    """
 
     name: str
     parameters: tuple[Buffer | Var, ...]
@@ -202,6 +205,7 @@ class Function:
     body: Body
     preconditions: tuple[Precondition, ...] = ()
     overwrites: tuple[tuple[Buffer, Buffer], ...] = ()
+    counts: tuple[tuple[Count, Expr], ...] = ()
 
     def with_body(self, body: Sequence[Stmt]) -> Function:
         return replace(self, body=tuple(body))

@@ -22,6 +22,7 @@ from tedsl.ir.expr import (
     Cast,
     Checked,
     Const,
+    Count,
     Expr,
     Has,
     Read,
@@ -295,6 +296,10 @@ class _Evaluator:
             case Var() if node in points:
                 return points[node]
             case Var() if node in self.scalars:
+                return self.scalars[node]
+            case Count(axis=axis, test=test):
+                rows = np.arange(self.number(axis.extent))
+                self.scalars[node] = np.broadcast_to(self.values([test], {axis: rows})[0], rows.shape).sum()
                 return self.scalars[node]
             case Var(name):
                 raise ShapeError(located(f"no value was given for the variable {name!r}"))

@@ -70,6 +70,7 @@ def plan_of(
 ) -> Plan:
     """``passes`` has the loop IR after each pass, and ``sizes`` the symbolic sizes that are known."""
     values = {size: fold.index(value) for size, value in sizes.items()}
+    values |= {count: substitute(count.axis.extent, values) for count, _ in passes[FIRST_PASS].counts}
 
     def known(size: Expr) -> Bytes:
         size = simplify(substitute(size, values))

@@ -34,6 +34,7 @@ def count_work(schedule: Schedule, args: Sequence[Any], sizes: Mapping[Expr, int
     if any(size not in sizes for size in schedule.sizes):
         return None
     values = {size: fold.index(value) for size, value in sizes.items()}
+    values |= {count: substitute(count.axis.extent, values) for count in schedule._counts}
 
     def count(extents: Iterable[int | Expr]) -> int:
         numbers = (substitute(fold.index(extent), values) for extent in extents)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from tedsl.lang.tensor import Tensor
 from tedsl.rewrite import canonical
+from tedsl.rewrite.compact_rows import compact_rows
 from tedsl.rewrite.copies import drop_copies
 from tedsl.rewrite.defer_scale import defer_scale
 from tedsl.rewrite.hoist_initial_values import hoist_initial_values
@@ -69,6 +70,7 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "negative_exponents": negative_exponents,
     "privatise_scatters": privatise_scatters,
     "reproducible_scatters": reproducible_scatters,
+    "compact_rows": compact_rows,
     "masked_regions": masked_regions,
     "inline_gathers": inline_gathers,
     "plain_products": plain_products,

@@ -5,12 +5,14 @@ from __future__ import annotations
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import ZERO
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
+from tedsl.rewrite.edit import Edit
+from tedsl.rewrite.masked_rows import find_masked_rows
 from tedsl.schedules.fusion.chunks import WHOLE, Chunks, Part
 from tedsl.schedules.fusion.costs import TRANSCENDENTAL, is_constant, volume
 from tedsl.schedules.fusion.flow import Node, flow_graph
 from tedsl.schedules.fusion.inline import inline_cheap_stages
 from tedsl.schedules.fusion.planner import Backend, Grouping, plan_fusion
-from tedsl.schedules.fusion.pricing import Prices
+from tedsl.schedules.fusion.pricing import DEFAULT_BUDGET, Prices
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.cpu.long_rows import can_take_rows_in_turn, splits_rows, wants_rows_in_turn
@@ -72,6 +74,7 @@ def _prepare(request: Request) -> Grouping:
     if "avx512f" not in request.target.features:
         request.rewrite("negative_exponents")
     request.rewrite("privatise_scatters")
+    _compact_rows(request)
     prepare_products(request)
     request.rewrite("masked_regions")
     recompute = request.choices.flag("recompute", False)
@@ -80,6 +83,14 @@ def _prepare(request: Request) -> Grouping:
     )
     grouping = _grouped(request, Chunks())
     return _grouped(request, Chunks()) if shrink_whole_tensors(grouping.groups, request) else grouping
+
+
+def _compact_rows(request: Request) -> None:
+    outputs = [tensor for op in request.schedule.outputs for tensor in op.outputs]
+    if rows := find_masked_rows(Edit(outputs), 8 * min(request.target.l3_bytes, 2**25)):
+        has_room = request.memory_budget is None or request.memory_budget >= DEFAULT_BUDGET
+        if request.choices.flag("compact_rows", has_room and rows.pays()):
+            request.rewrite("compact_rows")
 
 
 def _is_alone(node: Node, request: Request, part: Part = WHOLE) -> bool:
