@@ -53,7 +53,7 @@ class ProgramWriter:
         self.input(self.small([self.extent() for _ in range(rank)]), self.dtype)
         kinds = {self.formula: 12, self.reduction: 8, self.scan: 1.2, self.scatter: 0.6, self.softmax: 0.8}
         kinds |= {self.pieces: 1.5, self.loop: 1.2, self.table: 0.8}
-        kinds |= {self.order: 0.7, self.segments: 0.7, self.window: 0.7}
+        kinds |= {self.order: 0.7, self.segments: 0.7, self.window: 0.7, self.masked_rows: 1}
         for _ in range(self.random.choice((1, 2, 2, 2, 3, 3, 4)) - self.differentiable or 1):
             source = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
             self.random.choices(list(kinds), list(kinds.values()))[0](source)
@@ -571,6 +571,20 @@ class ProgramWriter:
             text = f"ops.clip({text}, -9, 9)"
         bound = source.bound * 3 * (self.lengths[rows] + 1)
         self.operator("segments", text, source._replace(bound=bound), [count, *rest])
+
+    def masked_rows(self, source):
+        """A reduction, of which a mask in the data keeps some rows."""
+        self.reduction(source)
+        source = self.values[-1]
+        if not source.shape or source.dtype not in FLOATS:
+            return
+        axes = self.axes_over(source.shape)
+        row = self.random.choice(list(axes))
+        mask = self.input([axes[row]], "int32")
+        sides = [f"{source.text}[{', '.join(axes)}]", self.random.choice(("0.0", "1.0"))]
+        text = f"te.if_then_else({mask.text}[{row}] > 0, {', '.join(self.random.sample(sides, 2))})"
+        self.define(axes, source._replace(text=text, bound=source.bound + 1))
+        self.features.add("masked rows")
 
     def window(self, source):
         shape, x = list(source.shape), source.text
