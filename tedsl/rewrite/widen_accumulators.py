@@ -29,7 +29,8 @@ _NARROW = frozenset(FLOATS) - {_WIDE}
 _MOST_STEPS = 1024
 """So many roundings in float32 lose at most 3e-5 of a total, and as a rule a hundredth of that."""
 _LARGEST_TABLE = 2**20
-"""A scatter into more elements is widened only if it is known to have as many terms."""
+_MOST_COLLISIONS = 2**14
+"""Widening a larger table, with fewer terms than elements, costs more than the scatter. This is its limit."""
 
 
 def widen_accumulators(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -57,8 +58,9 @@ def _is_long(op: Operation) -> bool:
         collisions, size = fold.product(axis.extent for axis in op.reduce_axis), fold.product(op.shape)
         terms = collisions * fold.product(axis.extent for axis in op.axis)
         is_cheap = isinstance(size, Const) and size.value <= max(_LARGEST_TABLE, getattr(terms, "value", 0))
+        limit = _MOST_STEPS if is_cheap else _MOST_COLLISIONS
         # A count of visits is only compared with 0.
-        return is_cheap and _exceeds(collisions, _MOST_STEPS) and op.value is not fold.const(1, op.dtypes[0])
+        return _exceeds(collisions, limit) and op.value is not fold.const(1, op.dtypes[0])
     product = reduction_by("*", op)
     return product is not None and _exceeds(fold.product(axis.extent for axis in product.axes), _MOST_STEPS)
 

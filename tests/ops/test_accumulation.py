@@ -48,3 +48,9 @@ def test_equal_elements_have_no_variance(target):
 
     for result in te.jit(spreads, target)(np.full((3, 768), 10000.1, "float32")):
         assert not result.any()
+
+
+def test_the_gradient_of_a_large_table_is_right_where_one_element_is_read_very_often():
+    gradient = te.jit(te.grad(lambda table, rows, weights: (table[rows] * weights).sum()))
+    found = gradient(np.zeros(2**21, "float32"), np.zeros(2**20, "int64"), np.full(2**20, 0.1, "float32"))
+    assert found[0] == pytest.approx(0.1 * 2**20, rel=1e-6) and not found[1:].any()
