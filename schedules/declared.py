@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tedsl.errors import DTypeError, ScheduleError, located
 from tedsl.ir.expr import ONE, ZERO, Const, Has
+from tedsl.ir.foreign import Foreign, named_function
 from tedsl.lang.fingerprint import fingerprint
 from tedsl.lang.tensor import ComputeOp, PlaceholderOp, Tensor
 from tedsl.schedules.intrinsics import INTRINSICS, Intrinsic
 from tedsl.target import Target
-from tedsl.target.processors import FEATURES
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,21 +22,14 @@ class DeclaredIntrinsic(Intrinsic):
 
     result: Tensor
     inputs: tuple[Tensor, ...]
-    function: str
-    source: str | None
-    features: frozenset[str]
+    function: Foreign
 
     def runs_on(self, target: Target) -> bool:
-        return target.kind == "llvm" and self.features <= target.features
+        return self.function.runs_on(target)
 
     @property
     def requirement(self) -> str:
-        return "a CPU" + "".join(f", with +{each}" for each in sorted(self.features))
-
-    @property
-    def parameters(self) -> list[str]:
-        """In LLVM's types. Each tensor has a pointer, and a stride for each dimension but the last."""
-        return [kind for each in (*self.inputs, self.result) for kind in ("ptr", *["i64"] * (each.ndim - 1))]
+        return self.function.requirement
 
 
 def decl_tensor_intrin(
@@ -47,6 +39,7 @@ def decl_tensor_intrin(
     *,
     source: str | None = None,
     features: Sequence[str] = (),
+    target: str = "llvm",
 ) -> str:
     """Declare that ``function`` computes ``result``, and return the name by which ``tensorize`` knows it.
 
@@ -54,21 +47,17 @@ def decl_tensor_intrin(
     those, and then for the result, the function takes a pointer and the strides, in elements, of all
     dimensions but the last, which is contiguous. ``source`` defines it in LLVM IR; without one, it is a C
     function that is linked in. ``features`` are those that the target must have, as in ``-mattr``.
+    With ``target="cuda"``, ``source`` defines a device function in CUDA C, which one thread calls.
     """
     _check_formula(result, inputs)
-    if not isinstance(function, str) or not re.fullmatch(r"(?!tedsl_|llvm)[A-Za-z_]\w*", function, re.ASCII):
-        raise ScheduleError(
-            located(f"function must be a C name that does not start with tedsl_, not {function!r}")
-        )
-    known = {name for names in FEATURES.values() for name in names}
-    if not isinstance(features, list | tuple) or not all(isinstance(x, str) and x in known for x in features):
-        raise ScheduleError(located(f'features= takes a list of names such as "avx2", not {features!r}'))
-    if source is not None and not isinstance(source, str):
-        raise DTypeError(located(f"source= takes LLVM IR as a string, not {type(source).__name__}"))
+    if target not in ("llvm", "cuda"):
+        raise ScheduleError(located(f'target= is the kind of machine, "llvm" or "cuda", not {target!r}'))
+    callee = named_function(function, target, source, features)
     # The digest keeps a trace, and so a cached kernel, from standing for another definition.
     contents = ascii([fingerprint([result], inputs, names=False), source, sorted(features)])
+    contents += target if target != "llvm" else ""
     name = f"{function}.{hashlib.sha256(contents.encode()).hexdigest()[:12]}"
-    INTRINSICS[name] = DeclaredIntrinsic(name, result, tuple(inputs), function, source, frozenset(features))
+    INTRINSICS[name] = DeclaredIntrinsic(name, result, tuple(inputs), callee)
     return name
 
 

@@ -69,7 +69,11 @@ class FrozenStage(IterationSpace):
     intrinsic: Intrinsic | None
     intrinsic_depth: int
     """How many of its loops stay outside the intrinsic."""
+    pragmas: tuple[tuple[int, str, int], ...]
+    """The position of each one's loop, its name and its value."""
     scope: Scope | None
+    per_warp: bool
+    """Whether only the threads along threadIdx.x share its part of shared memory."""
     storage_order: tuple[int, ...] | None
     alignments: Mapping[int, tuple[int, int]]
     """The factor and the offset of an axis's stride, by its position."""
@@ -159,7 +163,7 @@ def _without_dead_steps(
 
 
 def _frozen(stage: Stage, is_returned: bool) -> FrozenStage:
-    is_inlined = stage._inlined and not is_returned
+    is_inlined = (stage._inlined or stage._is_fragment) and not is_returned
     place, scan, tensorized = stage._at or stage._with, stage._scan, stage._tensorized
     steps = [depth for depth, leaf in enumerate(scan._leaves, 1) if leaf.kind == "scan"] if scan else []
     return FrozenStage(
@@ -174,7 +178,13 @@ def _frozen(stage: Stage, is_returned: bool) -> FrozenStage:
         scan=Placement(scan.origin_op, steps[-1]) if scan else None,
         intrinsic=tensorized.intrinsic if tensorized else None,
         intrinsic_depth=_position(stage, tensorized.axis) if tensorized else 0,
-        scope=stage._scope,
+        pragmas=tuple(
+            (position, *setting)
+            for position, leaf in enumerate(stage._leaves)
+            for setting in stage._pragmas.get(leaf, {}).items()
+        ),
+        scope=legality.SCOPES.get(stage._scope or ""),
+        per_warp=stage._scope == "warp",
         storage_order=stage._storage_order,
         alignments=MappingProxyType(dict(stage._alignments)),
         buffers=stage._buffers,

@@ -30,8 +30,10 @@ def expanded(stage: Stage) -> tuple[Expr, ...]:
         if node in results:
             pending.pop()
             continue
-        if type(node) is Read and node not in formulas and (producer := stages[node.tensor.op])._inlined:
-            formulas[node] = formula_at(producer, node, facts)
+        if type(node) is Read and node not in formulas:
+            producer = stages[node.tensor.op]
+            if producer._inlined or producer._is_fragment:
+                formulas[node] = formula_at(producer, node, facts)
         parts: Sequence[Expr] = (formulas[node],) if node in formulas else node.operands
         if waiting := [part for part in parts if part.has & Has.READ and part not in results]:
             pending += waiting

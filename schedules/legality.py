@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from tedsl.ir import fold
 from tedsl.ir.dtypes import BOOL
@@ -16,7 +16,7 @@ from tedsl.ir.expr import TRUE, ZERO, Axis, Const, Expr, Has, Range, Read
 from tedsl.ir.stmt import THREAD_INDICES, LoopKind, Scope
 from tedsl.ir.walk import reads, substitute
 from tedsl.lang.steps import first_values
-from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, SortOp
+from tedsl.lang.tensor import ComputeOp, ExternOp, ScanOp, ScatterOp, SortOp
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.iterations import Whole, reads_own_iteration
 from tedsl.schedules.relations import Align, IterationSpace, descendants
@@ -26,6 +26,16 @@ if TYPE_CHECKING:
     from tedsl.schedules.stage import Place, Stage
 
 _MOST_THREADS = 1024
+FACTOR_SCOPES = ("wmma.matrix_a", "wmma.matrix_b")
+SCOPES: dict[str, Scope] = {
+    "global": "global",
+    "shared": "shared",
+    "local": "local",
+    "warp": "shared",
+    "wmma.accumulator": "local",
+    **dict.fromkeys(FACTOR_SCOPES, "local"),
+}
+"""The memory that holds each."""
 
 
 def depth(place: Place) -> int:
@@ -87,9 +97,13 @@ def _owners_place(stage: Stage) -> Place | None:
 def _shared_storage(stage: Stage) -> str | None:
     if isinstance(stage.op, SortOp):
         return "a sort takes whole rows, in loops of its own"
+    if isinstance(stage.op, ExternOp):
+        return "outside code writes it whole"
     if not isinstance(stage.op, ComputeOp):
         return f"a {'scan' if isinstance(stage.op, ScanOp) else 'scatter'} is built up in place"
     for reader in stage._schedule._readers(stage):
+        if isinstance(reader.op, ExternOp):
+            return f"the outside code of {reader.name!r} reads it whole"
         if isinstance(reader.op, ScanOp | SortOp) or (
             isinstance(reader.op, ScatterOp) and reader.op.base.op is stage.origin_op
         ):
@@ -121,11 +135,12 @@ def enclosing_scans(stage: Stage) -> Iterator[Stage]:
         yield stage
 
 
-def check_scope(stage: Stage, scope: Any, primitive: str) -> Scope:
+def check_scope(stage: Stage, scope: Any, primitive: str) -> str:
     name = scope.removesuffix(".dyn") if isinstance(scope, str) else None
-    if name not in ("global", "shared", "local"):
-        stage._refuse(primitive, f'unknown scope {scope!r}; use "global", "shared" or "local"')
-    return cast(Scope, name)
+    if name is None or name not in SCOPES:
+        known = ", ".join(f'"{each}"' for each in SCOPES)
+        stage._refuse(primitive, f"unknown scope {scope!r}; use one of {known}")
+    return name
 
 
 def is_movable(stage: Stage) -> bool:
@@ -190,7 +205,7 @@ def _true_readers(stage: Stage) -> list[Stage]:
 
 
 def check_compute_at(stage: Stage, place: Place) -> None:
-    if isinstance(stage.op, SortOp):
+    if isinstance(stage.op, SortOp | ExternOp):
         stage._refuse("compute_at", f"{_shared_storage(stage)}; leave it at the root")
     elif not isinstance(stage.op, ComputeOp):
         _check_whole_recurrences(stage)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import TYPE_CHECKING
 
 from tedsl.ir import fold
@@ -20,6 +21,19 @@ if TYPE_CHECKING:
 
 MOST_UNROLLED = 1024
 """The most copies of a statement that nested unrolled loops may make."""
+PRAGMAS = {
+    "auto_unroll_max_step": 0,
+    "auto_unroll_max_extent": 0,
+    "auto_unroll_max_depth": 8,
+    "unroll_explicit": 1,
+}
+"""Each with its default."""
+_IN_PLACE_OF = {
+    "import_llvm": "te.decl_tensor_intrin(source=...)",
+    "import_c": "te.decl_tensor_intrin(source=...)",
+    "tensor_core": "tensorize",
+    "parallel_launch_point": "parallel",
+}
 
 
 def _is_settled(stage: Stage, axis: Axis) -> bool:
@@ -65,6 +79,16 @@ def clear(stage: Stage, var: Axis) -> None:
             member._predicate = fold.conjunction(
                 each for each in tests if THREAD_INDICES[tag] not in each.free
             )
+
+
+def add_pragma(stage: Stage, var: Axis, name: str, value: int | None) -> None:
+    stage._position(var, "pragma")
+    if not isinstance(name, str) or name not in PRAGMAS:
+        instead = _IN_PLACE_OF.get(name) if isinstance(name, str) else None
+        stage._refuse("pragma", f"unknown pragma {name!r}; use {instead or 'one of ' + ', '.join(PRAGMAS)}")
+    if not isinstance(value, numbers.Integral) or value < 0:
+        stage._refuse("pragma", f"{name} takes a whole number from 0 up, not {value!r}")
+    stage._pragmas.setdefault(var, {})[name] = int(value)
 
 
 def vectorize(stage: Stage, var: Axis) -> None:

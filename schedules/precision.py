@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tedsl.ir.dtypes import HALVES, working_dtype
 from tedsl.lang.precision import is_exact
-from tedsl.lang.tensor import ComputeOp, PlaceholderOp, Tensor
+from tedsl.lang.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor
 
 if TYPE_CHECKING:
     from tedsl.schedules.schedule import Schedule
@@ -24,7 +24,8 @@ def stored_dtype(schedule: Schedule, tensor: Tensor) -> str:
 def exact_halves(schedule: Schedule) -> set[Tensor]:
     """Return the half-typed tensors whose elements have no more bits than their type.
 
-    Those are the inputs, what has been rounded, and what only copies or chooses among such values.
+    Those are the inputs, what outside code wrote, what has been rounded, and what only copies or chooses
+    among such values.
     """
     exact: set[Tensor] = set()
     for stage in schedule.stages:
@@ -33,6 +34,10 @@ def exact_halves(schedule: Schedule) -> set[Tensor]:
             if tensor.dtype not in HALVES:
                 continue
             is_input = isinstance(op, PlaceholderOp) and not stage._scan and op.tag != UNROUNDED
-            if is_input or (isinstance(op, ComputeOp) and is_exact(op.body[position], exact)):
+            if (
+                is_input
+                or isinstance(op, ExternOp)
+                or (isinstance(op, ComputeOp) and is_exact(op.body[position], exact))
+            ):
                 exact.add(tensor)
     return exact

@@ -37,6 +37,7 @@ def split(stage: Stage, parent: Axis, factor: Any, nparts: Any) -> tuple[Axis, A
     stage._relations.append(Split(parent, outer, inner, size, factor is not None))
     stage._leaves[position : position + 1] = outer, inner
     _move_attached(stage, parent, inner)
+    _move_pragmas(stage, [parent], outer)
     return outer, inner
 
 
@@ -65,6 +66,7 @@ def fuse(stage: Stage, axes: Sequence[Axis]) -> Axis:
         stage._relations.append(Fuse(outer, inner, fused))
     stage._leaves[positions[0] : positions[-1] + 1] = (fused,)
     _move_attached(stage, axes[-1], fused)
+    _move_pragmas(stage, axes, fused)
     return fused
 
 
@@ -113,6 +115,7 @@ def align(stage: Stage, axis: Axis, multiple: int, tensor: Tensor | None) -> Axi
     stage._relations.append(Align(axis, aligned, size.value, tensor))
     stage._leaves[position] = aligned
     _move_attached(stage, axis, aligned)
+    _move_pragmas(stage, [axis], aligned)
     return aligned
 
 
@@ -170,6 +173,11 @@ def _move_attached(stage: Stage, old: Axis, new: Axis) -> None:
         if attached._at and attached._at.axis is old:
             attached._at = attached._at._replace(axis=new)
     stage._prefetches = [each._replace(axis=new) if each.axis is old else each for each in stage._prefetches]
+
+
+def _move_pragmas(stage: Stage, old: Sequence[Axis], new: Axis) -> None:
+    if settings := {name: value for axis in old for name, value in stage._pragmas.pop(axis, {}).items()}:
+        stage._pragmas[new] = settings
 
 
 def _add_unit_loop(stage: Stage) -> Axis:

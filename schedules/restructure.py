@@ -135,7 +135,7 @@ def _check_splittable(stage: Stage, primitive: str) -> ComputeOp:
     for position, axis in enumerate(stage._leaves):
         if axis.kind == "reduce":
             check_unshared(stage, position, primitive)
-            if user := user_of(stage, axis):
+            if user := user_of(stage, axis) or ("it has a pragma" if axis in stage._pragmas else None):
                 stage._refuse(primitive, f"{user} at {axis.name}, which would move; {primitive} first")
     if stage._tensorized:
         stage._refuse(primitive, f"{stage._tensorized.axis.name} is tensorized; {primitive} first")

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from tedsl.errors import ScheduleError, located
 from tedsl.ir.expr import TRUE, Axis, Expr
 from tedsl.ir.members import Members
-from tedsl.ir.stmt import LoopKind, Scope
-from tedsl.lang.tensor import LoopOp, Tensor, same_shape
+from tedsl.ir.stmt import LoopKind
+from tedsl.lang.tensor import ExternOp, LoopOp, Tensor, same_shape
 from tedsl.schedules import legality, loop_annotations, reshaping
-from tedsl.schedules.intrinsics import Intrinsic
+from tedsl.schedules.intrinsics import Intrinsic, MatrixInstruction
 from tedsl.schedules.relations import IterationSpace, Relation, listed
 from tedsl.schedules.trace import recorded
 
@@ -67,6 +67,7 @@ class Stage:
         self._virtual: set[Axis] = set()
         """The unrolled loops that are bound to "vthread"."""
         self._tensorized: Tensorized | None = None
+        self._pragmas: dict[Axis, dict[str, int]] = {}
         self._inlined = False
         self._at: Place | None = None
         self._with: Place | None = None
@@ -76,7 +77,8 @@ class Stage:
         """The stage that ``rematerialize`` made this one from."""
         self._scan: Stage | None = None
         """The scan in whose step this stage runs."""
-        self._scope: Scope | None = None
+        self._scope: str | None = None
+        """One of ``legality.SCOPES``."""
         self._storage_order: tuple[int, ...] | None = None
         self._alignments: dict[int, tuple[int, int]] = {}
         """The factor and the offset of an axis's stride, by its position."""
@@ -176,6 +178,11 @@ class Stage:
         self._tensorized = Tensorized(var, loop_annotations.check_tensorize(self, var, intrinsic))
 
     @recorded
+    def pragma(self, var: Axis, pragma_type: str, pragma_value: int | None = None) -> None:
+        """Set one of TVM's limits on automatic unrolling, for a loop and all that runs inside it."""
+        loop_annotations.add_pragma(self, var, pragma_type, pragma_value)
+
+    @recorded
     def compute_at(self, parent: Stage, scope: Axis) -> None:
         """Compute, inside a loop of ``parent``, just the part of this tensor that the iteration needs."""
         place = self._place(parent, scope, "compute_at")
@@ -203,7 +210,7 @@ class Stage:
 
     @recorded
     def set_scope(self, scope: str) -> None:
-        """Keep the tensor in "global", "shared" or "local" GPU memory. The CPU has one memory."""
+        """Keep the tensor in "global", "shared", "warp" or "local" GPU memory, or in fragments."""
         self._require_loops("set_scope")
         checked = legality.check_scope(self, scope, "set_scope")
         if checked != "global":
@@ -304,6 +311,14 @@ class Stage:
         self._require_loops("stream")
         self._streams = True
 
+    @property
+    def _is_fragment(self) -> bool:
+        """Whether it is a copy of a factor that a matrix instruction's own loads stand in for."""
+        if self._scope not in legality.FACTOR_SCOPES or self._attached or self.op.reduction is not None:
+            return False
+        marks = [reader._tensorized for reader in self._schedule._readers(self)]
+        return all(mark and isinstance(mark.intrinsic, MatrixInstruction) for mark in marks)
+
     def _refuse(self, primitive: str, reason: str) -> NoReturn:
         raise ScheduleError(located(f"cannot {primitive} {self.origin_op.name!r}: {reason}"))
 
@@ -312,6 +327,8 @@ class Stage:
             self._refuse(
                 primitive, "it is an input, and has no loops; use s.cache_read to make a copy that has"
             )
+        if isinstance(self.op, ExternOp) and not inlined_too:
+            self._refuse(primitive, "it calls outside code, and has no loops; schedule the stages around it")
         if self._inlined and not inlined_too:
             self._refuse(primitive, "it is inlined, and has no loops; call compute_root first")
 

@@ -17,7 +17,7 @@ MOST_BYTES = 16 * 2**20
 _OF_SCHEDULES = frozenset({"cache_read", "cache_write", "pack", "rfactor", "rematerialize", "rewrite"})
 _OF_STAGES = frozenset(
     {"split", "fuse", "reorder", "align", "parallel", "vectorize", "unroll", "bind", "prefetch", "stream"}
-    | {"serial", "tensorize", "compute_at", "compute_with", "compute_inline", "compute_root"}
+    | {"serial", "pragma", "tensorize", "compute_at", "compute_with", "compute_inline", "compute_root"}
     | {"set_scope", "set_store_predicate", "reorder_storage", "store_in", "storage_align", "double_buffer"}
 )
 _INFIX = frozenset({"+", "-", "*", "//", "%", "<", "<=", "==", "!=", "&", "|", "^", "<<", ">>"})

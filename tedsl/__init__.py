@@ -21,6 +21,7 @@ from tedsl.ir.expr import Expr
 from tedsl.lang import tag
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import const, max_value, min_value, placeholder, reduce_axis, size_var, var
+from tedsl.lang.extern import call_extern, extern
 from tedsl.lang.functions import (
     abs,
     acos,
@@ -124,6 +125,7 @@ __all__ = [
     "VerificationError",
     "Expr", "Tensor", "compute", "const", "dataflow_graph", "max_value", "min_value", "placeholder",
     "recurrence", "reduce_axis", "scan", "size_var", "tag", "tag_scope", "var",
+    "call_extern", "extern",
     "checkpoint", "custom_gradient", "grad", "gradient", "stop_gradient", "value_and_grad",
     "comm_reducer", "max", "min", "prod", "sum",
     "abs", "acos", "acosh", "all", "any", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign",

@@ -46,6 +46,7 @@ from tedsl.ir.stmt import (
     For,
     Function,
     If,
+    Instruction,
     LoopKind,
     Stmt,
     Store,
@@ -150,8 +151,10 @@ class _Program:
         order = {each: position for position, each in enumerate((*self.arguments, *self.interface.sizes))}
         needed = sorted(text.needed, key=order.__getitem__)
         written = {each.buffer for each in statements(body) if isinstance(each, Store)}
+        calls = [each for each in statements(body) if isinstance(each, Instruction) and each.callee]
+        written |= {buffer for each in calls for buffer in each.results}
         # NVRTC moves accesses through a __restrict__ pointer across barriers, past other threads' writes.
-        waits = any(isinstance(each, Barrier) for each in statements(body))
+        waits = calls or any(isinstance(each, Barrier) for each in statements(body))
         contended = self.aliased | written if waits else self.aliased
         parameters = [
             _declaration(each, text.name(each), each in written, each not in contended) for each in needed

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 
 from tedsl.codegen.cuda.expression_text import ExpressionText, is_scalar
+from tedsl.codegen.cuda.foreign_text import definition, namespace_of
 from tedsl.codegen.cuda.operators import Operators
-from tedsl.codegen.cuda.prelude import MEMORY_TYPES
+from tedsl.codegen.cuda.prelude import MEMORY_TYPES, VALUE_TYPES
 from tedsl.codegen.cuda.program import ALIGNMENT
 from tedsl.codegen.cuda.terms import CHOICE, Term, index_type
 from tedsl.codegen.lower.signature import Interface
@@ -181,7 +182,15 @@ class KernelText(ExpressionText):
             self._address(each) if isinstance(each, Load) else self.term(each)
             for each in instruction.operands
         ]
-        self.line(f"{self.operators.call(instruction.function, *arguments)};")
+        function = instruction.function
+        if callee := instruction.callee:
+            function, self.operators.generated[namespace_of(callee)] = callee.symbol, definition(callee)
+            # A literal's own type may be narrower, and choose another overload or instance.
+            arguments = [
+                each if isinstance(each, str) else f"({VALUE_TYPES[operand.dtype]})({each.text})"
+                for each, operand in zip(arguments, instruction.operands, strict=True)
+            ]
+        self.line(f"{self.operators.call(function, *arguments)};")
 
     def _address(self, element: Load) -> str:
         """Add to a global pointer what unrolling makes constant, so that the copies share its registers."""

@@ -56,6 +56,8 @@ def declared_code(nest: Nest, intrinsic: DeclaredIntrinsic, bindings: Bindings) 
         loop.kind is LoopKind.VECTOR for loop in nest.path[: len(nest.outer) + start]
     ):
         _refuse(nest, "a loop around it is vectorised, or marks a part of its reduction; leave that serial")
+    if any(loop.thread for loop in inside):
+        _refuse(nest, "one thread makes the call, so no marked loop may be bound; tensorize further in")
     binding, *others = bindings.of[nest.stage.output()]
     if others:
         _refuse(nest, 'its result is stored twice; use s.cache_write(tensor, "global")')
@@ -103,7 +105,9 @@ def declared_code(nest: Nest, intrinsic: DeclaredIntrinsic, bindings: Bindings) 
     serial = [replace(loop, kind=LoopKind.SERIAL) for loop in inside]
     update = guarded(where, store_results(nest, bindings, (value,), final=False))
     scalar = looped(serial, guarded(fold.conjunction(nest.guards), update))
-    call = marked((Instruction(intrinsic.name, tuple(operands), nest.origin), *scalar), nest)
+    result = max(k for k, each in enumerate(operands) if isinstance(each, Load))
+    instruction = Instruction(intrinsic.name, tuple(operands), nest.origin, intrinsic.function, (result,))
+    call = marked((instruction, *scalar), nest)
     code.before[start] += call if whole is TRUE else (If(whole, call, scalar),)
     return code
 
@@ -112,14 +116,27 @@ def select_declared_calls(function: Function, target: Target) -> Function:
     """Drop the scalar loops that stand beside each call."""
 
     def select(statement: Stmt) -> Body | None:
-        if isinstance(statement, For) and isinstance(
-            INTRINSICS.get(statement.intrinsic or ""), DeclaredIntrinsic
-        ):
-            return tuple(each for each in statement.body if isinstance(each, Instruction))
-        return None
+        return _calls(statement.body) if isinstance(statement, For) and is_declared(statement) else None
 
     marks = any(isinstance(each, For) and each.intrinsic for each in statements(function.body))
     return function.with_body(map_statements(function.body, select)) if marks else function
+
+
+def is_declared(loop: For) -> bool:
+    """Whether ``loop`` is the mark around a call of a user's function."""
+    return isinstance(INTRINSICS.get(loop.intrinsic or ""), DeclaredIntrinsic)
+
+
+def _calls(body: Body) -> Body:
+    """Keep the guards that choose which thread calls."""
+    kept: list[Stmt] = []
+    for statement in body:
+        if isinstance(statement, Instruction):
+            kept.append(statement)
+        elif isinstance(statement, If):
+            kept += guarded(statement.condition, _calls(statement.body))
+            kept += guarded(~statement.condition, _calls(statement.otherwise))
+    return tuple(kept)
 
 
 def _refuse(nest: Nest, reason: str) -> NoReturn:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tedsl.codegen.llvm import copies, memory
 from tedsl.codegen.llvm.builder import register_type, vector_of
 from tedsl.codegen.llvm.comparisons import counts_in_32_bits
-from tedsl.codegen.llvm.declared import declared_for, emit_call
+from tedsl.codegen.llvm.declared import emit_call
 from tedsl.codegen.llvm.halves import to_memory
 from tedsl.codegen.llvm.matrix_units import emit_instruction
 from tedsl.codegen.llvm.values import Values
@@ -102,8 +102,8 @@ class Statements:
                 self.builder.call(
                     "void", "llvm.prefetch.p0", ("ptr", pointer), ("i32", "0"), ("i32", "2"), ("i32", "1")
                 )
-            case Instruction() if declared := declared_for(statement):
-                emit_call(values, declared, statement)
+            case Instruction() if statement.callee:
+                emit_call(values, statement.callee, statement)
             case Instruction():
                 emit_instruction(values, statement)
             case Allocate():

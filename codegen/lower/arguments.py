@@ -17,7 +17,16 @@ from tedsl.ir.walk import reads
 from tedsl.lang.accesses import size_conditions
 from tedsl.lang.graph import input_placeholders, topological_order
 from tedsl.lang.steps import step_axes
-from tedsl.lang.tensor import ComputeOp, Extent, PlaceholderOp, ScanOp, SizeCondition, Tensor, same_shape
+from tedsl.lang.tensor import (
+    ComputeOp,
+    Extent,
+    ExternOp,
+    PlaceholderOp,
+    ScanOp,
+    SizeCondition,
+    Tensor,
+    same_shape,
+)
 from tedsl.schedules.frozen import FrozenSchedule
 
 
@@ -86,6 +95,9 @@ def _check_complete(
 ) -> None:
     """Every input, and every variable, must come from the call."""
     used = {read.tensor for stage in schedule.stored for read in reads(stage.expressions)}
+    used |= {
+        each for stage in schedule.stored if isinstance(stage.op, ExternOp) for each in stage.op.operands
+    }
     for tensor in input_placeholders(schedule.outputs):
         if tensor in used and tensor not in parameters:
             raise ScheduleError(located(f"the kernel reads {tensor.name!r}; add it to the list of arguments"))
@@ -99,7 +111,7 @@ def _check_complete(
             *stage.expressions,
             *(bound for axis in (*stage.op.axis, *stage.op.reduce_axis) for bound in axis.dom),
         ]
-        needed += map(fold.index, stage.op.shape)
+        needed += (fold.index(extent) for each in stage.op.outputs for extent in each.shape)
     for variable in frozenset().union(*(each.free for each in needed)):
         if variable.role is not Role.LOCAL and variable not in given and not isinstance(variable, Count):
             raise ShapeError(

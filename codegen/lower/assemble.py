@@ -14,6 +14,7 @@ from tedsl.codegen.lower.arguments import preconditions
 from tedsl.codegen.lower.bindings import Bindings
 from tedsl.codegen.lower.bounds import facts_inside
 from tedsl.codegen.lower.counts import lower_counts
+from tedsl.codegen.lower.extern_calls import extern_code, extern_tensors
 from tedsl.codegen.lower.formulas import bounds_mask, lower_values, reports
 from tedsl.codegen.lower.freeze import ValidSchedule
 from tedsl.codegen.lower.ordering import Unit
@@ -22,6 +23,7 @@ from tedsl.codegen.lower.prefetches import prefetches
 from tedsl.codegen.lower.reductions import ReductionCode
 from tedsl.codegen.lower.stage_code import StageCode, looped, store_results
 from tedsl.codegen.lower.strides import align_strides
+from tedsl.codegen.lower.warp_memory import separate_warps
 from tedsl.codegen.sort import Rows, sort_code
 from tedsl.ir import fold
 from tedsl.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Has, Reduce, Select, Var
@@ -29,9 +31,9 @@ from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify_all
 from tedsl.ir.stmt import ACCUMULATING_MODES, Allocate, Body, For, Function, LoopKind, Stmt, Store, guarded
 from tedsl.ir.walk import substitute_all
-from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, SortOp
+from tedsl.lang.tensor import ComputeOp, ExternOp, ScanOp, ScatterOp, SortOp
 from tedsl.schedules.declared import DeclaredIntrinsic
-from tedsl.schedules.intrinsics import DotProduct, LibraryProduct
+from tedsl.schedules.intrinsics import DotProduct, LibraryProduct, MatrixInstruction
 from tedsl.target import Target
 
 
@@ -41,7 +43,9 @@ def assemble(valid: ValidSchedule, target: Target, name: str) -> Function:
     # A CPU would convert a narrow copy again at each use, unless a matrix unit takes it as it is.
     exact = schedule.exact_halves
     narrow = exact if target.kind == "cuda" else narrow_factors(valid.nests, exact)
-    bindings = Bindings(valid.nests, (*arguments.tensors, *valid.reused), narrow)
+    bindings = Bindings(
+        valid.nests, (*arguments.tensors, *valid.reused), {*narrow, *extern_tensors(valid.nests)}
+    )
     body = _body(valid.nests, valid.order, bindings, target)
     return Function(
         name,
@@ -91,8 +95,9 @@ def _body(nests: Nests, order: Sequence[Unit], bindings: Bindings, target: Targe
                 *inner,
                 *(statement for each, level in own for statement in each.after.get(level, ())),
             )
-            # A CPU's intrinsics bring their marked loops with them.
-            if key is unit[-1].tensorized_loop and target.kind == "cuda":
+            # The other intrinsics bring their marked loops with them.
+            by_name = isinstance(unit[-1].intrinsic, MatrixInstruction | LibraryProduct)
+            if key is unit[-1].tensorized_loop and by_name:
                 code = marked(code, unit[-1])
             if starts_kernel:
                 code = _launched(code, unit[-1])
@@ -100,7 +105,7 @@ def _body(nests: Nests, order: Sequence[Unit], bindings: Bindings, target: Targe
             body += [*allocations, *launches, *code]
         return tuple(body)
 
-    return align_strides(build(order, 0, False), everything, bindings)
+    return separate_warps(align_strides(build(order, 0, False), everything, bindings), everything)
 
 
 def _launched(code: Sequence[Stmt], nest: Nest) -> Body:
@@ -168,6 +173,8 @@ def _stage_code(nest: Nest, bindings: Bindings, target: Target) -> StageCode:
         code.core = guarded(
             inside, store_results(nest, bindings, lower_values(nest.expressions, nest, bindings))
         )
+    elif isinstance(op, ExternOp):
+        code.launches = extern_code(nest, op, bindings, target)
     elif isinstance(op, SortOp):
         results = [binding.buffer for binding in bindings.of[nest.stage.output()]]
         code.launches = sort_code(

@@ -140,8 +140,9 @@ def _reaches(nest: Nest, uses: Sequence[Use]) -> dict[Nest, Reach]:
 
 
 def _spread(nest: Nest) -> list[Loop]:
-    """Shared memory serves every thread of the block at once."""
-    return [loop for loop in nest.outer if nest.scope == "shared" and loop.shares_memory]
+    """Shared memory serves every thread of the block at once, and warp memory those along threadIdx.x."""
+    loops = (loop for loop in nest.outer if nest.scope == "shared" and loop.shares_memory)
+    return [loop for loop in loops if not (nest.stage.per_warp and loop.separates_warps)]
 
 
 def _regions(

@@ -10,7 +10,7 @@ from tedsl.ir.dtypes import HALVES
 from tedsl.ir.expr import Read
 from tedsl.ir.stmt import Buffer, LoopKind
 from tedsl.lang.steps import first_values
-from tedsl.lang.tensor import ComputeOp, Tensor
+from tedsl.lang.tensor import ComputeOp, ExternOp, Tensor
 from tedsl.schedules.frozen import FrozenStage
 from tedsl.schedules.iterations import reads_own_iteration
 
@@ -31,6 +31,8 @@ def find_predecessors(nests: Nests, overwrites: Mapping[Tensor, Tensor]) -> Pred
                 if not _same_iteration(nest, read, producer):
                     reason = f"{stage.name!r} reads {read} before the shared loops have finished it"
                     raise Conflict(_follower(nest, producer), reason)
+        for operand in _whole_operands(nest):
+            before[nest] |= {nests[operand.op]: None} if operand.op in nests else {}
         for start in first_values(stage.op):
             producer = nests[start.op]
             before[nest][producer] = None
@@ -44,6 +46,10 @@ def find_predecessors(nests: Nests, overwrites: Mapping[Tensor, Tensor]) -> Pred
         if not _order_overwrite(writer, output, donor, before):
             raise overwrite_error(output, donor)
     return before
+
+
+def _whole_operands(nest: Nest) -> Sequence[Tensor]:
+    return nest.stage.op.operands if isinstance(nest.stage.op, ExternOp) else ()
 
 
 def _follower(a: Nest, b: Nest) -> FrozenStage:
@@ -66,7 +72,8 @@ def _order_overwrite(writer: Nest, output: Tensor, old: Tensor, before: Predeces
         return False
     if not all(_same_iteration(reader, read, writer) for reader, read in uses):
         return False
-    before[writer] = {reader: (output, old) for reader, _ in uses if reader is not writer} | before[writer]
+    readers = [reader for reader, _ in uses] + [x for x in before if old in set(_whole_operands(x))]
+    before[writer] = {reader: (output, old) for reader in readers if reader is not writer} | before[writer]
     return True
 
 

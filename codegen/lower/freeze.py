@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tedsl.codegen.lower.arguments import Arguments, bind_arguments
+from tedsl.codegen.lower.auto_unroll import unroll_short_loops
 from tedsl.codegen.lower.bounds import infer_bounds
 from tedsl.codegen.lower.dependences import find_predecessors, reuse_in_place
 from tedsl.codegen.lower.ordering import Unit, order_stages, try_order
@@ -53,7 +54,9 @@ def freeze(
     arguments = bind_arguments(frozen, args, overwrites)
     while True:
         try:
-            return _validated(frozen, arguments, target)
+            valid = _validated(frozen, arguments, target)
+            unroll_short_loops(valid.nests, valid.order)
+            return valid
         except Conflict as conflict:
             stage = _misplaced(conflict.stage, frozen)
             if not stage.placement:

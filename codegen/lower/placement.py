@@ -47,6 +47,10 @@ class Loop:
         """Whether one tile in shared memory serves all its iterations."""
         return self.is_virtual or (self.thread or "").startswith("threadIdx")
 
+    @property
+    def separates_warps(self) -> bool:
+        return self.thread in ("threadIdx.y", "threadIdx.z")
+
 
 @dataclass(frozen=True, eq=False)
 class Tile:

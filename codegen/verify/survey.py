@@ -17,6 +17,7 @@ from tedsl.ir.stmt import (
     For,
     Function,
     If,
+    Instruction,
     Let,
     LoopKind,
     Origin,
@@ -152,6 +153,8 @@ class Survey:
 
     def _record(self, spot: Spot, groups: tuple[Accesses, ...]) -> None:
         statement = spot.statement
+        if isinstance(statement, Instruction) and statement.callee:
+            return  # It takes addresses. What it does there is its author's promise.
         found = [(load.buffer, load.indices, load.mask, load) for load in loads(expressions(statement))]
         if isinstance(statement, Store):
             found.append((statement.buffer, statement.indices, statement.mask, None))  # type: ignore[arg-type]

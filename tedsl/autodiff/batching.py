@@ -15,7 +15,7 @@ from tedsl.lang.graph import topological_order
 from tedsl.lang.scan import scan_like
 from tedsl.lang.scatter import scatter
 from tedsl.lang.steps import parts
-from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, Shape, SortOp, Tensor
+from tedsl.lang.tensor import ComputeOp, ExternOp, Operation, ScanOp, ScatterOp, Shape, SortOp, Tensor
 
 Element: TypeAlias = Callable[..., Expr]
 """Gives an element from the indices on the leading axes, followed by the tensor's own."""
@@ -101,6 +101,9 @@ class Batch:
                 return [
                     scatter(op.operator, shape, loop, (*ahead, *indices), value, where, op.name, op.location)
                 ]
+            case ExternOp():
+                message = f"{op.name!r} calls outside code, which cannot be repeated along a new axis"
+                raise ShapeError(located(f"{message}; call it once for all, or loop in Python", op.location))
             case SortOp():
                 return op.revised(shape=shape, keys=self.whole(op.keys)).outputs
             case ScanOp():

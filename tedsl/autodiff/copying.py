@@ -11,8 +11,9 @@ from tedsl.ir.expr import Expr, Has, Read
 from tedsl.ir.walk import reads, rewrite_all, substitute_all
 from tedsl.lang import tag
 from tedsl.lang.compute import define, spatial_axes
+from tedsl.lang.extern import stored_whole
 from tedsl.lang.scan import scan_like
-from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, SortOp, Tensor
+from tedsl.lang.tensor import ComputeOp, ExternOp, Operation, ScanOp, ScatterOp, SortOp, Tensor
 
 
 def dependencies(op: Operation) -> Sequence[Tensor]:
@@ -86,6 +87,11 @@ class Copier:
             return op.revised(base=base, where=where, value=value, indices=tuple(indices))
         if isinstance(op, SortOp):
             return op.revised(keys=self.current(op.keys))
+        if isinstance(op, ExternOp):
+            # A copy of the extern's own stays one, but what replaces an input may need one.
+            pairs = ((old, self.current(old)) for old in op.operands)
+            new = (x if isinstance(old.op, ComputeOp) else stored_whole(x, op.name) for old, x in pairs)
+            return op.revised(operands=tuple(new))
         assert isinstance(op, CustomOp)
         arguments, captured = (map_leaves(self.current, each) for each in (op.arguments, op.captured))
         return op.revised(arguments=arguments, captured=captured)

@@ -14,7 +14,7 @@ from tedsl.autodiff.shifts import cancelling_shifts
 from tedsl.autodiff.stages import Frame, share_long_chains
 from tedsl.autodiff.terms import Term, add_terms, all_in_turn, pins
 from tedsl.autodiff.transpose import Transposer
-from tedsl.errors import Location
+from tedsl.errors import DTypeError, Location, located
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, INDEX
 from tedsl.ir.expr import ONE, Axis, Call, Expr, Read, Reduce, Var
@@ -23,7 +23,7 @@ from tedsl.lang import reducers
 from tedsl.lang.compute import spatial_axes
 from tedsl.lang.graph import topological_order
 from tedsl.lang.scatter import scatter_add
-from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, SizeCondition, Tensor
+from tedsl.lang.tensor import ComputeOp, ExternOp, Operation, ScanOp, ScatterOp, SizeCondition, Tensor
 
 Variable: TypeAlias = Tensor | Expr
 """What has an adjoint: a tensor, or a run-time scalar."""
@@ -139,6 +139,10 @@ class Sweep:
                 yield from self._through_scatter(op, self.merged(heads)[op.output(0)])
             case ScanOp():
                 yield from scan_adjoints(self, op, self.merged(heads))
+            case ExternOp() if not self.active.isdisjoint(op.operands) or self._uses_scalars(op):
+                message = f"{op.name!r} calls outside code, and so has no gradient"
+                fix = "give it one with te.custom_gradient, or pass its inputs through te.stop_gradient"
+                raise DTypeError(located(f"{message}; {fix}", op.location))
             case CustomOp():
                 yield from custom_adjoints(self, op, self.merged(heads))
 

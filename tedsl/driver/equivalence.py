@@ -27,6 +27,7 @@ from tedsl.lang.steps import step_axes
 from tedsl.lang.tensor import (
     ComputeOp,
     Extent,
+    ExternOp,
     LoopOp,
     Operation,
     PlaceholderOp,
@@ -99,6 +100,9 @@ class _Normaliser:
             return "scan", op.dimension, *map(self.operand, (*op.state, *op.init, *op.update))
         if isinstance(op, ScatterOp):
             return "scatter", op.operator, self.operand(op.base), self.formulas(op, op.expressions)
+        if isinstance(op, ExternOp):
+            shapes = tuple(tuple(int(self.size(extent)) for extent in each) for each in op.shapes)
+            return "extern", op.outline, shapes, *map(self.operand, (*op.operands, *op.expressions))
         if isinstance(op, SortOp):
             return "sort", op.descending, self.operand(op.keys)
         if isinstance(op, ComputeOp) and op.reduction is not None:

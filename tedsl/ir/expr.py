@@ -150,7 +150,7 @@ class Var(Expr, metaclass=Distinct):
     role: Role = Role.LOCAL
     width: int = 1
     hint: ClassVar[int | None] = None
-    """For a size that ``jit`` made symbolic, a value that it had. It may guide a schedule, never a proof."""
+    """A typical value of a size, from ``jit`` or from the user. It may guide a schedule, never a proof."""
     example: ClassVar[int | None] = None
     """What Python gets if it asks for the value. ``jit`` sets this while it traces, and checks the result."""
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from tedsl.errors import Location
-from tedsl.ir.expr import TRUE, ZERO, Count, Expr, Reducer, Site, Var
+from tedsl.ir.expr import TRUE, ZERO, Count, Expr, Load, Reducer, Site, Var
+from tedsl.ir.foreign import Foreign
 
 Scope: TypeAlias = Literal["global", "shared", "local"]
 StoreMode: TypeAlias = Literal["plain", "stream", "async", "add", "max", "min"]
@@ -122,11 +123,15 @@ class Let:
 
 @dataclass(frozen=True, eq=False)
 class Allocate:
-    """Fresh storage with undefined contents. A pipeline may hold ``stages`` iterations' copies at once."""
+    """Fresh storage with undefined contents. A pipeline may hold ``stages`` iterations' copies at once.
+
+    Threads that differ in one of the indices ``owners`` each have their own part of this shared buffer.
+    """
 
     buffer: Buffer
     origin: Origin | None = None
     stages: int = 1
+    owners: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,11 +177,20 @@ class Barrier:
 
 @dataclass(frozen=True, eq=False)
 class Instruction:
-    """A call of one of the back end's own functions. A ``Load`` among its operands stands for an address."""
+    """A call of one of the back end's own functions, or of the user's ``callee``.
+
+    A ``Load`` among its operands stands for an address. The callee writes through those at ``written``.
+    """
 
     function: str
     operands: tuple[Expr, ...] = ()
     origin: Origin | None = None
+    callee: Foreign | None = None
+    written: tuple[int, ...] = ()
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [x.buffer for k, x in enumerate(self.operands) if k in self.written and isinstance(x, Load)]
 
 
 Stmt: TypeAlias = For | If | Store | Let | Allocate | Combine | Report | Prefetch | Barrier | Instruction
@@ -257,8 +271,8 @@ def with_expressions(statement: Stmt, new: Sequence[Expr]) -> Stmt:
             return Let(variable, new[0])
         case Combine():
             return replace(statement, values=tuple(new))
-        case Instruction(function, _, origin):
-            return Instruction(function, tuple(new), origin)
+        case Instruction(function, _, origin, callee, written):
+            return Instruction(function, tuple(new), origin, callee, written)
         case Prefetch(buffer):
             return Prefetch(buffer, tuple(new))
         case Report(_, site):

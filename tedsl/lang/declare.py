@@ -24,15 +24,20 @@ def check_name(name: Any) -> str:
     return name
 
 
-def var(name: str = "n", dtype: Any = INDEX) -> Var:
+def var(name: str = "n", dtype: Any = INDEX, *, hint: int | None = None) -> Var:
     """Return a symbolic number.
 
     An integer one can be an extent, which a call takes from its arrays. Any other must be listed
-    among the kernel's arguments, and a call passes its value.
+    among the kernel's arguments, and a call passes its value. ``hint`` is a typical value of a size, which
+    guides automatic schedules and limits nothing.
     """
     dtype = parse_dtype(dtype)
+    if hint is not None and (dtype not in INTEGERS or type(hint) is not int or not 0 < hint < _MOST_BYTES):
+        raise DTypeError(located(f"hint= of {name!r} takes a positive integer, for a size, not {hint!r}"))
     if dtype in INTEGERS:
-        return Var(check_name(name), INDEX, Role.SIZE)
+        size = Var(check_name(name), INDEX, Role.SIZE)
+        vars(size).update({"hint": hint} if hint else {})
+        return size
     if dtype not in ("float32", "float64"):
         raise DTypeError(
             located(f"the variable {name!r} must be an integer, float32 or float64, not {dtype}")
@@ -40,11 +45,11 @@ def var(name: str = "n", dtype: Any = INDEX) -> Var:
     return Var(check_name(name), dtype, Role.SCALAR)
 
 
-def size_var(name: str = "n", dtype: Any = INDEX) -> Var:
+def size_var(name: str = "n", dtype: Any = INDEX, *, hint: int | None = None) -> Var:
     """Return a symbolic extent."""
     if parse_dtype(dtype) not in INTEGERS:
         raise DTypeError(located(f"the size {name!r} must have an integer dtype, not {dtype}"))
-    return var(name)
+    return var(name, hint=hint)
 
 
 def const(value: Any, dtype: Any = None) -> Expr:

@@ -6,6 +6,7 @@ inside its tensor is checked all the same.
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
@@ -31,6 +32,7 @@ from tedsl.ir.expr import (
     Select,
     Var,
 )
+from tedsl.ir.foreign import address_of
 from tedsl.ir.functions import FUNCTIONS
 from tedsl.ir.walk import post_order
 from tedsl.lang.graph import as_operations, topological_order
@@ -38,6 +40,7 @@ from tedsl.lang.steps import axis_at, cell_dimensions, members
 from tedsl.lang.tensor import (
     ComputeOp,
     Extent,
+    ExternOp,
     Operation,
     PlaceholderOp,
     ScanOp,
@@ -157,6 +160,8 @@ class _Evaluator:
                 self.scan(op, only)
             case SortOp():
                 self.sort(op)
+            case ExternOp():
+                self.call_outside(op)
 
     def allocate(self, op: Operation) -> None:
         for tensor in op.outputs:
@@ -226,6 +231,26 @@ class _Evaluator:
         else:
             order = np.argsort(keys, kind="stable")
         result[...] = order[..., : result.shape[-1]]
+
+    def call_outside(self, op: ExternOp) -> None:
+        calls = [call for call in op.calls if call.function.kind == "llvm"]
+        if not calls or any(call.function.source is not None for call in calls):
+            message = f"{op.name!r} is defined by source code, which only a kernel can run; compare it with"
+            raise DTypeError(located(f"{message} a reference of your own", op.location))
+        tensors = (*op.operands, *op.outputs)
+        arrays = [np.array(self.arrays[each], numpy_dtype(each.dtype), order="C") for each in tensors]
+        for call in calls:
+            arguments = [
+                np.ctypeslib.as_ctypes_type(np.dtype(each.dtype))(
+                    np.asarray(self.values([each], {})[0]).item()
+                )
+                if isinstance(each, Expr)
+                else ctypes.c_void_p(arrays[each].ctypes.data)
+                for each in call.arguments
+            ]
+            ctypes.CFUNCTYPE(None, *map(type, arguments))(address_of(call.function.symbol))(*arguments)
+        for tensor, array in zip(op.outputs, arrays[len(op.operands) :], strict=True):
+            self.arrays[tensor][...] = array
 
     def scan(self, op: ScanOp, only: Mapping[int, range]) -> None:
         later = self.ranges([op.scan_axis])[op.scan_axis]

@@ -10,7 +10,7 @@ from tedsl.ir import fold
 from tedsl.ir.expr import Axis, Binary, Call, Checked, Const, Expr, Read, Reduce, Var
 from tedsl.ir.walk import post_order
 from tedsl.lang.graph import as_operations, topological_order
-from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, SortOp, Tensor
+from tedsl.lang.tensor import ComputeOp, ExternOp, Operation, ScanOp, ScatterOp, SortOp, Tensor
 
 
 def fingerprint(outputs: Any, arguments: Sequence[Tensor | Var] = (), names: bool = True) -> str:
@@ -93,4 +93,6 @@ class _Writer:
         # A sum adds nothing here, so that the digests in stored tuning records still match.
         settings: list[Any] = [op.descending] if isinstance(op, SortOp) else []
         settings += [op.operator] if isinstance(op, ScatterOp) and op.operator != "+" else []
+        if isinstance(op, ExternOp):
+            settings += [op.outline, [self.exprs([fold.index(x) for x in each]) for each in op.shapes]]
         self.add(op, shape, op.dtypes, op.tag, axes, body, inputs, scan, quoted, *settings)

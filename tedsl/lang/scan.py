@@ -19,6 +19,7 @@ from tedsl.lang.graph import topological_order
 from tedsl.lang.steps import axis_at, carried_dimensions, members, parts
 from tedsl.lang.tensor import (
     ComputeOp,
+    ExternOp,
     LoopOp,
     Operation,
     PlaceholderOp,
@@ -176,7 +177,8 @@ def _cell(
     cell = tuple(op for op in order if op in dependent and op not in nested)
     for op in cell:
         if not isinstance(op, ComputeOp | ScatterOp | ScanOp):
-            message = f"{op.name!r} sorts what a step of {name!r} carries; unroll that loop in Python"
+            verb = "calls outside code on" if isinstance(op, ExternOp) else "sorts"
+            message = f"{op.name!r} {verb} what a step of {name!r} carries; unroll that loop in Python"
             raise ShapeError(located(message, op.location))
     return cell  # type: ignore[return-value]
 

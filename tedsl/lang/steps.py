@@ -7,13 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from tedsl.ir import fold
 from tedsl.ir.expr import ZERO, Axis, Const
 from tedsl.ir.walk import substitute
-from tedsl.lang.tensor import ComputeOp, Extent, Operation, ScanOp, ScatterOp, SortOp, Tensor
+from tedsl.lang.tensor import ComputeOp, Extent, ExternOp, Operation, ScanOp, ScatterOp, SortOp, Tensor
 
 _TYPICAL_EXTENT = 1024
 
 
 def first_values(op: Operation) -> Sequence[Tensor]:
-    """Return what a scan or a scatter starts from, in the memory of its results, or a sort's keys."""
+    """Return what a scan or a scatter starts from, in the memory of its results, or a sort's keys.
+
+    For an extern, return the copies that it was given in place of computed tensors.
+    """
+    if isinstance(op, ExternOp):
+        return [each for each in op.operands if isinstance(each.op, ComputeOp)]
     if isinstance(op, SortOp):
         return (op.keys,)
     return op.init if isinstance(op, ScanOp) else (op.base,) if isinstance(op, ScatterOp) else ()

@@ -17,6 +17,7 @@ from tedsl.ir.array_protocols import RefusesOtherLibraries
 from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import BITS, INTEGERS, DTypeName, parse_dtype
 from tedsl.ir.expr import Axis, Expr, Has, Read, Reduce
+from tedsl.ir.foreign import Foreign
 from tedsl.ir.members import Members
 from tedsl.ir.walk import reads
 
@@ -209,7 +210,73 @@ class SortOp(Operation):
         return Members((self.keys,))
 
 
-LoopOp: TypeAlias = ComputeOp | ScatterOp | ScanOp | SortOp
+@dataclass(frozen=True, eq=False)
+class ExternBuffer:
+    """What ``fcompute`` knows of an input or a result of an ``extern``. It lies in C order."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    position: int
+    """Among the inputs, and then the results."""
+    is_result: bool = False
+
+    @property
+    def data(self) -> ExternBuffer:
+        """Its address, as in TVM. The buffer itself stands for that too."""
+        return self
+
+    @property
+    def size(self) -> Extent:
+        return functools.reduce(operator.mul, self.shape, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class ExternCall:
+    """A call of outside code, which on a GPU is a launch. In an ``ExternOp``, a buffer is its position."""
+
+    function: Foreign
+    arguments: tuple[Any, ...]
+    grid: tuple[Expr, ...] = ()
+    block: tuple[int, ...] = ()
+    conditions: tuple[SizeCondition, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ExternOp(Operation):
+    """``calls`` read ``operands`` and write the results, whose ``shapes`` may differ.
+
+    An operand is an input, a result of another extern, or a copy that nothing else uses. There are no axes
+    to schedule.
+    """
+
+    shapes: tuple[Shape, ...]
+    operands: tuple[Tensor, ...]
+    calls: tuple[ExternCall, ...]
+    axis: tuple[Axis, ...] = ()
+    reduce_axis: tuple[Axis, ...] = ()
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return tuple(x for call in self.calls for x in (*call.arguments, *call.grid) if isinstance(x, Expr))
+
+    @property
+    def outline(self) -> tuple[Any, ...]:
+        """All of the calls but their ``expressions``, as plain values."""
+        return tuple(
+            (
+                *(call.function.symbol, call.function.features, len(call.grid), call.block),
+                *(None if isinstance(each, Expr) else each for each in call.arguments),
+            )
+            for call in self.calls
+        )
+
+    @cached_property
+    def input_tensors(self) -> tuple[Tensor, ...]:
+        return Members(self.operands)
+
+
+LoopOp: TypeAlias = ComputeOp | ScatterOp | ScanOp | SortOp | ExternOp
 
 ARRAY_METHODS: dict[str, Callable[..., Any]] = {}
 """What the layers that build on tensors add to them: "_elementwise", "_getitem", methods such as "sum"."""
@@ -270,6 +337,8 @@ class Tensor(RefusesOtherLibraries):
 
     @property
     def shape(self) -> Shape:
+        if isinstance(self.op, ExternOp):
+            return self.op.shapes[self.value_index]
         return self.op.state[self.value_index].shape if isinstance(self.op, ScanOp) else self.op.shape
 
     @property
@@ -449,6 +518,8 @@ def formula(op: Operation) -> str:
             return f"{op.name}[{listed(op.indices)}] {op.operator}= {listed((op.value,))}"
         case SortOp():
             return f"{op.name} = argsort({op.keys.name}{', descending=True' * op.descending})"
+        case ExternOp():
+            return f"{op.name} = {op.calls[0].function.name}({', '.join(x.name for x in op.operands)})"
         case ScanOp():
             parts = (", ".join(each.name for each in group) for group in (op.init, op.update))
             return "{} = scan(init=[{}], update=[{}])".format(op.name, *parts)

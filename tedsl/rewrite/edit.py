@@ -8,7 +8,8 @@ from tedsl.ir.expr import Call, Checked, Expr, Has, Read
 from tedsl.ir.walk import post_order, rewrite_all, substitute
 from tedsl.lang import tag
 from tedsl.lang.graph import topological_order
-from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, ScatterOp, SortOp, Tensor
+from tedsl.lang.steps import first_values
+from tedsl.lang.tensor import ComputeOp, ExternOp, Operation, ScanOp, ScatterOp, SortOp, Tensor
 
 
 class Edit:
@@ -18,7 +19,7 @@ class Edit:
         self.outputs = outputs
         self.order = topological_order(tensor.op for tensor in outputs)
         self.fixed: set[Operation] = set()
-        """The parts of scans, scatters and sorts, which keep their form."""
+        """The parts of scans, scatters, sorts and externs, which keep their form."""
         for op in self.order:
             if isinstance(op, ScanOp):
                 self.fixed.update(op.cell, (tensor.op for tensor in op.init))
@@ -26,6 +27,8 @@ class Edit:
                 self.fixed.add(op.base.op)
             elif isinstance(op, SortOp):
                 self.fixed.add(op.keys.op)
+            elif isinstance(op, ExternOp):
+                self.fixed.update(each.op for each in first_values(op))
         self._roots = {tensor.op for tensor in outputs}
         self._replaced: dict[Operation, Operation] = {}
         self._inlined: dict[Operation, Sequence[Expr]] = {}
@@ -106,6 +109,8 @@ class Edit:
             )
         if isinstance(op, SortOp):
             return op.revised(keys=self._tensor(op.keys))
+        if isinstance(op, ExternOp):
+            return op.revised(operands=tuple(map(self._tensor, op.operands)))
         values = self.current(op.expressions)
         if isinstance(op, ScatterOp):
             return op.revised(where=values[0], value=values[1], indices=values[2:])

@@ -6,13 +6,14 @@ from tedsl.lang.tensor import LoopOp, same_shape
 
 _FACTORS = (1, 2, 2, 3, 3, 4, 4, 4, 5, 8, 8, 16)
 _THREADS = ("threadIdx.x", "threadIdx.x", "threadIdx.y", "blockIdx.x", "blockIdx.y", "clusterIdx.x")
-_SCOPES = ("local", "local", "shared", "global")
+_SCOPES = ("local", "local", "local", "shared", "shared", "global", "global", "warp", "wmma.matrix_a")
 _WEIGHTS = {
     "split": 9, "fuse": 4, "reorder": 5, "tile": 2, "align": 1.5, "vectorize": 6, "unroll": 2, "parallel": 3,
     "bind": 0.4, "compute_at": 10, "compute_with": 6, "compute_inline": 2.5, "compute_root": 0.5,
     "cache_read": 2.5, "cache_write": 2.5, "rfactor": 4, "set_scope": 0.5, "reorder_storage": 1,
     "prefetch": 1, "stream": 0.7, "store_in": 2, "serial": 0.6, "set_store_predicate": 0.1,
     "storage_align": 0.8, "double_buffer": 0.8, "tensorize": 0.05, "pack": 3, "rematerialize": 1,
+    "pragma": 1,
 }  # fmt: skip
 PRIMITIVES = (*_WEIGHTS, "rewrite")
 
@@ -287,6 +288,10 @@ class ScheduleWriter:
     def prefetch(self, stage):
         offset = f"{self.random.randrange(4)}{', along=0' * self.chance(0.3)}"
         self.call(stage, "prefetch", self.input_of(stage), self.loop(stage), offset)
+
+    def pragma(self, stage):
+        name = self.random.choice(('"auto_unroll_max_step"', '"auto_unroll_max_extent"'))
+        self.call(stage, "pragma", self.loop(stage), name, str(self.random.choice((0, 4, 16, 64))))
 
     def stream(self, stage):
         self.call(stage, "stream")

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from tedsl.codegen.cuda.launches import CLUSTER_TAG, THREAD_TAGS, launch_extents, map_kernels
 from tedsl.codegen.cuda.passes.single_writer import tested_tags
+from tedsl.codegen.intrinsics.declared_calls import is_declared
 from tedsl.ir import fold
 from tedsl.ir.expr import ONE, TRUE, Expr, Load, Var
 from tedsl.ir.stmt import (
@@ -18,6 +19,7 @@ from tedsl.ir.stmt import (
     For,
     Function,
     If,
+    Instruction,
     Stmt,
     Store,
     expressions,
@@ -93,15 +95,16 @@ class _Kernel:
         result: list[Stmt] = []
         pending: list[_Access] = []
         for statement in body:
-            left: list[_Access] = []
-            if isinstance(statement, For):
+            left: list[_Access] | None = None
+            # One thread runs all of a user's intrinsic, so no barrier can stand in it.
+            if isinstance(statement, For) and not is_declared(statement):
                 statement, left = self._loop(statement, path)
             live_in = list(self._live_in((statement,), path))
             if level := self._needed(pending, live_in):
                 result.append(Barrier(level))
                 pending = self._past(pending, level)
             result.append(statement)
-            pending = self._survivors(pending, statement) + (left if isinstance(statement, For) else live_in)
+            pending = self._survivors(pending, statement) + (live_in if left is None else left)
         return tuple(result), pending
 
     def _loop(self, loop: For, path: Path) -> tuple[For, list[_Access]]:
@@ -145,6 +148,8 @@ class _Kernel:
     def _live_in(self, body: Body, path: Path) -> Iterator[_Access]:
         """Yield the accesses to buffers that the kernel writes, up to the first barrier of each body."""
         for statement in body:
+            if isinstance(statement, Instruction) and statement.callee:
+                continue  # The scalar loops beside it make the same accesses.
             for load in loads(expressions(statement)):
                 yield from self._access(load, "read", path)
             match statement:

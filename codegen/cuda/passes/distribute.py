@@ -49,7 +49,7 @@ def distribute(function: Function, target: Target) -> Function:
             match statement:
                 case For(variable, begin, end, inner):
                     visit(inner, facts.within(variable, begin, end))
-                case Allocate(buffer) if buffer.scope != "global" and buffer.shape:
+                case Allocate(buffer, owners=()) if buffer.scope != "global" and buffer.shape:
                     if move := _by_loops(buffer, dict(_walks(buffer, body[position:], facts, {}))):
                         moves[buffer] = move
 

@@ -10,7 +10,18 @@ from tedsl.ir import fold
 from tedsl.ir.expr import ONE, TRUE, Expr, Has, Load, Role, Var
 from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
-from tedsl.ir.stmt import Body, For, Function, If, Let, Store, expressions, map_expressions, statements
+from tedsl.ir.stmt import (
+    Body,
+    For,
+    Function,
+    If,
+    Instruction,
+    Let,
+    Store,
+    expressions,
+    map_expressions,
+    statements,
+)
 from tedsl.ir.walk import loads, rewrite_all
 from tedsl.target import Target
 
@@ -27,6 +38,9 @@ def hoist_loads(function: Function, target: Target) -> Function:
     def change(kernel: For) -> Body:
         loops, body = thread_nest(kernel)
         changing = overwritten | {each.buffer for each in statements(body) if isinstance(each, Store)}
+        calls = (each for each in statements(body) if isinstance(each, Instruction))
+        # Such a load stands for an address.
+        changing |= {load.buffer for each in calls for load in loads(each.operands)}
         indices, facts = {loop.variable for loop in loops.values()}, Facts()
         for loop in loops.values():
             facts = facts.within(loop.variable, loop.begin, loop.end)

@@ -16,6 +16,7 @@ from tedsl.ir.stmt import (
     For,
     Function,
     If,
+    Instruction,
     Let,
     Stmt,
     Store,
@@ -45,23 +46,29 @@ def tested_tags(condition: Expr) -> tuple[str, ...]:
     return tuple(tag for tag, index in THREAD_INDICES.items() if index in condition.free)
 
 
-def _visit(body: Body, tags: list[str], bound: tuple[str, ...], born: Mapping[Buffer, int]) -> Body:
-    """``bound`` lists the indices fixed so far, and ``born`` how many there were at each allocation."""
+def _visit(
+    body: Body, tags: list[str], bound: tuple[str, ...], born: Mapping[Buffer, tuple[int, tuple[str, ...]]]
+) -> Body:
+    """``bound`` lists the indices fixed so far, and ``born`` how many there were at each allocation.
+
+    Beside that count stand the indices for which the buffer has separate parts.
+    """
     result: list[Stmt] = []
     for statement in body:
         match statement:
-            case Allocate(buffer):
-                born = {**born, buffer: len(bound)}
+            case Allocate(buffer, owners=owners):
+                born = {**born, buffer: (len(bound), owners)}
             case For(body=inner, thread=thread):
                 inside = (*bound, thread) if thread else bound
                 statement = replace(statement, body=_visit(inner, tags, inside, born))
             case If(condition, inner, otherwise):
                 inner = _visit(inner, tags, bound + tested_tags(condition), born)
                 statement = If(condition, inner, _visit(otherwise, tags, bound, born))
-            case Store(buffer) if buffer.scope != "local":
+            case Store(buffer) | Instruction(results=[buffer]) if buffer.scope != "local":
                 # What a kernel allocates, each block has for itself.
                 sharers = [tag for tag in tags if tag in THREAD_TAGS or buffer not in born]
-                fixed = bound[born.get(buffer, 0) :] if buffer.scope == "shared" else bound
+                start, owners = born.get(buffer, (0, ()))
+                fixed = (*owners, *bound[start:]) if buffer.scope == "shared" else bound
                 first = fold.conjunction(THREAD_INDICES[tag] == 0 for tag in sharers if tag not in fixed)
                 (statement,) = guarded(first, (statement,))
         result.append(statement)

@@ -21,7 +21,7 @@ from tedsl.schedules.templates.cuda.chunk_edges import deal_depth, schedule_chun
 from tedsl.schedules.templates.cuda.columns import deal_columns
 from tedsl.schedules.templates.cuda.held_values import values_to_hold
 from tedsl.schedules.templates.cuda.library import find_library_products, schedule_library_product
-from tedsl.schedules.templates.cuda.machine import runs_along
+from tedsl.schedules.templates.cuda.machine import is_foreseen, runs_along
 from tedsl.schedules.templates.cuda.maps import schedule_map
 from tedsl.schedules.templates.cuda.padding import align_rows
 from tedsl.schedules.templates.cuda.recurrences import schedule_scatter
@@ -162,7 +162,7 @@ def _has_enough_rows(node: Node, request: Request) -> bool:
     """Whether to keep each row within a block or a cluster. If not, several blocks split it."""
     rows, reduced = moving(node.spatial), moving(node.reduced)
     along_memory = any(runs_along(read, reduced[-1]) for read in node.all_reads())
-    if not along_memory or not is_constant(rows) or volume(reduced) <= _LONG_ROW:
+    if not along_memory or not is_foreseen(rows) or volume(reduced) <= _LONG_ROW:
         return True
     read_again = any(len(source.readers) > 1 for source in node.reads)
     few = volume(rows) < request.target.sm_count and (

@@ -42,6 +42,11 @@ def power_of_two(count: float, least: int, most: int) -> int:
     return size
 
 
+def is_foreseen(axes: Iterable[Axis]) -> bool:
+    """Whether the estimates of these extents are no mere guess: each is constant, or has hints."""
+    return all(size.hint for axis in axes for size in axis.extent.free)
+
+
 def threads_to_fill(target: Target) -> int:
     """Return how many threads keep enough loads in flight to use the memory's bandwidth."""
     return target.sm_count * target.max_threads_per_sm // 2

@@ -21,6 +21,7 @@ from tedsl.schedules.templates.cuda.machine import (
     WARP,
     access_lanes,
     bind,
+    is_foreseen,
     power_of_two,
     runs_along,
     split_into,
@@ -63,7 +64,7 @@ class _Map:
         )
         self.steps = 1
         if self.sums and not self.whole:
-            steps = everything / self.lanes / threads_to_fill(request.target) if is_constant(rows) else 8
+            steps = everything / self.lanes / threads_to_fill(request.target) if is_foreseen(rows) else 8
             self.steps = pick(
                 f"{name}.steps", (1, 2, 4, 8, 16, 32), power_of_two(steps, _IN_FLIGHT, _MOST_STEPS)
             )

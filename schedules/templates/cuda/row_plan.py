@@ -21,6 +21,7 @@ from tedsl.schedules.templates.cuda.machine import (
     BLOCK,
     WARP,
     access_lanes,
+    is_foreseen,
     is_one_run,
     is_only_read,
     power_of_two,
@@ -284,7 +285,7 @@ def _plan_across(shape: RowShape, request: Request, known: bool) -> RowPlan:
     """A warp takes neighbouring rows. If there are too few, the warps of a block share each."""
     count = volume(shape.group.rows[shape.group.anchor])
     wanted = min(threads_to_fill(request.target) / max(count, 1), shape.length / _VECTORS_PER_THREAD)
-    if known and shape.length < _LEAST_SHARED_COLUMN:
+    if is_foreseen(shape.model) and shape.length < _LEAST_SHARED_COLUMN:
         wanted = 1
     holds = known and shape.regular and 0 < shape.length * shape.register_bytes() <= WARP * _COLUMN_BYTES
     if holds:

@@ -17,6 +17,7 @@ from tedsl.codegen.llvm.abi import ENTRY, NO_TILES, OUT_OF_MEMORY
 from tedsl.errors import TargetError
 from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import numpy_dtype
+from tedsl.ir.foreign import address_of, linked_symbols, pointer_symbols
 from tedsl.ir.signature import ERROR_WORDS, Signature
 from tedsl.runtime.arguments import Binding, index_error, is_array_parameter, spread
 from tedsl.runtime.artifact import Artifact
@@ -100,12 +101,32 @@ class CpuKernel(Kernel):
             brief=slots == binding.slots and elements <= _BRIEF_ELEMENTS and self._seconds < _BRIEF_SECONDS,
         )
 
+    def export(self, path: str | os.PathLike[str]) -> list[str]:
+        if self._pointers:
+            raise TargetError(
+                f"kernel {self.name!r} calls a ctypes function, whose address means nothing to another "
+                "process; give te.call_extern the function's name, or its source"
+            )
+        return super().export(path)
+
+    @property
+    def _pointers(self) -> list[str]:
+        return pointer_symbols(self._artifact.files["kernel.ll"].decode())
+
     @cached_property
     def _code(self) -> LoadedCode:
         reason = why_not_runnable(self.target)
         if reason:
             raise TargetError(f'kernel {self.name!r} cannot run here: {reason}; build it for "llvm"')
-        code = LoadedCode(self._artifact.files["kernel.o"], [ENTRY])
+        files = self._artifact.files
+        imports = {symbol: address_of(symbol) for symbol in self._pointers}
+        try:
+            code = LoadedCode(files["kernel.o"], [ENTRY], imports)
+        except TargetError:
+            # LLVM's error does not say which function it missed.
+            for symbol in linked_symbols(files["kernel.ll"].decode()):
+                address_of(symbol)
+            raise
         self.__call__ = self._dispatcher.entry(self._call_by_position)
         return code
 

@@ -6,7 +6,7 @@ import collections
 import functools
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import llvmlite.binding as llvm
 
@@ -24,10 +24,12 @@ class LoadedCode:
     """An object that this machine can run, in memory for as long as this lives."""
 
     @uninterrupted()
-    def __init__(self, code: bytes, names: Sequence[str]) -> None:
+    def __init__(self, code: bytes, names: Sequence[str], imports: Mapping[str, int] = {}) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:
             builder.export_symbol(name)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
         with LLVM_LOCK:
             while _unused:
                 _unused.popleft().close()
