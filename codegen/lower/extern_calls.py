@@ -48,8 +48,9 @@ def _statement(call: ExternCall, buffers: Sequence[Buffer], inputs: int, origin:
     statement: Stmt = Instruction(call.function.name, operands, origin, call.function, written)
     if not call.block:
         return statement
-    bound = [*zip(BLOCK_TAGS, call.grid, strict=False), *zip(THREAD_TAGS, call.block, strict=False)]
+    threads = map(fold.index, call.block)
+    bound = [*zip(BLOCK_TAGS, call.grid, strict=False), *zip(THREAD_TAGS, threads, strict=False)]
     for tag, extent in reversed(bound):
         index = Var(tag.partition("Idx")[0])
-        statement = For(index, ZERO, fold.index(extent), (statement,), LoopKind.THREAD, tag, origin)
+        statement = For(index, ZERO, extent, (statement,), LoopKind.THREAD, tag, origin)
     return For(Var("kernel"), ZERO, ONE, (statement,), LoopKind.KERNEL, None, origin)

@@ -102,7 +102,13 @@ class _Normaliser:
             return "scatter", op.operator, self.operand(op.base), self.formulas(op, op.expressions)
         if isinstance(op, ExternOp):
             shapes = tuple(tuple(int(self.size(extent)) for extent in each) for each in op.shapes)
-            return "extern", op.outline, shapes, *map(self.operand, (*op.operands, *op.expressions))
+            return (
+                "extern",
+                op.outline,
+                shapes,
+                *map(self.operand, op.operands),
+                *map(self.operand, op.expressions),
+            )
         if isinstance(op, SortOp):
             return "sort", op.descending, self.operand(op.keys)
         if isinstance(op, ComputeOp) and op.reduction is not None:

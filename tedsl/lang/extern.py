@@ -221,7 +221,7 @@ def _launch(grid: Any, block: Any, name: str) -> tuple[tuple[Expr, ...], tuple[i
         if isinstance(value, Expr):
             on_sizes = all(each.role is Role.SIZE for each in value.free) and not value.has & Has.READ
             return value.dtype == INDEX and on_sizes
-        return isinstance(value, int | np.integer) and value >= 0
+        return isinstance(value, int | np.integer) and int(value) >= 0
 
     if not 1 <= len(blocks) <= 3 or not all(map(is_count, blocks)):
         raise ShapeError(located(f"grid= of {name} takes up to three counts of blocks, not {grid!r}"))

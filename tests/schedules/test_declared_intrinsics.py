@@ -74,7 +74,7 @@ def test_a_stencil_gets_the_corner_of_its_window():
 
 
 def test_a_function_that_the_process_lacks_is_reported():
-    with pytest.raises(te.TargetError, match="cannot load"):
+    with pytest.raises(te.TargetError, match="this process has no function gemv"):
         te.build(*scheduled(gemv(None)))(np.ones((2, 10), np.float32), np.ones(10, np.float32))
 
 
