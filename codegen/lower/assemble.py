@@ -151,7 +151,7 @@ def _guards(nest: Nest, depth: int) -> dict[Expr, str]:
 def _is_kernel(unit: Sequence[Nest], depth: int) -> bool:
     """Whether a unit is one GPU launch. A scan with no bound loop launches its step's stages in turn."""
     scans = [nest for nest in unit if isinstance(nest.stage.op, ScanOp) and len(nest.path) > depth]
-    on_host = scans and not any(loop.thread for loop in min(scans, key=lambda nest: len(nest.outer)).loops)
+    on_host = scans and not any(loop.thread for loop in min(scans, key=lambda nest: len(nest.outer)).path)
     return not on_host and any(loop.thread for nest in unit for loop in nest.loops)
 
 

@@ -98,9 +98,11 @@ class Batch:
                 ahead = spatial_axes(self.leading, self.names)
                 where, value, *indices = self._moved(op.expressions, ahead, {})
                 loop = (*ahead, *op.axis, *op.reduce_axis)
-                return [
-                    scatter(op.operator, shape, loop, (*ahead, *indices), value, where, op.name, op.location)
-                ]
+                whole = scatter(
+                    op.operator, shape, loop, (*ahead, *indices), value, where, op.name, op.location
+                )
+                # As for a compute, `elements` answers for the leading indices, such as a carry's `t - 1`.
+                return whole.op.revised(conditions=op.conditions).outputs
             case ExternOp():
                 message = f"{op.name!r} calls outside code, which cannot be repeated along a new axis"
                 raise ShapeError(located(f"{message}; call it once for all, or loop in Python", op.location))

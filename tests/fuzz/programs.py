@@ -19,6 +19,15 @@ _MOST_ELEMENTS = 6000
 _LARGEST_EXACT = 2**22
 _SMOOTH = ("te.tanh({} * 0.25)", "te.sigmoid({})", "te.exp(te.tanh({}))", "te.sqrt({0} * {0} + 1)")
 _SMOOTH += ("ops.erfc({})", "ops.i0e({0} * {0})", "ops.digamma({0} * {0} + 2)", "ops.gelu({})")
+_SPECIAL = (
+    "ops.silu({})",
+    "ops.ndtr({})",
+    "ops.i1e({})",
+    "ops.erfcx({0} * {0})",
+    "ops.polygamma(1, {0} * {0} + 1)",
+)
+_SPECIAL += ("ops.lgamma(te.tanh({}) + 2)", "ops.erfinv(te.tanh({}) * 0.5)", "ops.log_ndtr(te.tanh({}))")
+_SPECIAL += ("ops.logit(te.tanh({}) * 0.25 + 0.5)", 'ops.gelu({}, "tanh")')
 
 
 class Value(NamedTuple):
@@ -54,6 +63,8 @@ class ProgramWriter:
         kinds = {self.formula: 12, self.reduction: 8, self.scan: 1.2, self.scatter: 0.6, self.softmax: 0.8}
         kinds |= {self.pieces: 1.5, self.loop: 1.2, self.table: 0.8}
         kinds |= {self.order: 0.7, self.segments: 0.7, self.window: 0.7, self.masked_rows: 1}
+        kinds |= {self.running: 0.7, self.along_axis: 0.5, self.resized: 0.6, self.differences: 0.4}
+        kinds |= {self.alignment: 0.15}
         for _ in range(self.random.choice((1, 2, 2, 2, 3, 3, 4)) - self.differentiable or 1):
             source = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
             self.random.choices(list(kinds), list(kinds.values()))[0](source)
@@ -357,7 +368,7 @@ class ProgramWriter:
     def unary(self, value, scope):
         roll = self.random.random()
         if roll < 0.35 and value.dtype in FLOATS and value.bound < 1000:
-            form = self.random.choice(_SMOOTH)
+            form = self.random.choice(_SMOOTH if roll < 0.27 else _SPECIAL)
             return Value(form.format(value.text), value.dtype, value.bound + 3, False)
         if roll < 0.5 and value.exact and value.bound < _LARGEST_EXACT and not self.differentiable:
             return self.converted(value, self.random.choice(_DTYPES))
@@ -476,10 +487,12 @@ class ProgramWriter:
         bodies = ["c + x", "x - c", "ops.fori_loop(0, 2, lambda i, y: x - y, c)"]
         if rest and self.lengths[rest[-1]]:
             bodies += ["ops.sum(c, -1, keepdims=True) - x", "ops.cumsum(c + x, -1)", "c[..., ::-1] + x"]
+            bodies += ["ops.where(ops.zeros_like(c) > 0, ops.sum(c, -1, keepdims=True), c + x)"]
             if self.lengths[rest[-1]] <= 70:
                 weights, order = self.input([rest[-1]] * 2, source.dtype), self.name("y")
                 self.script.run(f'{order} = labels("{order}", ({rest[-1]},), {rest[-1]})')
                 bodies += [f"c @ {weights.text} + x", f"ops.take(c, {order}, -1) + x"] * 2
+                bodies += [f"x.at[..., {order}].add(c)"]
         # The choice keeps every value small.
         body = f"ops.where(ops.abs(y := {self.random.choice(bodies)}) < 3.5, y, x)"
         exact = source.exact and source.bound < 1000
@@ -551,6 +564,9 @@ class ProgramWriter:
         if roll < 0.15 and not self.differentiable:
             text = f'ops.searchsorted(ops.sort({x}), {x}, "{"right" if down else "left"}")'
             return self.operator("sort", text, positions, shape)
+        if roll > 0.85 and source.dtype in FLOATS:
+            like = source._replace(exact=False)
+            return self.operator("sort", f"ops.median({x}, {k})", like, shape[:k] + shape[k + 1 :])
         if roll < 0.6:
             shape[k] = self.extent(f"({shape[k]} + 2) // 3" if self.chance(0.7) else 1)
         part = 0 if self.differentiable else self.chance(0.4)
@@ -601,6 +617,114 @@ class ProgramWriter:
         else:
             text, like = f"te.nn.{'max' if roll < 0.7 else 'avg'}_pool1d({x}, 3, {stride}, 1)", source
         self.operator("window", text, like._replace(exact=roll < 0.7), shape)
+
+    def finite_floats(self, source):
+        """Whether ``source`` has elements, all small whole numbers in float32 or float64."""
+        is_full = source.shape and all(self.lengths[extent] for extent in source.shape)
+        is_small = source.exact and source.bound <= 60 and not self.script["special"]
+        return is_full and is_small and source.dtype in ("float32", "float64")
+
+    def running(self, source):
+        """Associative scans, and the running sums that the rewrites look for."""
+        if not self.finite_floats(source):
+            return self.formula(source)
+        x, k = source.text, self.along(source)
+        affine = "lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1])"
+        exact = (
+            f"ops.cummax({x}, {k})",
+            f"ops.cumsum({x}, {k})",
+            f"ops.associative_scan({affine}, (ops.sign({x}), {x}), {self.chance(0.5)}, {k})[1]",
+        )
+        rounded = (
+            f"ops.logcumsumexp({x}, {k})",
+            f"ops.log(ops.cumsum(ops.exp({x}), {k}))",
+            f"ops.cumsum({x} * ops.exp({x} / 4), {k}) / ops.cumsum(ops.exp({x} / 4), {k})",
+        )
+        text = self.random.choice(exact + rounded)
+        like = source._replace(bound=source.bound * self.lengths[source.shape[k]] + 9, exact=text in exact)
+        self.operator("running", text, like, source.shape)
+
+    def along_axis(self, source):
+        if (k := self.along(source)) is None or source.dtype == "bool":
+            return self.formula(source)
+        ids, x, counts = self.name("y"), source.text, self.chance(0.3)
+        places = self.extent(self.random.randint(1, 6)) if counts else source.shape[k]
+        self.script.run(f'{ids} = labels("{ids}", {_tuple(source.shape)}, {places})')
+        like = source._replace(bound=source.bound * 3 * (self.volume(source.shape) + 1))
+        if counts:
+            return self.operator("segments", f"ops.bincount({ids}, {x}, {places})", like, [places])
+        text = f"ops.{self.random.choice(('put', 'add'))}_along_axis({x}, {ids}, {x} * 2, {k})"
+        self.operator("segments", text, like, source.shape)
+
+    def resized(self, source):
+        """Windows over the last one or two axes."""
+        if not self.finite_floats(source):
+            return self.formula(source)
+        rank = self.random.randint(1, min(len(source.shape), 2))
+        others, sides = source.shape[:-rank], source.shape[-rank:]
+        channels = self.extent(" * ".join(others) or 1)
+        x, roll = f"{source.text}.reshape({_tuple(('1', channels, *sides))})", self.random.random()
+        sizes = [self.extent(self.random.randint(1, 9)) for _ in sides]
+        if roll < 0.25:
+            text = f"adaptive_{self.random.choice(('avg', 'max'))}_pool{rank}d({x}, {_tuple(sizes)})"
+        elif roll < 0.65:
+            smooth = ("linear",) if rank == 1 else ("bilinear", "bicubic")
+            mode = self.random.choice(("nearest", "nearest-exact", "area", *smooth, *smooth))
+            options = (
+                ("", ", align_corners=True", ", antialias=True")[: rank + 1] if mode in smooth else ("",)
+            )
+            text = f'interpolate({x}, {_tuple(sizes)}, mode="{mode}"{self.random.choice(options)})'
+        elif roll < 0.85:
+            sizes = [self.extent(f"{side} // 2 + 1") for side in sides]
+            text = f"{self.random.choice(('avg', 'max'))}_pool{rank}d({x}, 3, 2, 1, ceil_mode=True)"
+        else:
+            weight, sizes = (
+                self.input([channels, self.extent(1), *[self.extent(2)] * rank], source.dtype),
+                sides,
+            )
+            groups = self.lengths[channels]
+            text = f'conv{rank}d({x}, {weight.text}, padding="same", dilation=2, groups={groups})'
+            if not isinstance(self.script[channels], int):
+                return self.formula(source)
+        shape = (*others, *sizes)
+        like = source._replace(bound=source.bound * 4 * LARGEST_INPUT, exact=False)
+        self.operator("window", f"te.nn.{text}.reshape({_tuple(shape)})", like, shape)
+
+    def differences(self, source):
+        if not self.finite_floats(source):
+            return self.formula(source)
+        x, shape, roll = source.text, source.shape, self.random.random()
+        like = source._replace(bound=source.bound * 2 * self.lengths[shape[-1]])
+        if len(shape) < 2 or roll < 0.3:
+            return self.operator("differences", f"ops.diff({x}, 1, {self.along(source)}, 0)", like, shape)
+        if roll < 0.6 or self.volume((*shape, shape[-2])) > 8 * _MOST_ELEMENTS:
+            length = self.extent(f"te.minimum({shape[0]}, {shape[1]})")
+            return self.operator("differences", f"ops.diagonal({x})", like, (*shape[2:], length))
+        text = f"ops.cdist({x}, {x} + 1, {self.random.choice((1, 2, 3))})"
+        self.operator("differences", text, like._replace(exact=False), (*shape[:-1], shape[-2]))
+
+    def alignment(self, source):
+        """The sequence losses, with lengths that leave every alignment possible."""
+        if not self.finite_floats(source) or len(source.shape) < 2 or self.volume(source.shape) > 600:
+            return self.formula(source)
+        *others, steps, classes = source.shape
+        batch = self.extent(" * ".join(others) or 1)
+        x = f"{source.text}.reshape({batch}, {steps}, {classes})"
+        ids, lengths = self.name("y"), self.name("y")
+        self.script.run(f'{ids} = labels("{ids}", ({batch}, {steps}), {classes})')
+        self.script.run(f'{lengths} = labels("{lengths}", ({batch},), {steps}) + 1')
+        logits = f"ops.pad({x}, ((0, 0), (0, 0), (1, 0)))"
+        lattice = f"{logits}[:, :, None] + ops.arange({steps} + 1)[:, None]"
+        text = self.random.choice(
+            (
+                f"ctc_loss({logits}.swapaxes(0, 1), {ids} + 1, {lengths}, {lengths} // 2",
+                f"rnnt_loss({lattice}, {ids} + 1, {lengths}, {lengths} // 2, 0",
+                f"crf_loss({x}, {ids}, ops.eye({classes}, dtype={x}.dtype), {lengths}",
+                f"soft_dtw({x} / 8, {x}[:, ::-1] / 8, 1.0, {lengths}",
+            )
+        )
+        like = source._replace(bound=source.bound**2 * self.volume(source.shape) + 9, exact=False)
+        self.operator("alignment", f'te.nn.{text}, reduction="none")', like, [batch])
 
     def softmax(self, source):
         """The forms that the algebraic rewrites look for."""

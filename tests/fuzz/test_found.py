@@ -10,6 +10,13 @@ from tests.fuzz.isolation import in_child
 from tests.fuzz.script import Script
 
 CASES = {
+    "a scan runs inside the thread of its reader": """
+        target, x = "cuda -emulate", array("x", (7, 5), "float32")
+        outputs = [y := ops.max(running := ops.cumsum(x, 1), 1)]
+        s = te.create_schedule(outputs)
+        s[y].bind(y.op.axis[0], te.thread_axis("threadIdx.x"))
+        s[running].compute_at(s[y], y.op.axis[0])
+    """,
     "a step of a scan does not run ahead when its update is split": """
         x, state = array("x", (5,), "float32"), te.placeholder((5,))
         carry = te.compute((5,), lambda t: 1 - state[t - 1])

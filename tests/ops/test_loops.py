@@ -204,3 +204,11 @@ def test_a_constant_mask_may_discard_stages_of_a_step(steps, target):
     np.testing.assert_allclose(
         te.jit(lambda x: ops.fori_loop(0, steps, body, x), target=target)(x), x + steps
     )
+
+
+def test_a_step_may_scatter_its_carry():
+    def shuffled(xs, ids):
+        return ops.scan(lambda c, x: (x.at[ids].add(c), None), xs[0], xs)[0]
+
+    last = te.jit(shuffled)(np.ones((3, 4)), np.array([0, 0, 1, 1]))
+    assert last.tolist() == [11, 3, 1, 1]
