@@ -56,6 +56,10 @@ def named_function(name: Any, kind: str, source: Any, features: Any) -> Foreign:
     if kind == "cuda":
         if source is None or not re.search(rf"\b{name}\b", source):
             raise ScheduleError(located(f"on a GPU, source= must be CUDA C that defines {name}"))
+        if re.search(r"\bextern\s+__shared__|__shared__\s+extern\b", source):
+            raise ScheduleError(
+                located(f"{name} gets no dynamic shared memory; give its array a constant size")
+            )
         if features:
             raise ScheduleError(located("features= is for CPUs; in CUDA C, test __CUDA_ARCH__"))
         return Foreign(name, f"tedsl_{_digest(source)}::{name}", kind, source)

@@ -261,6 +261,7 @@ def test_a_target_needs_a_call_of_its_kind_and_a_kernel_every_input():
         (lambda x, y: te.call_extern(ctypes.CFUNCTYPE(None)(), y), "null pointer"),
         (lambda x, y: te.call_extern("f", y, grid=1, block=1), "must be CUDA C that defines f"),
         (lambda x, y: te.call_extern("f", y, source="f", block=1), "grid="),
+        (lambda x, y: te.call_extern("f", y, source="f extern __shared__", block=1), "no dynamic shared"),
         (lambda x, y: te.call_extern("f", y, source="f", grid=1, block=(64, 32)), "at most 1024"),
     ],
 )

@@ -55,3 +55,16 @@ def test_every_layout_of_the_three_matrices_gives_their_product(extents, accumul
         words = array.array("q", [*(whole.ctypes.data for whole in wholes), 0])
         cublas.prepare_product(object(), product, words, range(4))(0)
         np.testing.assert_array_equal(views[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tf32", "compute_type"),
+    [("float32", False, 68), ("float32", True, 77), ("bfloat16", True, 68), ("float64", True, 70)],
+)
+def test_only_a_float32_product_uses_tf32_and_only_if_allowed(dtype, tf32, compute_type, monkeypatch):
+    calls = {}
+    monkeypatch.setattr(cublas, "_call", lambda name, *arguments: calls.update({name: arguments}))
+    matrices = Matrices(Argument("parameter"), dtype, 0, (0, 4, 1))
+    product = Product((1, 4, 4, 4), 0, matrices, matrices, matrices, Argument("workspace"))
+    cublas.prepare_product(object(), product, array.array("q", [0] * 4), range(4), tf32)(0)
+    assert calls["cublasGemmEx_64"][-2] == compute_type

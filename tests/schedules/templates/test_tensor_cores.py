@@ -36,7 +36,7 @@ def compiled(function, *arrays, target=CUDA, shapes=None, **knobs):
     result = function(*inputs)
     outputs = list(result) if isinstance(result, tuple) else [result]
     choices = Preferring(knobs | ({"cut": "0"} if "chunk" in knobs else {}))
-    budget = 4096 if "chunk" in knobs else None
+    budget = 24_000 if "chunk" in knobs else None
     schedule = apply_template(outputs, parse_target(target), choices=choices, memory_budget=budget)
     assert choices.taken >= set(knobs)
     return build(schedule, [*inputs, *outputs], target)
