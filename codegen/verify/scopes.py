@@ -122,7 +122,9 @@ def _unseen(
     accesses: Sequence[Access], loop: For, fixed: set[Expr], identity: Sequence[Expr], search: Search
 ) -> Iterator[Defect]:
     """Find a read of an element that others write, and the reader's own thread or block does not."""
-    writes = {access: search.region_of(access) for access in accesses if access.writes}
+    # A scatter combines with what an element holds, so it is no substitute for the first write.
+    plain = (each for each in accesses[1:] if each.writes and not each.adds)
+    writes = {access: search.region_of(access) for access in (accesses[0], *plain)}
     index, buffer = search.key(loop.variable), accesses[0].buffer
     for read in (access for access in accesses if not access.writes):
         if _retraces(accesses[0], read, loop.variable) or has_one_owner(

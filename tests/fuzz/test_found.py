@@ -302,3 +302,18 @@ def test_nvrtc_finishes_loops_whose_bounds_are_nested_maxima():
         yield "opaque(" in build(script["s"], arguments(script), script["target"]).get_source()
 
     assert list(in_child(compiled)) == [True]
+
+
+def test_a_scatter_into_a_register_that_another_block_cleared_is_found():
+    script = script_of("""
+        target, x, ids = "cuda -emulate", array("x", (4,), "float32"), labels("ids", (4,), 2)
+        sums = scatter("sums", (2,), x, lambda i: (ids[i],))
+        outputs = [y := sums * 2]
+        s = te.create_schedule(outputs)
+        s[y].bind(y.op.axis[0], te.thread_axis("threadIdx.x"))
+        s[sums].compute_at(s[y], y.op.axis[0])
+        s["sums_zeros"].bind(s["sums_zeros"].op.axis[0], te.thread_axis("blockIdx.x"))
+    """)
+    verdict = check(script)
+    assert (verdict.kind, script.refused) == ("refused by the verifier", [])
+    assert "of which each thread has its own" in verdict.detail
