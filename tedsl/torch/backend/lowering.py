@@ -37,7 +37,7 @@ class Lowering:
     def take(self, value: Value, order: Sequence[int] | None = None) -> Tensor:
         """Return a placeholder for an input, whose axes lie in memory in ``order``."""
         shape, order = self.shape(value), order or range(value.example.ndim)
-        name = value.step.node.name if value.step else "input"
+        name = f"input{len(self._contents)}"  # Not Dynamo's name, so that equal regions share a kernel.
         given = placeholder([shape[axis] for axis in order], dtype_name(value.example.dtype), name)
         self._contents[value] = ops.transpose(given, [order.index(axis) for axis in range(len(shape))])
         return given

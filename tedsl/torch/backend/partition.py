@@ -17,12 +17,13 @@ import torch
 from tedsl.torch.backend import costs, lowering
 from tedsl.torch.backend.copies import insert_copies
 from tedsl.torch.backend.emit import Emitter
+from tedsl.torch.backend.loops import long_loops
 from tedsl.torch.backend.region import Region
 from tedsl.torch.backend.sizes import symbols_in
 from tedsl.torch.backend.steps import Kind, Step, TracedGraph, Unsupported, Value
 
 _MOST_STEPS = 200
-"""In one region. An unrolled loop is cut into pieces, which then share their kernels."""
+"""In one region, to bound the time that its kernels take to compile."""
 _SLOWER = "PyTorch is expected to be as fast"
 
 
@@ -48,10 +49,15 @@ def partition(graph: TracedGraph, everything: bool) -> Plan:
                 _give_back(step, str(problem))
     if not everything:
         _give_back_inner_products(graph)
+    cuts: set[Step] = set()
+    for loop in list(long_loops(graph)):
+        cuts.update(loop.cuts)
+        for step in loop.indexing:
+            _give_back(step, "its index changes in a long loop, whose iterations share a kernel")
     while True:
         insert_copies(graph)
         try:
-            return _Partitioner(graph, everything).plan()
+            return _Partitioner(graph, cuts, everything).plan()
         except _Again:
             continue
 
@@ -75,8 +81,8 @@ def _give_back_inner_products(graph: TracedGraph) -> None:
 
 
 class _Partitioner:
-    def __init__(self, graph: TracedGraph, everything: bool) -> None:
-        self._graph, self._everything = graph, everything
+    def __init__(self, graph: TracedGraph, cuts: set[Step], everything: bool) -> None:
+        self._graph, self._cuts, self._everything = graph, cuts, everything
         self._emitter = Emitter(graph, torch.is_grad_enabled())
         self._regions: list[Region] = []
         self._left: dict[Step, str] = {}
@@ -93,6 +99,8 @@ class _Partitioner:
         for step in self._graph.steps:
             if step.kind is Kind.VIEW:
                 continue
+            if step in self._cuts:
+                self._flush(self._deferred)
             if step.kind is Kind.COMPUTE and all(x.owner.step in self._deferred for x in step.written):
                 self._defer(step)
                 continue

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
 import tedsl.torch
+from tedsl.driver import program
 from tedsl.errors import DTypeError
 from tedsl.torch.backend import compile_graph, plan_for
 
@@ -157,6 +158,21 @@ def test_normalising_by_the_batch_alone_is_in_the_kernel():
         return F.batch_norm(x, None, None, weight, bias, training=True), F.instance_norm(x, weight=weight)
 
     assert not Compiled(loss).check(normal(5, 3, 4), normal(3), normal(3), atol=1e-4, rtol=1e-4).left
+
+
+@slow
+def test_the_pieces_of_a_long_loop_share_their_kernel(monkeypatch):
+    def recurrence(x, w):
+        state = x[0] * 2
+        for i in range(1, len(x)):
+            state = (state * w + x[i]).tanh().sin()
+        return state.sum()
+
+    built, build = [], program.compile_function
+    monkeypatch.setattr(program, "compile_function", lambda *args: built.append(0) or build(*args))
+    compiled = Compiled(recurrence).check(normal(81, 3), normal(3), atol=1e-4, rtol=1e-4)
+    # The first call, a piece, and the last piece with the loss, of which two have a backward kernel.
+    assert len(compiled.regions) == 11 and len(built) == 5
 
 
 def hidden_write(x):
