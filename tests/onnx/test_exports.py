@@ -87,6 +87,33 @@ def test_an_exported_convolutional_network_matches_pytorch_at_another_size(tmp_p
     np.testing.assert_allclose(result, network(x).detach(), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["gpt2", "bert"])
+def test_an_exported_transformer_matches_pytorch_at_another_size(tmp_path, kind):
+    import transformers
+
+    class Encoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            sizes = {"hidden_size": 8, "intermediate_size": 8, "max_position_embeddings": 32}
+            config = transformers.AutoConfig.for_model(
+                kind, vocab_size=50, num_hidden_layers=1, num_attention_heads=2, use_cache=False, **sizes
+            )
+            self.model = transformers.AutoModel.from_config(config)
+
+        def forward(self, tokens):
+            return self.model(tokens, attention_mask=tokens > 9).last_hidden_state
+
+    torch.manual_seed(0)
+    network, (example, tokens) = Encoder().eval(), (torch.randint(50, shape) for shape in ((2, 5), (3, 7)))
+    example[1, 4], tokens[:, 0] = 0, 20
+    names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": {0: "batch", 1: "time"}}}
+    torch.onnx.export(network, (example,), tmp_path / "net.onnx", dynamo=False, **names)
+    result = evaluated(from_onnx(tmp_path / "net.onnx"), tokens.numpy())
+    np.testing.assert_allclose(result, network(tokens).detach(), rtol=1e-4, atol=1e-5)
+
+
 def test_a_scatter_of_the_greatest_elements_has_a_gradient_and_refuses_a_bad_index(target):
     proto = parse(
         """keep (float[4] x, float[4] base, int64[2] offset) => (float y) {
