@@ -56,7 +56,13 @@ def prepare(name: str, seed: int) -> Callable[[], Any]:
     step = step_of(name, draw(seed))
     found = step()
     if name == "tedsl":
-        check(found, reference(draw(seed)), step_of("PyTorch", draw(seed))())
+        # Rounding can give a row's maximum, and so its whole gradient, to another element.
+        tolerance = 0.1 if draw(seed).text.startswith("grad max") else 0.01
+        peer = step_of("PyTorch", draw(seed))()
+        try:
+            check(found, peer, None, tolerance)
+        except AssertionError:  # The slow reference shows whether the formula cancels.
+            check(found, reference(draw(seed)), peer, tolerance)
     return step
 
 

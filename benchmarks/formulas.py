@@ -67,7 +67,9 @@ def their_step(case: Case) -> Callable[[], Sequence[Any]]:
     return step
 
 
-def check(found: Sequence[Any], expected: Sequence[Any], peer: Sequence[Any] | None = None) -> None:
+def check(
+    found: Sequence[Any], expected: Sequence[Any], peer: Sequence[Any] | None = None, tolerance: float = 1e-2
+) -> None:
     """Compare each result as a whole, since a maximum that is nearly tied moves single elements.
 
     Where a formula cancels, a ``peer``'s error shows how much it may be off.
@@ -76,7 +78,7 @@ def check(found: Sequence[Any], expected: Sequence[Any], peer: Sequence[Any] | N
         *(map(np.asarray, x) for x in (found, expected, peer or expected)), strict=True
     ):
         error, size = np.linalg.norm(ours - exact), np.linalg.norm(exact)
-        allowed = 1e-2 * size + 10 * np.linalg.norm(other - exact)
+        allowed = tolerance * size + 10 * np.linalg.norm(other - exact)
         assert ours.shape == exact.shape and error <= allowed, f"off by {error:.1e} in {size:.1e}"
 
 

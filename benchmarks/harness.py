@@ -50,9 +50,15 @@ class Worker:
         )
 
     def ask(self, command: str, argument: Any = None) -> Any:
-        assert self.process.stdin and self.process.stdout
+        self.send(command, argument)
+        return self.receive()
+
+    def send(self, command: str, argument: Any = None) -> None:
         self.process.send_signal(signal.SIGCONT)
         print(json.dumps([command, self.name, argument]), file=self.process.stdin, flush=True)
+
+    def receive(self) -> Any:
+        assert self.process.stdout
         answer = self.process.stdout.readline()
         if not answer:
             raise SystemExit(f"{self.name} failed; its error is above")
@@ -79,14 +85,17 @@ def compare(
             for label, contender in contenders.items()
         }
         for case in cases:
-            print(f"  {case}", file=sys.stderr)
-            ready = {label: worker for label, worker in workers.items() if worker.ask("prepare", case)}
+            print(f"  {case}", end="", file=sys.stderr, flush=True)
+            for worker in workers.values():
+                worker.send("prepare", case)
+            ready = {label: worker for label, worker in workers.items() if worker.receive()}
             best = dict.fromkeys(ready, math.inf)
             for _ in range(rounds):
                 for label, worker in ready.items():
                     best[label] = min(best[label], worker.ask("time", seconds))
             for worker in ready.values():
                 worker.ask("forget")
+            print("", *(f"{label}: {duration(best[label])}" for label in best), sep="  ", file=sys.stderr)
             results.append(best)
     return results
 
