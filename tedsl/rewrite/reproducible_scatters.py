@@ -82,7 +82,7 @@ def _pre_rounded(op: ScatterOp) -> Operation:
     # Adding `bound` rounds a term to its grid. With an infinity or a NaN among them, the terms stay whole.
     bound = fold.cast(Read(largest, op.indices), _WIDE) * headroom
     is_finite = bound < 2.0**1023
-    zero = fold.const(0, _WIDE)
+    zero: Expr = fold.const(0, _WIDE)
     piece = Axis("piece", Range(ZERO, fold.index(pieces)))
     rest, value = fold.cast(term, _WIDE), zero
     for k in range(pieces):

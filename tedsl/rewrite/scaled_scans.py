@@ -9,7 +9,7 @@ from dataclasses import replace
 from tedsl.autodiff.controls import Redirect
 from tedsl.ir import fold
 from tedsl.ir.expr import Expr, Read
-from tedsl.ir.walk import substitute
+from tedsl.ir.walk import reads, substitute
 from tedsl.lang.broadcast import elementwise
 from tedsl.lang.compute import compute
 from tedsl.lang.tensor import ComputeOp, ScanOp, Tensor
@@ -61,7 +61,7 @@ class RunningForms(Forms):
             form = scaled.exponential(Read(logarithms, terms.axis), term.is_bounded)
         else:
             return None
-        self.stages.update(each.value.tensor for each in form.exponents)
+        self.stages.update(read.tensor for read in reads(each.value for each in form.exponents))
         return terms, form
 
 
