@@ -5,20 +5,18 @@ The compiler is imported inside the functions, since a kernel from the disk cach
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from tedsl.driver.kernels import cached_kernel, compile_function
 from tedsl.driver.targets import resolve_target
-from tedsl.errors import DTypeError, ScheduleError, TargetError, located
+from tedsl.errors import DTypeError, ScheduleError, located
 from tedsl.ir.expr import Var
 from tedsl.lang.declare import check_name
 from tedsl.lang.fingerprint import fingerprint
 from tedsl.lang.tensor import PlaceholderOp, Tensor
-from tedsl.runtime import cache
-from tedsl.runtime.artifact import Artifact, decode, encode
+from tedsl.runtime.artifact import Artifact
 from tedsl.runtime.kernel import Kernel
-from tedsl.runtime.loading import kernel_from
 from tedsl.target import Target
 
 if TYPE_CHECKING:
@@ -77,31 +75,6 @@ def build(
         return compile_function(lower_verified(schedule, args, resolved, name), resolved)
 
     return cached_kernel(key, resolved, make)
-
-
-def compile_function(function: Function, target: Target) -> Artifact:
-    from tedsl.driver.packaging import package
-
-    if target.kind == "cuda":
-        from tedsl.codegen.pipeline import emit_cuda
-
-        return package(emit_cuda(function, target), target)
-    from tedsl.codegen.pipeline import emit_llvm
-
-    return package(emit_llvm(function, target), target)
-
-
-def cached_kernel(parts: Sequence[str], target: Target, make: Callable[[], Artifact]) -> Kernel:
-    """Return the kernel that ``parts`` identify: from the disk, or else from ``make``."""
-    machine = ascii({**vars(target), "features": sorted(target.features)})
-    key = cache.make_key(*parts, machine, cache.compiler_version())
-    stored = cache.read(key)
-    if stored is not None:
-        with contextlib.suppress(TargetError):
-            return kernel_from(decode(stored, "the cached kernel"))
-    artifact = make()
-    cache.write(key, encode(artifact))
-    return kernel_from(artifact)
 
 
 def _checked(schedule: Any, args: Any) -> list[Tensor | Var]:

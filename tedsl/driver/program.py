@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tedsl.driver.build import cached_kernel, compile_function
+from tedsl.driver.kernels import cached_kernel, compile_function
 from tedsl.driver.scheduling import computation_key, or_default, recorded_choices
 from tedsl.driver.tracing import Graph
 from tedsl.errors import ScheduleError, VerificationError

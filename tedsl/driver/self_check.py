@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tedsl.driver.build import cached_kernel, compile_function
+from tedsl.driver.kernels import cached_kernel, compile_function
 from tedsl.ir.dtypes import numpy_dtype
 from tedsl.runtime.artifact import Artifact
 from tedsl.runtime.kernel import Kernel

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from tedsl.driver.build import compile_function
+from tedsl.driver.kernels import compile_function
 from tedsl.driver.verification import lower_verified
 from tedsl.errors import ScheduleError, TedslError, VerificationError
 from tedsl.ir.stmt import Function

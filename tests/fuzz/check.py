@@ -10,7 +10,7 @@ import numpy as np
 
 import tedsl as te
 from tedsl.codegen.cuda.nvrtc import compile_cuda, nvrtc_version
-from tedsl.driver.build import compile_function
+from tedsl.driver.kernels import compile_function
 from tedsl.driver.targets import resolve_target
 from tedsl.driver.verification import lower_verified
 from tedsl.ir.dtypes import FLOATS, numpy_dtype
