@@ -172,7 +172,7 @@ def _check_movable(stage: Stage, place: Place, primitive: str) -> None:
 
 
 def _check_whole_recurrences(stage: Stage) -> None:
-    """A scan or a scatter can be computed for a part of its batch, and takes its first values along."""
+    """A scan, a scatter or a sort can be computed for part of its batch. Its first values go along."""
     schedule = stage._schedule
     if schedule._is_output(stage):
         stage._refuse("compute_at", "it is an output that is built up in place; leave it at the root")
@@ -181,7 +181,7 @@ def _check_whole_recurrences(stage: Stage) -> None:
             schedule._is_output(start)
             or schedule._readers(start) != [stage]
             or start._with
-            or start._attached
+            or (start._attached and not isinstance(stage.op, SortOp))
         ):
             reason = f"it starts from {start.name!r}, which would move with it, and has other uses"
             stage._refuse("compute_at", f"{reason}; give it an init of its own")
@@ -205,7 +205,7 @@ def _true_readers(stage: Stage) -> list[Stage]:
 
 
 def check_compute_at(stage: Stage, place: Place) -> None:
-    if isinstance(stage.op, SortOp | ExternOp):
+    if isinstance(stage.op, ExternOp) or (isinstance(stage.op, SortOp) and len(stage.op.shape) == 1):
         stage._refuse("compute_at", f"{_shared_storage(stage)}; leave it at the root")
     elif not isinstance(stage.op, ComputeOp):
         _check_whole_recurrences(stage)

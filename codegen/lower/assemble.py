@@ -177,9 +177,9 @@ def _stage_code(nest: Nest, bindings: Bindings, target: Target) -> StageCode:
         code.launches = extern_code(nest, op, bindings, target)
     elif isinstance(op, SortOp):
         results = [binding.buffer for binding in bindings.of[nest.stage.output()]]
-        code.launches = sort_code(
-            Rows(bindings.of[op.keys][0].buffer, results, op.descending, nest.origin), target
-        )
+        left = [axis.extent - nest.starts[axis] for axis in op.result_axes[:-1]] if nest.outer else []
+        rows = Rows(bindings.of[op.keys][0].buffer, results, op.descending, nest.origin, left)
+        code.launches = sort_code(rows, target)
     elif isinstance(op, ScatterOp):
         (where,) = lower_values(nest.expressions[:1], nest, bindings)
         value, *indices = lower_values(nest.expressions[1:], nest, bindings)

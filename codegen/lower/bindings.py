@@ -13,7 +13,7 @@ from tedsl.ir.dtypes import HALVES, working_dtype
 from tedsl.ir.expr import ONE, ZERO, Expr, Read
 from tedsl.ir.stmt import Buffer
 from tedsl.lang.steps import axis_at
-from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, Tensor
+from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp, SortOp, Tensor
 
 
 class Binding(NamedTuple):
@@ -70,6 +70,7 @@ class Bindings:
         narrow: Collection[Tensor],
     ) -> None:
         self._narrow = narrow
+        self._keys = {op.keys for op in nests if isinstance(op, SortOp)}
         self.of: dict[Tensor, list[Binding]] = {}
         self.allocations: dict[Nest, list[Buffer]] = {nest: [] for nest in nests.values()}
         for tensor, buffer in arguments:
@@ -99,7 +100,7 @@ class Bindings:
         order = [
             k
             for k in stage.storage_order or range(len(axes))
-            if not nest.outer or nest.extents[axes[k]] is not ONE
+            if not nest.outer or nest.extents[axes[k]] is not ONE or tensor in self._keys
         ]
         buffer = Buffer(tensor.name, dtype, tuple(nest.extents[axes[k]] for k in order), nest.scope)
         merged = tuple((k, axes[k].extent) for k in nest.merged)
@@ -113,6 +114,10 @@ class Bindings:
         for dimension in range(tensor.ndim) if nest.outer else ():
             if (axis := axis_at(op, dimension)) is not None:
                 starts[dimension], shape[dimension] = nest.starts[axis], nest.extents[axis]
+        for dimension, rows in enumerate(
+            op.result_axes[:-1] if isinstance(op, SortOp) and nest.outer else ()
+        ):
+            starts[dimension], shape[dimension] = nest.starts[rows], nest.extents[rows]
         if isinstance(op, ScanOp) and (steps := window(nest, tensor, self._readers)):
             folded, shape[op.dimension] = op.dimension, fold.index(steps)
         return Binding(Buffer(tensor.name, dtype, tuple(shape), nest.scope), tuple(enumerate(starts)), folded)

@@ -20,7 +20,7 @@ from tedsl.ir.simplify import simplify
 from tedsl.ir.stmt import Buffer, LoopKind
 from tedsl.ir.walk import reads, substitute_all
 from tedsl.lang.steps import axis_at, first_values
-from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, Tensor
+from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, SortOp, Tensor
 from tedsl.schedules import legality
 from tedsl.schedules.intrinsics import DotProduct
 from tedsl.schedules.relations import Align, descendants, extents_down, values_down, values_up
@@ -40,7 +40,10 @@ def infer_bounds(nests: Nests, whole: Collection[Operation], addresses: Mapping[
     sharing = {each for op, place in joined if place and place.shares_loops for each in (op, place.host)}
     for op, nest in reversed(list(nests.items())):
         stage = nest.stage
-        _bound(nest, uses[op], addresses, op in whole or op in sharing)
+        if isinstance(stage.op, SortOp) and nest.outer:
+            _bound_sort(nest, uses[op])
+        else:
+            _bound(nest, uses[op], addresses, op in whole or op in sharing)
         nest.is_argument = op in whole
         if nest.is_argument and nest.outer:
             _write_once(nest, uses[op], nests)
@@ -108,6 +111,21 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer], 
     nest.facts = facts.assuming(fold.conjunction(nest.guards))
 
 
+def _bound_sort(nest: Nest, uses: Sequence[Use]) -> None:
+    """A sort in a loop takes a box of whole rows, and starts its own threads or kernels."""
+    if any(loop.kind is not LoopKind.SERIAL or loop.is_virtual for loop in nest.outer):
+        raise Conflict(nest.stage, "a sort starts its own threads, so the loops around it must be serial")
+    op, reaches = nest.stage.op, _reaches(nest, uses)
+    assert isinstance(op, SortOp)
+    nest.facts = facts_inside(nest.outer)
+    for k, axis in enumerate(op.result_axes[:-1]):
+        parts = [None if read is None else reaches[reader].covers(read.indices[k]) for reader, read in uses]
+        region = _enclosing(nest, parts, axis.extent)
+        if region and not nest.facts.proves(region.start >= 0):
+            raise Conflict(nest.stage, "that loop may read from before its first row")
+        nest.starts[axis], nest.extents[axis] = region or (ZERO, axis.extent)
+
+
 def _point(nest: Nest, offsets: Mapping[Axis, Expr]) -> dict[Axis, Expr]:
     """Return the value of each axis, given how far it is from the start of the region."""
     point = {axis: start + offsets[axis] for axis, start in nest.starts.items()}
@@ -136,7 +154,8 @@ def _reaches(nest: Nest, uses: Sequence[Use]) -> dict[Nest, Reach]:
     for reader in readers:
         if len(reader.path) < depth or reader.path[depth - 1] is not nest.outer[-1]:
             raise Conflict(stage, f"{reader.stage.name!r} reads it outside that loop")
-    return {reader: _reach(reader, (*_spread(nest), *reader.path[depth:])) for reader in readers}
+    looping = (reader for reader in readers if not isinstance(reader.stage.op, SortOp))
+    return {reader: _reach(reader, (*_spread(nest), *reader.path[depth:])) for reader in looping}
 
 
 def _spread(nest: Nest) -> list[Loop]:
@@ -150,6 +169,11 @@ def _regions(
 ) -> Iterator[tuple[Axis, Region | None]]:
     """Yield each axis along which parts can be computed, with its region, or None for all of it."""
     stage, spread = nest.stage, _spread(nest)
+    sort = uses[0][0]
+    if isinstance(sort.stage.op, SortOp):
+        for own, rows in zip(stage.op.axis, sort.stage.op.result_axes[:-1], strict=False):
+            yield own, Region(sort.starts[rows], sort.extents[rows])
+        return
     for dimension in range(len(stage.op.shape)):
         if (axis := axis_at(stage.op, dimension)) is None:
             continue

@@ -28,8 +28,8 @@ def merge_sort(rows: Rows) -> Body:
 
     def by_merges() -> Code:
         room = simplify(fold.select(rows.length > _TILE, rows.length, 0))
-        codes = Array("codes", rows.code_type, 2, rows.number, room, scope="global")
-        positions = Array("positions", "uint32", 2, rows.number, room, scope="global")
+        codes = Array("codes", rows.code_type, 2, rows.capacity, room, scope="global")
+        positions = Array("positions", "uint32", 2, rows.capacity, room, scope="global")
         merges = _count(rows.length > _TILE << level for level in range(_MOST_MERGES))
 
         def keep(row: Expr, rank: Expr, code: Expr, position: Expr) -> Code:
@@ -65,7 +65,9 @@ def _for_each(rows: Rows, per_row: Expr, body: Callable[[Expr, Expr], Code]) -> 
         yield If(number < total, tuple(body(number // per_row, number % per_row)))
 
     return _launch(
-        rows, fold.ceil_divide(total, _THREADS), lambda block: [_threads(lambda t: one(block * _THREADS + t))]
+        rows,
+        fold.ceil_divide(rows.capacity * per_row, _THREADS),
+        lambda block: [_threads(lambda t: one(block * _THREADS + t))],
     )
 
 
@@ -119,7 +121,7 @@ def _sort_tiles(rows: Rows, keep: Callable[[Expr, Expr, Expr, Expr], Code]) -> C
         yield from (codes.allocation, positions.allocation, each(_TILE, fill), Barrier())
         yield from (loop("level", levels, steps), each(_TILE, drain))
 
-    return _launch(rows, fold.ceil_divide(rows.number * padded, _TILE), tile)
+    return _launch(rows, fold.ceil_divide(rows.capacity * padded, _TILE), tile)
 
 
 def _merge(rows: Rows, codes: Array, positions: Array, level: Expr) -> Code:

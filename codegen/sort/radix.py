@@ -40,7 +40,9 @@ def radix_sort(rows: Rows, target: Target) -> Body:
         return each_row(LoopKind.SERIAL, length, simplify(chunks))
 
     def short_rows() -> Code:
-        is_small = rows.number is ONE or simplify(rows.number * length < _LEAST_PARALLEL_WORK) is fold.TRUE
+        is_small = (
+            rows.capacity is ONE or simplify(rows.capacity * length < _LEAST_PARALLEL_WORK) is fold.TRUE
+        )
         room = simplify(fold.minimum(length, _LONG_ROW))
         return each_row(LoopKind.SERIAL if is_small else LoopKind.PARALLEL, room, ONE)
 

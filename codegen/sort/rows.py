@@ -23,10 +23,21 @@ class Rows:
     results: Sequence[Buffer]
     descending: bool
     origin: Origin
+    left: Sequence[Expr] = ()
+    """If the buffers hold a chunk: how much of each dimension of rows remains, from the chunk's start."""
+
+    @property
+    def _shape(self) -> Sequence[Expr]:
+        rows = self.keys.shape[:-1]
+        return [simplify(fold.minimum(*each)) for each in zip(self.left, rows, strict=False)] or rows
+
+    @property
+    def capacity(self) -> Expr:
+        return simplify(fold.product(self.keys.shape[:-1]))
 
     @property
     def number(self) -> Expr:
-        return simplify(fold.product(self.keys.shape[:-1]))
+        return simplify(fold.product(fold.maximum(each, 0) if self.left else each for each in self._shape))
 
     @property
     def length(self) -> Expr:
@@ -58,7 +69,7 @@ class Rows:
 
     def _unflattened(self, row: Expr) -> list[Expr]:
         indices: list[Expr] = []
-        for extent in reversed(self.keys.shape[1:-1]):
+        for extent in reversed(self._shape[1:]):
             indices.insert(0, row % extent)
             row = row // extent
         return [row, *indices] if len(self.keys.shape) > 1 else []

@@ -16,6 +16,7 @@ from tedsl.ir.expr import Axis
 from tedsl.schedules.fusion.costs import estimate
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.fusion.groups import Group, find_groups
+from tedsl.schedules.fusion.sorts import sort_of
 from tedsl.schedules.stage import Stage
 
 
@@ -87,8 +88,8 @@ class Chunks:
         )
         for members in loops:
             inside = {node for node in members if not self.shares_loop(node.stage) and eligible(node)}
-            repeated = [node for node in members if node in inside and node.stage in self.repeated]
-            for together in inside.difference(repeated), *({node} for node in repeated):
+            apart = [x for x in members if x in inside and (x.stage in self.repeated or sort_of(x.stage))]
+            for together in inside.difference(apart), *({node} for node in apart):
                 found += find_groups(nodes, together.__contains__, by_rows)
         return found
 
@@ -107,5 +108,6 @@ class Chunks:
                 if stage not in self.original and inside.issuperset(schedule._readers(stage)):
                     inside.add(stage)
                 placed = stage._at or stage._with or stage._inlined or self.shares_loop(stage)
-                if stage in inside and not placed:
+                # A sort takes its keys along.
+                if stage in inside and not placed and sort_of(stage) in (None, stage):
                     stage.compute_at(leader, loop)

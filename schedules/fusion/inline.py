@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from tedsl.analysis.access import is_sparse
 from tedsl.ir.expr import Axis, Checked, Expr, Has
 from tedsl.ir.paths import ALWAYS, Path, paths_to
 from tedsl.ir.walk import post_order, substitute_all
-from tedsl.lang.tensor import ComputeOp, LoopOp
+from tedsl.lang.tensor import ComputeOp, LoopOp, ScatterOp
 from tedsl.schedules.fusion.costs import TRANSCENDENTAL, arithmetic_cost, volume
 from tedsl.schedules.legality import is_inlinable
 from tedsl.schedules.stage import Stage
@@ -97,6 +98,11 @@ def _inlined_trail(op: LoopOp, uses: _Uses, trail: _Trail, budget: int) -> _Trai
     if (len(uses) > _MOST_COPIES and cost) or len(uses) > 8 * _MOST_COPIES or _hides_a_check(op, uses):
         return None
     if trail.length and any(len(post_order(use.indices)) > _LARGEST_INDEX for use in uses):
+        return None
+    # A scatter joins no loop over chunks, so all of what it gathers from would have to be stored.
+    if any(isinstance(use.reader.op, ScatterOp) for use in uses) and any(
+        isinstance(read.tensor.op, ComputeOp) and is_sparse(op.axis, read.tensor.shape) for read in op.reads
+    ):
         return None
     size = max(volume(op.axis), 1)
     evaluations = [volume((*use.reader.op.axis, *use.reader.op.reduce_axis)) for use in uses]

@@ -11,6 +11,7 @@ from tedsl.schedules.fusion.costs import moving
 from tedsl.schedules.fusion.flow import Node, crosses
 from tedsl.schedules.fusion.phases import Region
 from tedsl.schedules.fusion.pricing import elements
+from tedsl.schedules.fusion.sorts import is_sort, result_axes
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.loops import order_first
@@ -52,7 +53,7 @@ def open_loops(
 
 def _like(axes: Sequence[Axis], old: Stage, new: Stage) -> tuple[Axis, ...]:
     """Return the axes of ``new`` that stand where ``axes`` do in ``old``."""
-    own = dict(zip(old.op.axis, new.op.axis, strict=False))
+    own = dict(zip(result_axes(old), result_axes(new), strict=False))
     return tuple(own.get(axis, axis) for axis in axes)
 
 
@@ -123,7 +124,7 @@ def _placed(stage: Stage, sizes: Mapping[Axis, int], later: Sequence[Stage]) -> 
     if is_output and not stage.op.reduce_axis:
         return {stage: _share(stage, sizes)}
     # It is computed inside, where it can fuse with its neighbours, and copied out.
-    if is_output or not all(reader.op.reads for reader in later):
+    if not is_sort(stage) and (is_output or not all(reader.op.reads for reader in later)):
         inside = schedule[schedule.cache_write(list(stage.origin_op.outputs), "global")[0]]
         return {inside: Part(resized(inside)), stage: _share(stage, sizes)}
     parts = {stage: Part(sizes)}

@@ -14,7 +14,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tedsl.analysis.access import dimensions_along
-from tedsl.ir.expr import Axis
+from tedsl.ir.expr import Axis, Has, Read
+from tedsl.schedules.fusion import sorts
 from tedsl.schedules.fusion.flow import Node, crosses
 
 Cut = dict[Node, tuple[Axis, ...]]
@@ -57,6 +58,14 @@ class Region:
     def repeats(self, node: Node) -> int:
         return sum(node in phase for phase in self.phases)
 
+    def holds_sorts_with_keys(self) -> bool:
+        """Whether each sort is in one phase at most, and there only if its keys are made for it."""
+        members = [node for phase in self.phases for node in phase if sorts.sort_of(node.stage)]
+        pairs = [(node, *node.reads) for node in members if sorts.is_sort(node.stage)]
+        return len(set(members)) == len(members) == 2 * len(pairs) and all(
+            keys in self.transient and not sort.is_output for sort, keys in pairs
+        )
+
 
 def follow(seed: Node, axes: Sequence[Axis], graph: Graph) -> Cut:
     """Large tensors go first, so that a small one that is read crosswise cannot mislead."""
@@ -71,7 +80,7 @@ def follow(seed: Node, axes: Sequence[Axis], graph: Graph) -> Cut:
             if producer in graph.large and (dimensions := dimensions_along(reads, cut[node])) is not None:
                 found[producer] = tuple(producer.spatial[each] for each in dimensions)
         for other, own in found.items():
-            if own is not None and other not in cut and other in graph.free:
+            if own is not None and other not in cut and other in graph.free and sorts.allows(other, own):
                 cut[other] = own
                 (pending.appendleft if other in graph.large else pending.append)(other)
     return cut
@@ -83,10 +92,15 @@ def objection(node: Node, cut: Cut) -> str | None:
         return "it sums across the chunks"
     for reader in node.readers:
         if reader not in cut or not reader.keeps_step(cut[reader], node, cut[node]):
-            accesses = ", ".join(map(str, reader.reads[node][:2]))
+            accesses = ", ".join(map(_shown, reader.reads[node][:2]))
             how = f"reads {accesses}" if accesses else "takes all of it"
             return f"{reader.stage.name!r} {how}, which no chunk of it can serve"
     return None
+
+
+def _shown(read: Read) -> str:
+    indices = ("<from data>" if index.has & Has.READ else str(index) for index in read.indices)
+    return f"{read.tensor.name}[{', '.join(indices)}]"
 
 
 def find_region(cut: Cut, graph: Graph, stored: Collection[Node] = ()) -> Region:

@@ -17,6 +17,7 @@ from tedsl.ir.expr import Axis, Const, Expr
 from tedsl.schedules.fusion.costs import estimate, moving
 from tedsl.schedules.fusion.flow import Node, crosses
 from tedsl.schedules.fusion.phases import Region
+from tedsl.schedules.fusion.sorts import is_sort
 
 DEFAULT_BUDGET = 56 * 10**6
 _UNKNOWN_SIZE = 2**13
@@ -44,6 +45,8 @@ class Prices(NamedTuple):
     """How much faster a product of half types is."""
     least_summed_rows: int = 0
     """If each chunk adds to all of such a product, it has this many rows unless the user set a budget."""
+    sort_copies: int = 0
+    """How many times the memory of its keys a sort needs beside them."""
 
     def byte(self, working_set: float) -> float:
         return next((price for size, price in self.caches if working_set <= size), self.memory)
@@ -65,6 +68,10 @@ class Quote(NamedTuple):
     sizes: tuple[int, ...]
     time: float
     memory: float
+    loop_time: float = 0
+    """The part of the time that goes on launches and on moving chunks."""
+    chunk: float = 0
+    """The part of the memory that chunks take."""
 
 
 def length(extent: Expr) -> int:
@@ -116,7 +123,7 @@ class Pricing(NamedTuple):
 
     def _basics(self, whole: Collection[Node]) -> tuple[float, float]:
         """Return the time of every stage once and of the whole tensors, and the memory of those."""
-        memory = sum(map(feared_bytes, whole))
+        memory = sum(feared_bytes(node) * self._copies(node) for node in whole)
         time = sum(map(self.work, self.nodes)) + sum(self.traffic(node, memory) for node in whole)
         return time, memory
 
@@ -131,7 +138,7 @@ class Pricing(NamedTuple):
         )
         time += sum(self.work(node) * (region.repeats(node) - 1) for node in region.transient)
         buffers = [self._buffers(phase, region) for phase in region.phases]
-        held = [sum(map(stored_bytes, each)) for each in buffers]
+        held = [sum(stored_bytes(node) * self._copies(node) for node in each) for each in buffers]
         moved = [sum(stored_bytes(node) * (1 + n) for node, n in each.items()) for each in buffers]
         launches = sum(len(each) + 2 for each in buffers) * self.prices.launch
         repeated = self._repeated_traffic(region)
@@ -150,10 +157,14 @@ class Pricing(NamedTuple):
             total += sum(cost * math.prod(counts[k] for k in lacked) for lacked, cost in repeated.items())
             chunk = max(held) * share
             charged = memory + (0 if sizes == (least,) else chunk)
-            found.append(Quote(total * self.budget.penalty(charged), sizes, total, memory + chunk))
+            score = total * self.budget.penalty(charged)
+            found.append(Quote(score, sizes, total, memory + chunk, total - time, chunk))
         # However much must be stored anyway, a chunk stays within the budget, or as near as it can.
         most = memory + max(self.budget.bytes, min((each.memory - memory for each in found), default=0))
         return sorted(each for each in found if each.memory <= most or each.sizes == (least,))
+
+    def _copies(self, node: Node) -> int:
+        return 1 + self.prices.sort_copies * any(is_sort(reader.stage) for reader in node.readers)
 
     def _buffers(self, phase: Sequence[Node], region: Region) -> dict[Node, int]:
         """Return the tensors of which a whole chunk is held, with the number of their readers.

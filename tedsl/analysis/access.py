@@ -17,6 +17,7 @@ from tedsl.lang.tensor import ComputeOp
 DATA = Has.READ | Has.CHECKED
 """What makes an index opaque."""
 NOMINAL_SIZE = 2048
+_SPARSE_SHARE = 32
 
 
 class Strided(NamedTuple):
@@ -84,6 +85,11 @@ def reuses_operands(op: ComputeOp) -> bool:
     """Whether ``op`` is a reduction like a product, which needs each element that it reads many times."""
     every = set(nonunit((*op.axis, *op.reduce_axis)))
     return op.reduction is not None and bool(op.reads) and not any(every <= read.free for read in op.reads)
+
+
+def is_sparse(points: Iterable[Axis], shape: Iterable[int | Expr]) -> bool:
+    """Whether the points of some axes are so few that they reach little of a tensor."""
+    return _SPARSE_SHARE * nominal_size(axis.extent for axis in points) <= nominal_size(shape)
 
 
 def nonunit(axes: Iterable[Axis]) -> list[Axis]:

@@ -16,7 +16,7 @@ from tedsl.ir import fold
 from tedsl.ir.array_protocols import RefusesOtherLibraries
 from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import BITS, INTEGERS, DTypeName, parse_dtype
-from tedsl.ir.expr import Axis, Expr, Has, Read, Reduce
+from tedsl.ir.expr import ZERO, Axis, Expr, Has, Range, Read, Reduce
 from tedsl.ir.foreign import Foreign
 from tedsl.ir.members import Members
 from tedsl.ir.walk import reads
@@ -208,6 +208,11 @@ class SortOp(Operation):
     @cached_property
     def input_tensors(self) -> tuple[Tensor, ...]:
         return Members((self.keys,))
+
+    @cached_property
+    def result_axes(self) -> tuple[Axis, ...]:
+        """They have no loops. In another stage's loop, a sort takes a range of each but the last."""
+        return tuple(Axis("i", Range(ZERO, fold.index(extent))) for extent in self.shape)
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,7 @@ from tedsl.ir.walk import substitute
 from tedsl.lang.tensor import ComputeOp
 from tedsl.schedules.fusion.costs import TRANSCENDENTAL, arithmetic_cost
 from tedsl.schedules.fusion.flow import Node, flow_graph
+from tedsl.schedules.fusion.sorts import sort_of
 from tedsl.schedules.schedule import Schedule
 from tedsl.schedules.stage import Stage
 from tedsl.target import Target
@@ -98,6 +99,10 @@ def _reason(node: Node) -> str:
         len(node.readers) > 2
     )
     source = schedule[op.reads[0].tensor] if _is_copy(stage) else None
+    sort = sort_of(stage)
+    if sort and (sort._at or stage not in schedule._reasons):
+        what = "the order that a sort finds" if sort is stage else f"the keys of the sort {sort.name}"
+        return what + ", one piece at a time" * (sort._at is not None)
     if reason := schedule._reasons.get(stage) or (source and schedule._reasons.get(source)):
         return reason
     if not isinstance(op, ComputeOp):

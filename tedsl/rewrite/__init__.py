@@ -13,6 +13,7 @@ from tedsl.rewrite import canonical
 from tedsl.rewrite.compact_rows import compact_rows
 from tedsl.rewrite.copies import drop_copies
 from tedsl.rewrite.defer_scale import defer_scale
+from tedsl.rewrite.free_sorts import free_sorts
 from tedsl.rewrite.hoist_initial_values import hoist_initial_values
 from tedsl.rewrite.inline_gathers import inline_gathers
 from tedsl.rewrite.leave_one_out import leave_one_out
@@ -29,12 +30,15 @@ from tedsl.rewrite.parallel_scans import (
 )
 from tedsl.rewrite.plain_products import plain_products
 from tedsl.rewrite.privatise_scatters import privatise_scatters
+from tedsl.rewrite.recompute_views import recompute_views
 from tedsl.rewrite.reproducible_scatters import reproducible_scatters
 from tedsl.rewrite.reuse_exponentials import reuse_exponentials
 from tedsl.rewrite.round_factors import round_factors
 from tedsl.rewrite.scans import save_residuals, scans
 from tedsl.rewrite.share import share
+from tedsl.rewrite.sparse_sums import sparse_sums
 from tedsl.rewrite.stabilise import stabilise, stabilise_scans
+from tedsl.rewrite.sum_gathers import sum_gathers
 from tedsl.rewrite.sum_picks import sum_picks
 from tedsl.rewrite.sum_scatters import sum_scatters
 from tedsl.rewrite.tiny import tiny_logarithms
@@ -62,6 +66,11 @@ REWRITES: dict[str, Callable[[Sequence[Tensor]], Sequence[Tensor]]] = {
     "split_unit_scans": split_unit_scans,
     "split_lone_scans": split_lone_scans,
     "split_scans": split_scans,
+    "widen_rows": canonical.widen_rows,
+    "free_sorts": free_sorts,
+    "sparse_sums": sparse_sums,
+    "sum_gathers": sum_gathers,
+    "recompute_views": recompute_views,
     "online": online,
     "sum_scatters": sum_scatters,
     "sum_picks": sum_picks,

@@ -41,11 +41,17 @@ class Edit:
 
     def stages(self) -> Iterator[tuple[ComputeOp, ComputeOp]]:
         """Yield each stage, producers first: as it was, and as it is now that its inputs are replaced."""
+        for old, op in self.operations():
+            if isinstance(old, ComputeOp) and isinstance(op, ComputeOp):
+                yield old, op
+
+    def operations(self) -> Iterator[tuple[Operation, Operation]]:
+        """Do as ``stages``, for operations of every kind."""
         for old in self.order:
             op = old
             if any(each.op in self._replaced or each.op in self._inlined for each in old.input_tensors):
                 op = self._replaced[old] = self._reconnected(old)
-            if isinstance(old, ComputeOp) and isinstance(op, ComputeOp) and old not in self.fixed:
+            if old not in self.fixed:
                 yield old, op
 
     def rewrite(self, old: ComputeOp, body: Sequence[Expr]) -> ComputeOp:
@@ -62,6 +68,10 @@ class Edit:
         """Write ``body`` wherever the stage is read."""
         self.rewrite(old, body)
         self._inlined[old] = body
+
+    def redirect(self, old: SortOp, value: Expr) -> None:
+        """Write ``value``, which is in a sort's ``result_axes``, wherever that is read."""
+        self._inlined[old] = (value,)
 
     def current(self, roots: Sequence[Expr]) -> tuple[Expr, ...]:
         """Return expressions of the old graph as they now are."""
@@ -94,7 +104,7 @@ class Edit:
         if op in self._inlined:
             value, point = (
                 self._inlined[op][node.tensor.value_index],
-                dict(zip(op.axis, node.indices, strict=True)),
+                dict(zip(op.result_axes if isinstance(op, SortOp) else op.axis, node.indices, strict=True)),
             )
             if all(axis in value.free or not index.has & Has.CHECKED for axis, index in point.items()):
                 return substitute(value, point)

@@ -39,7 +39,9 @@ from tedsl.schedules.templates.request import Request
 
 _CHEAPER_THAN_MEMORY = 6 * TRANSCENDENTAL
 """Instructions for each element that a GPU repeats in the time it waits for memory anyway."""
-_PRICES = Prices((), memory=10, launch=2**27, step=128, least=32, half_products=16, least_summed_rows=1024)
+_PRICES = Prices(
+    (), memory=10, launch=2**27, sort_copies=4, step=128, least=32, half_products=16, least_summed_rows=1024
+)
 _LONG_ROW = 2**15
 _ROW_FOR_ONE_CLUSTER = 2**19
 

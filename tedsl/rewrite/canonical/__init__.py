@@ -1,6 +1,7 @@
 """The canonical form, in which the spelling of views, slices and products no longer shows.
 
-It is four rewrites. None changes a value, though a sum may add its terms in another order.
+It is four rewrites, and one more that the planner may add.
+None changes a value, though a sum may add its terms in another order.
 """
 
 from __future__ import annotations
@@ -17,7 +18,9 @@ from tedsl.rewrite.canonical.shrinking import shrink
 from tedsl.rewrite.canonical.splitting import split_reshaped_axes
 from tedsl.rewrite.canonical.widening import widen_slices
 
-__all__ = ["axes", "factors", "skip_views", "views"]
+__all__ = ["axes", "factors", "skip_views", "views", "widen_rows"]
+
+_MOST_WIDENINGS = 8
 
 
 def views(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -36,3 +39,13 @@ def axes(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
 def factors(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Make each reused factor of a sum a plain read, and lay a sum out as the output that it is for."""
     return match_layouts(name_factors(outputs))
+
+
+def widen_rows(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Go on where ``axes`` stops: of several nested slices of a tensor's rows, it widens only the longest."""
+    split = widened = split_reshaped_axes(outputs)
+    for _ in range(_MOST_WIDENINGS):
+        if (wider := widen_slices(widened)) is widened:
+            break
+        widened = wider
+    return outputs if widened is split else merge_rows(widened)

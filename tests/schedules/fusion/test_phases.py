@@ -179,11 +179,11 @@ def test_a_deferred_scale_that_is_infinite_leaves_masked_gradients_at_zero():
 
 
 def test_the_plan_says_why_a_tensor_is_stored_whole():
-    def symmetrised(a, b):
+    def wins(a, b):
         scores = a @ b.T
-        return ops.logsumexp(scores * scores.T, 1).mean()
+        return (scores > scores.T).sum(1)
 
-    plan = inspect(symmetrised, F32((8192, 8)), F32((8192, 8))).plan()
+    plan = inspect(wins, F32((8192, 8)), F32((8192, 8))).plan()
     largest = plan.stored[0]
     assert (largest.stage, largest.bytes) == ("matmul", 4 * 8192**2)
     assert "which no chunk of it can serve" in largest.reason
