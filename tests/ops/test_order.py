@@ -177,8 +177,11 @@ def test_a_sort_runs_under_a_schedule_written_by_hand():
     for name in "sort_order", "sort_order_keys":
         with pytest.raises(te.ScheduleError, match="sort"):
             schedule[name].compute_inline()
-        with pytest.raises(te.ScheduleError, match="sort"):
-            schedule[name].compute_at(schedule[result], result.op.axis[0])
+    with pytest.raises(te.ScheduleError, match="sort"):
+        schedule["sort_order_keys"].compute_at(schedule[result], result.op.axis[0])
+    schedule["sort_order"].compute_at(schedule[result], result.op.axis[0])
+    row_by_row = te.build(schedule, [x, result])
+    assert row_by_row(np.float32([[3, 1, 2], [0, -1, 5]])).tolist() == [[1, 2, 3], [-1, 0, 5]]
 
 
 @pytest.mark.parametrize(

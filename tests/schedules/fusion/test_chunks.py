@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 import pytest
 import torch
@@ -10,6 +8,7 @@ from tedsl import nn, ops
 from tedsl.codegen.passes.share_storage import size_in_bytes
 from tedsl.ir.stmt import Allocate, statements
 from tedsl.report.inspection import Inspection
+from tedsl.schedules.fusion.costs import volume
 from tedsl.schedules.templates import apply_template
 from tedsl.schedules.templates.choices import Choices
 from tests.devices import CUDA
@@ -177,5 +176,5 @@ def test_a_language_model_head_needs_under_64_megabytes_and_three_products(loss,
     axes = [
         [*stage.op.axis, *stage.op.reduce_axis] for stage in program.schedule().stages if stage.leaf_iter_vars
     ]
-    work = [math.prod(axis.extent.value for axis in each) / (4096 * 768 * 50257) for each in axes]
+    work = [volume(each) / (4096 * 768 * 50257) for each in axes]
     assert [round(each, 1) for each in work if each > 0.5] == [1, 1, 1]
