@@ -12,6 +12,7 @@ import concurrent.futures
 import functools
 import multiprocessing
 import pydoc_data.topics
+import resource
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -209,7 +210,8 @@ def _trainer(is_patched: bool, tokens: int) -> tuple[list[float], float, int, in
 
     curve, length = train(6, 2, 1, 32), min(tokens, 256)
     start = time.perf_counter()
-    peak = peak_growth(lambda: train(1, 1, tokens // length, length))
+    train(1, 1, tokens // length, length)
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return curve, time.perf_counter() - start, peak, 4 * (tokens // length) * length * model.config.vocab_size
 
 
@@ -231,7 +233,7 @@ def trainer_table(tokens: int) -> str:
     ]
     return (
         f"One step of {MODEL} under Trainer on {tokens:,} tokens, with any compiling:\n\n"
-        f"{table(['Model', 'Time', 'Peak memory beyond the model'], rows)}\n\n"
+        f"{table(['Model', 'Time', 'Peak memory of the process'], rows)}\n\n"
         f"The saving is {(plain[2] - patched[2]) / plain[3]:.1f} times the logits' {plain[3] / 1e6:,.0f} MB. "
         f"Over {len(plain[0])} steps with gradient accumulation, the losses differ by at most {gap:.1e}.\n"
     )
