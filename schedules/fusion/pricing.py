@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tedsl.ir import fold
 from tedsl.ir.dtypes import HALVES, byte_size, working_dtype
-from tedsl.ir.expr import Axis, Const, Expr
+from tedsl.ir.expr import Axis, Const, Count, Expr
 from tedsl.schedules.fusion.costs import estimate, moving
 from tedsl.schedules.fusion.flow import Node, crosses
 from tedsl.schedules.fusion.phases import Region
@@ -95,7 +95,9 @@ def stored_bytes(node: Node) -> int:
 
 
 def feared_bytes(node: Node) -> int:
-    may_grow = not all(isinstance(axis.extent, Const) for axis in node.spatial)
+    sizes = (size for axis in node.spatial for size in axis.extent.free)
+    # The rows that a mask keeps are no more than all the rows.
+    may_grow = any(not isinstance(size, Count) or size.axis.extent.free for size in sizes)
     return stored_bytes(node) * (_HEADROOM if may_grow else 1)
 
 
