@@ -10,13 +10,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from tedsl.autodiff.derivation import origin, sources
 from tedsl.ir import fold
+from tedsl.ir.dtypes import working_dtype
 from tedsl.ir.expr import Binary, Call, Const, Expr, Has, Read
 from tedsl.ir.walk import post_order, rewrite_all
 from tedsl.lang.graph import topological_order
 from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, Tensor
 from tedsl.rewrite import scaled
+from tedsl.rewrite.maxima import peak_of, unfolded
 from tedsl.rewrite.parallel_scans import scan_terms
 from tedsl.rewrite.rederive import Rederiver
 from tedsl.rewrite.scaled import Scaled
@@ -82,6 +86,8 @@ class _Stabiliser(Rederiver):
             case Call("log1p", (x,)) if (form := self._forms.of(x)) and form.exponents:
                 return _logarithm_of_one_plus(form)
             case Call(function, (x,)) if function in _SATURATING and (form := self._forms.of(x)):
+                if self._overflows_by_rows(x):
+                    return None
                 if (value := _saturated(function, x, form)) is not None:
                     self._forms.written[value] = node  # A logarithm of it needs the true argument.
                 return value
@@ -95,6 +101,13 @@ class _Stabiliser(Rederiver):
                     return self._standing_for(node, scaled.multiply(first, second))
                 self._reciprocals.add(node)
         return None
+
+    def _overflows_by_rows(self, x: Expr) -> bool:
+        """Whether it is ``y - max(y)`` with one exponential for all the row, whose overflow is NaN anyway."""
+        match unfolded(x):
+            case Binary("-", y, peak) if peak_of(peak) is not None and (form := self._forms.of(y)):
+                return not form.is_weighted and form.exponent().free.isdisjoint(y.free - peak.free)
+        return False
 
     def _quotient(self, node: Expr, a: Expr, b: Expr) -> Expr | None:
         divisor = self._forms.of(b)
@@ -122,6 +135,10 @@ def _saturated(function: str, x: Expr, form: Scaled) -> Expr | None:
     if form.is_bounded or not form.exponents or (grows and form.is_positive):
         return None
     if not isinstance(scale, Const):
+        if not form.is_weighted and not form.totals and form.exponent().free < scale.free:
+            # A factor that many elements share is kept finite, which needs no test of each element.
+            exponent = fold.minimum(form.exponent(), math.log(np.finfo(working_dtype(x.dtype)).max) - 0.01)
+            return fold.call(function, scale * fold.call("exp", exponent))
         # The side that a choice does not take adds nothing to a gradient.
         has_overflowed = x == -math.inf if grows else abs(x) == math.inf
         infinity = fold.select(x > 0, form.constant(math.inf), -math.inf)

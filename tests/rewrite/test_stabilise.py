@@ -279,3 +279,16 @@ def test_no_earlier_rewrite_hides_what_a_gradient_was_derived_from(views, init):
 def test_a_saturated_function_of_an_overflow_has_its_true_value_and_slope(function, values, slopes):
     both = te.jit(lambda x: (function(x), te.grad(lambda x: function(x).sum())(x)))
     np.testing.assert_allclose(both(np.float32([0, 100])), [values, slopes], rtol=1e-5, atol=1e-7)
+
+
+def test_a_shared_scale_that_overflows_leaves_a_saturated_function_finite_slopes():
+    step = te.jit(te.value_and_grad(lambda d, s: ops.exp(-ops.exp(s) * d).sum(), (0, 1)))
+    value, (d_d, d_s) = step(np.float32([0.5, 3]), np.array(100, "float32"))
+    assert value == 0 and not d_d.any() and d_s == 0
+    _, (d_d, d_s) = step(np.float32([0.5, 3]), np.array(0, "float32"))
+    np.testing.assert_allclose([*d_d, d_s], [*-np.exp([-0.5, -3]), -np.exp([-0.5, -3]) @ [0.5, 3]], rtol=1e-6)
+
+
+def test_a_softmax_with_a_learned_scale_is_left_as_it_is():
+    x, s = te.placeholder((4, 5)), te.placeholder(())
+    assert not te.create_schedule(ops.softmax(ops.exp(s) * x, 1)).rewrite("stabilise")

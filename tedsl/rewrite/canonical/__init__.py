@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tedsl.lang.tensor import Tensor
+from tedsl.rewrite.canonical.decided import decide_tests
 from tedsl.rewrite.canonical.factors import inline_outer_products, name_factors
 from tedsl.rewrite.canonical.layouts import match_layouts, order_axes
 from tedsl.rewrite.canonical.merging import merge_rows
@@ -25,7 +26,7 @@ _MOST_WIDENINGS = 8
 
 def views(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Turn views into index arithmetic, and compute each stage only where it is read."""
-    return shrink(reindex(outputs, {}))
+    return shrink(decide_tests(reindex(outputs, {})))
 
 
 def axes(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
