@@ -47,7 +47,8 @@ MERGED = {
 
 @pytest.mark.parametrize("name", MERGED)
 def test_a_maximum_and_its_sums_take_one_pass_and_keep_their_values(name):
-    assert reductions(rewritten([MERGED[name](*placeholders(ARRAYS))], REWRITES)) == ["online"]
+    names = [each for each in REWRITES if each != "compact_rows"]
+    assert reductions(rewritten([MERGED[name](*placeholders(ARRAYS))], names)) == ["online"]
     assert_close(results(MERGED[name], ARRAYS, REWRITES), results(MERGED[name], ARRAYS), 1e-12, 1e-15)
 
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from tedsl.analysis.access import nonunit, reuses_operands, whole_axis
+from tedsl.analysis.access import nominal_size, nonunit, reuses_operands, whole_axis
 from tedsl.ir.expr import ONE, ZERO, Axis, Has, Read
 from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import ComputeOp, Operation, Tensor, same_shape
 from tedsl.rewrite.canonical.classes import AxisClass, AxisClasses
 from tedsl.rewrite.canonical.reindex import Change, axis_like, reindex
 from tedsl.rewrite.edit import Edit
+
+_SHORTEST_ROW = 16
+"""A shorter one would leave most of a vector empty, in the product too."""
 
 
 def order_axes(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -32,6 +35,8 @@ def order_axes(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if is_tied or not reductions or not any(map(reuses_operands, stages)):
             continue
         leader = min(reductions, key=lambda op: len(nonunit(op.reduce_axis)))
+        if nominal_size([nonunit(leader.reduce_axis)[-1].extent]) < _SHORTEST_ROW:
+            continue
         order = [classes.of(leader, axis) for axis in nonunit((*leader.axis, *leader.reduce_axis))]
         for op in stages:
             own = nonunit(op.axis)

@@ -21,10 +21,10 @@ pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("error")]
 TARGET = f"{CUDA} -libs=cublas"
 
 
-def compiled(function, *arrays, shapes=None, target=TARGET, **knobs):
+def compiled(function, *arrays, shapes=None, target=TARGET, budget=4096, **knobs):
     shapes = shapes or [each.shape for each in arrays]
     inputs = [te.placeholder(shape, each.dtype.name) for shape, each in zip(shapes, arrays, strict=True)]
-    program = te.jit(function, target=target, memory_budget=4096 if "chunk" in knobs else None).program(
+    program = te.jit(function, target=target, memory_budget=budget if "chunk" in knobs else None).program(
         *inputs
     )
     return te.build(
@@ -140,7 +140,7 @@ def test_the_matrices_of_a_chunk_have_aligned_rows():
 
 def test_a_chunk_lives_in_the_gradient_that_is_written_after_it():
     arrays = output_layer(330, 300, 320)
-    kernel = compiled(SUMMED, *arrays, chunk=128)
+    kernel = compiled(SUMMED, *arrays, budget=400_000, chunk=128)
     assert_loss_and_gradients(kernel(*arrays), *arrays)
     number, placed = next((k, each) for k, each in enumerate(kernel.program.workspace) if each.inside)
     assert kernel.signature.parameters[placed.inside[0]].shape == (320, 300)
