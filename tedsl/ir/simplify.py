@@ -80,13 +80,12 @@ def _rejoin(value: Polynomial, facts: Facts) -> Polynomial:
         if isinstance(atom, Binary) and atom.operator == "%" and facts.proves(atom.right > 0):
             scale, _ = poly.factor_out(value, atom)
             quotient = atom.left // atom.right
-            match quotient:
-                case Binary("//", Binary("//", inner, Const(first)), Const(second)) if first > 0:
-                    if quotient not in poly.atoms(value):
-                        quotient = inner // (first * second)  # As `_divide` writes it.
+            if not any(part is quotient for part in poly.atoms(value)):
+                quotient = to_expr(_divide(to_polynomial(atom.left), atom.right, facts)[0])
+            own = {x for x in poly.atoms(to_polynomial(quotient)) if getattr(x, "operator", "") == "//"}
             nothing = to_polynomial(atom.left - quotient * atom.right - atom)
             joined = poly.add(value, poly.multiply(scale, nothing))
-            if not any(part is quotient for part in poly.atoms(joined)):
+            if own and own.isdisjoint(poly.atoms(joined)):
                 return _rejoin(joined, facts)
     return value
 
@@ -146,7 +145,8 @@ def _divide_by_constant(
             return quotients, poly.add(fine, remainder, step)
     match to_expr(value):
         case Binary("//", inner, Const(first)) as numerator if first > 0:
-            return to_polynomial(inner // (first * divisor)), to_polynomial(numerator % divisor)
+            whole = _divide(to_polynomial(inner), fold.index(first * divisor), facts)[0]
+            return whole, to_polynomial(numerator % divisor)
         case Binary("%", inner, Const(period)) as numerator if period > 0 and period % divisor == 0:
             whole = to_polynomial(numerator // divisor)
             return whole, _divide(to_polynomial(inner), fold.index(divisor), facts)[1]

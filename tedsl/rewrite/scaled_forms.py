@@ -246,6 +246,12 @@ def _is_at_most_zero(value: Expr, depth: int = 6) -> bool:
             return x is y is z
         case Binary("*" | "/", inner, Const(scale)) | Binary("*", Const(scale), inner):
             return _is_at_most_zero(inner, depth - 1) if scale > 0 else _is_at_least_zero(inner)
+        case Binary("*", scaled_factor, factor):
+            match unfolded(scaled_factor):
+                case Binary("*", Const(scale), other) | Binary("*", other, Const(scale)):
+                    return scale < 0 and unfolded(other) is unfolded(factor)
+                case Call("negate", (other,)):
+                    return unfolded(other) is unfolded(factor)
         case Binary("-", Select(c, low, high), Select(d, larger, smaller)) if c is d:
             return low is smaller and high is larger
         case Binary("-", left, right):
