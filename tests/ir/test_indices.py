@@ -138,3 +138,12 @@ def test_a_linear_form_has_no_hidden_use_of_its_variable():
     assert list(map(str, linear_in((i + 2) * n + k // 2, i))) == ["n", "k // 2 + n * 2"]
     assert linear_in(i + i // 2, i) is None
     assert linear_in(i * i, i) is None
+
+
+def test_three_fused_axes_index_a_flat_buffer_again():
+    outer, lane = Var("outer"), Var("lane")
+    facts = Facts().within(lane, fold.index(0), fold.index(32))
+    flat = outer * 32 + lane
+    i, j, k = (simplify(each, facts) for each in (flat // 7 // 512, flat // 7 % 512, flat % 7))
+    assert simplify(i, facts) is i
+    assert simplify((i * 512 + j) * 7 + k, facts) is simplify(flat)

@@ -32,7 +32,7 @@ LONGEST_PLAIN_SUM = 1024
 MOST_FLUSHED_ROWS = 4
 """Lowering empties a long sum into float64 if its tile has no more vectors than this, of any width."""
 
-_LATENCY = 4
+_LATENCY, _DIVISION = 4, 6
 _LONGEST_SHUFFLED_STRIDE = 32
 _GATHER, _SCATTER, _TURN = 1.0, 1.6, 5.0
 """Cycles for each lane, for each lane, and for each vector."""
@@ -197,7 +197,9 @@ class _Estimator:
         body, tile = self.body, self.tile
         term, steps = body.term(self.candidate.packed), self.tiles * self.depth
         arithmetic = sum(cost * self._copies(axes) * self._runs(axes) for axes, cost in term.work.items())
-        loads = serial = 0.0
+        # A test of one of the vector's fused axes has to divide each lane's index.
+        divided = (axes for axes in term.work if 0 != axes & self.vector != self.vector)
+        loads, serial = 0.0, float(sum(_DIVISION * self._copies(x) * self._runs(x) for x in divided))
         rows = bits([axis for group, _ in tile.rows for axis in group])
         accesses = [(each, 1, False) for each in term.loads.values()]
         accesses += [(pack.access, len(body.operands[pack.axes].values), True) for pack in self.packs]
