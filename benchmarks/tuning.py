@@ -41,6 +41,16 @@ def _layer_norm(x: Any, weight: Any, bias: Any) -> Any:
     return centred * ops.rsqrt(ops.mean(centred * centred, 1, keepdims=True) + 1e-5) * weight + bias
 
 
+def _attention(q: Any, k: Any, v: Any) -> Any:
+    visible = ops.arange(q.shape[1])[:, None] >= ops.arange(q.shape[1])
+    return ops.softmax(ops.where(visible, q @ k.swapaxes(-1, -2) / 8, -np.inf), -1) @ v
+
+
+def _with_gradients(function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """The last of the arguments weighs the result."""
+    return te.value_and_grad(lambda *arrays: (function(*arrays[:-1]) * arrays[-1]).sum(), tuple(range(count)))
+
+
 _CROSS_ENTROPY = te.value_and_grad(nn.softmax_cross_entropy)
 WORKLOADS: dict[str, tuple[Callable[..., Any], Callable[[], list[np.ndarray]]]] = {
     "cross_entropy": (_CROSS_ENTROPY, lambda: _classified(4096, 1000)),
@@ -53,6 +63,11 @@ WORKLOADS: dict[str, tuple[Callable[..., Any], Callable[[], list[np.ndarray]]]] 
     "column_sums": (lambda x: ops.sum(x, 0), lambda: _normal((4096, 1024))),
     "transpose": (lambda x: x.T, lambda: _normal((2000, 1000))),
     "matmul": (ops.matmul, lambda: _normal((512, 512), (512, 512))),
+    "convolution": (
+        _with_gradients(lambda x, w: nn.conv2d(x, w, padding=1), 2),
+        lambda: _normal((4, 512, 7, 7), (512, 512, 3, 3), (4, 512, 7, 7)),
+    ),
+    "attention": (_with_gradients(_attention, 3), lambda: _normal(*[(8, 2048, 64)] * 4)),
 }
 
 MATMUL_SHAPES = (192, 256), (256, 256)

@@ -33,7 +33,13 @@ def test_the_python_of_a_page_runs_from_top_to_bottom(page, tmp_path):
     run(script, tmp_path)
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("[!_]*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "example",
+    [
+        pytest.param(path, id=path.name, marks=[pytest.mark.slow] * ("transformers" in path.read_text()))
+        for path in sorted((ROOT / "examples").glob("[!_]*.py"))
+    ],
+)
 def test_an_example_runs_and_reports(example, tmp_path):
     assert run(example, tmp_path, *(["--small"] if "--small" in example.read_text() else [])).strip()
 
