@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from tedsl.analysis.footprint import Reach, Region, enclosing_region, unflattened
-from tedsl.codegen.lower.placement import Conflict, Loop, Nest, Nests, Tile
+from tedsl.codegen.lower.placement import Conflict, Loop, Nest, Nests, Tile, Unread
 from tedsl.ir import fold
 from tedsl.ir.expr import ONE, TRUE, ZERO, Address, Axis, Const, Expr, Has, Read, Var
 from tedsl.ir.facts import Facts
@@ -149,7 +149,7 @@ def _reaches(nest: Nest, uses: Sequence[Use]) -> dict[Nest, Reach]:
     """Return where each reader goes in one iteration of the loop that ``nest`` is computed at."""
     stage, depth = nest.stage, len(nest.outer)
     if not uses:
-        raise Conflict(stage, "nothing in that loop reads it")
+        raise (Conflict if nest.is_argument else Unread)(stage, "nothing in that loop reads it")
     readers = dict.fromkeys(reader for reader, _ in uses)
     for reader in readers:
         if len(reader.path) < depth or reader.path[depth - 1] is not nest.outer[-1]:

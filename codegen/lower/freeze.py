@@ -16,7 +16,7 @@ from tedsl.codegen.lower.auto_unroll import unroll_short_loops
 from tedsl.codegen.lower.bounds import infer_bounds
 from tedsl.codegen.lower.dependences import find_predecessors, reuse_in_place
 from tedsl.codegen.lower.ordering import Unit, order_stages, try_order
-from tedsl.codegen.lower.placement import Conflict, Nests, place_stages
+from tedsl.codegen.lower.placement import Conflict, Nests, Unread, place_stages
 from tedsl.errors import ScheduleError, located
 from tedsl.ir.stmt import Buffer
 from tedsl.lang.tensor import Tensor
@@ -65,7 +65,8 @@ def freeze(
                 f"{stage.name!r} is computed on its own, and not where {stage.placement.primitive} put it: "
                 f"{conflict}. What runs is the trace followed by s[{stage.name!r}].compute_root()"
             )
-            warnings.warn(message, PlacementWarning, stacklevel=2)
+            if not isinstance(conflict, Unread):
+                warnings.warn(message, PlacementWarning, stacklevel=2)
             frozen = frozen.at_root(stage)
 
 

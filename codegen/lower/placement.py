@@ -26,6 +26,10 @@ class Conflict(Exception):
         self.stage = stage
 
 
+class Unread(Conflict):
+    """Simplification has removed every read of ``stage``, so that it no longer matters where that is."""
+
+
 @dataclass(eq=False)
 class Loop:
     """One loop of the program, which fused stages share. Bound inference fills in ``extent``."""

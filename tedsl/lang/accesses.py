@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tedsl.errors import Location
 from tedsl.ir import fold
+from tedsl.ir.dtypes import FLOATS
 from tedsl.ir.expr import FALSE, ZERO, Axis, Binary, Call, Checked, Const, Expr, Has, Range, Read, Site
 from tedsl.ir.facts import Facts
 from tedsl.ir.interval import interval
@@ -93,7 +94,8 @@ def _size_condition(
     """Return the exact condition for an index whose extremes lie at the corners of the domain."""
     index = simplify(read.indices[dimension], facts)
     covered = interval(index, axes, facts) if _is_monotonic(index) else None
-    if covered is None:
+    # A call checks these conditions in integers.
+    if covered is None or any(node.dtype in FLOATS for node in post_order((covered.first, covered.last))):
         return None
     tensor = read.tensor
     inside = (covered.first >= 0) & (covered.last < tensor.shape[dimension])

@@ -28,6 +28,9 @@ def free_sorts(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
             outer, inner, *others = old.result_axes
             edit.redirect(old, Read(new.output(0), (outer * inner.extent + inner, *others)))
             merged.add(new)
+        elif isinstance(old, SortOp) and old.output(0) in copies:
+            # A schedule takes the old output to mean its copy, so the sort must become another operation.
+            edit.redirect(old, Read(op.revised().output(0), old.result_axes))
         elif isinstance(old, ComputeOp) and any(read.tensor.op in merged for read in op.reads):
             assert isinstance(op, ComputeOp)
             edit.rewrite(old, simplify_all(op.expressions, Facts().over((*op.axis, *op.reduce_axis))))

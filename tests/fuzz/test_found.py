@@ -10,6 +10,23 @@ from tests.fuzz.isolation import in_child
 from tests.fuzz.script import Script
 
 CASES = {
+    "the only read of a placed stage is never made": """
+        top = ops.top_k(array("x", (2, 1), "int32"), 2, 0)[0]
+        k, j = te.reduce_axis((0, 2)), te.reduce_axis((0, 1))
+        term = te.if_then_else(te.all(2 * j - 1 >= 0, 2 * j - 1 < 1), top[k, 2 * j - 1], te.const(1, "int32"))
+        outputs = [te.compute((), lambda: te.max(term, axis=[k, j]))]
+        s = automatic(outputs, choices=2, rewrites=False, tiny_caches=True, memory_budget=64)
+    """,
+    "an index is rounded from a float of the sizes": """
+        x = array("x", (1, 1, size("n", 3), 2), "float32")
+        outputs = [te.nn.interpolate(x, (1, 1), mode="nearest-exact")]
+        s = te.create_schedule(outputs)
+    """,
+    "a sort that is an output is cut into chunks": """
+        x = array("x", (size("n", 1), 1), "float32")
+        outputs = [ops.top_k(x, 1, 1, False)[1]]
+        s = automatic(outputs, choices=71, memory_budget=256)
+    """,
     "a scan runs inside the thread of its reader": """
         target, x = "cuda -emulate", array("x", (7, 5), "float32")
         outputs = [y := ops.max(running := ops.cumsum(x, 1), 1)]
