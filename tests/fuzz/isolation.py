@@ -9,7 +9,8 @@ import signal
 import traceback
 from typing import NamedTuple
 
-_MOST_CPU_SECONDS = 20
+_MOST_CPU_SECONDS = 60
+"""The gradient of several parallel scans of symbolic length takes over 20 to compile for SSE2."""
 
 
 class Death(NamedTuple):
