@@ -163,7 +163,8 @@ def check_inline(stage: Stage) -> None:
 
 def _check_movable(stage: Stage, place: Place, primitive: str) -> None:
     hosts = list(_hosts(place.stage))
-    if any(host is stage for host in hosts):
+    moving = {stage.origin_op, *(tensor.op for tensor in first_values(stage.op))}
+    if any(host is stage or (primitive == "compute_at" and host.origin_op in moving) for host in hosts):
         stage._refuse(primitive, f"{place.stage.name!r} is already computed in its loops")
     scan = stage._scan
     in_step = place.stage is scan and all(leaf.kind != "scan" for leaf in scan._leaves[depth(place) :])
@@ -181,7 +182,7 @@ def _check_whole_recurrences(stage: Stage) -> None:
             schedule._is_output(start)
             or schedule._readers(start) != [stage]
             or start._with
-            or (start._attached and not isinstance(stage.op, SortOp))
+            or any(each._with or not isinstance(stage.op, SortOp) for each in start._attached)
         ):
             reason = f"it starts from {start.name!r}, which would move with it, and has other uses"
             stage._refuse("compute_at", f"{reason}; give it an init of its own")

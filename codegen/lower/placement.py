@@ -11,7 +11,7 @@ from tedsl.ir.facts import Facts
 from tedsl.ir.stmt import LoopKind, Origin, Scope
 from tedsl.ir.walk import reads
 from tedsl.lang.steps import first_values
-from tedsl.lang.tensor import ComputeOp, Operation
+from tedsl.lang.tensor import ComputeOp, Operation, SortOp
 from tedsl.schedules.frozen import FrozenSchedule, FrozenStage, Placement
 from tedsl.schedules.intrinsics import Intrinsic, LibraryProduct, MatrixInstruction
 
@@ -149,12 +149,14 @@ def place_stages(schedule: FrozenSchedule) -> Nests:
         for each in reversed(chain):
             if each.origin_op not in nests:
                 nests[each.origin_op] = _nest(each, places[each], nests)
+    has_threads = any(loop.thread for nest in nests.values() for loop in nest.loops)
     for nest in nests.values():
         grid = nest.scope == "global" and any(
             (loop.thread or "").startswith("blockIdx") for loop in nest.loops
         )
         in_step = nest.stage.scan and not nest.stage.placement
-        if grid and not in_step and all(loop.kind is LoopKind.SERIAL for loop in nest.outer):
+        launches = grid or (has_threads and isinstance(nest.stage.op, SortOp))
+        if launches and not in_step and all(loop.kind is LoopKind.SERIAL for loop in nest.outer):
             for loop in nest.outer:
                 loop.on_host = True
         if isinstance(nest.intrinsic, LibraryProduct):

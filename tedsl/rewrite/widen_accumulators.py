@@ -98,9 +98,8 @@ def _centring_sums(op: Operation) -> Iterator[Operation]:
 
 
 def _is_alike(a: Expr, b: Expr) -> bool:
-    return type(a) is type(b) and [each.tensor for each in reads((a,))] == [
-        each.tensor for each in reads((b,))
-    ]
+    first, second = ([each.tensor.op for each in reads((value,))] for value in (a, b))
+    return type(a) is type(b) and first == second
 
 
 class _Widener(Copier):

@@ -235,6 +235,23 @@ CASES = {
         outputs = [y := ops.softmax(x, 1), *te.gradient(y, [x], head)]
         s = automatic(outputs, choices=515, rewrites=False)
     """,
+    "an operand to pack lies within one that is packed": """
+        x, k = array("x", (35, 6), "float32"), te.reduce_axis((0, 6))
+        ids, one = labels("ids", (35,), 35, "int32"), te.const(1, "float32")
+        edge = lambda i: te.if_then_else(te.all(2 * k - 1 >= 0, 2 * k - 1 < 6), x[(i + 1) % 35, 2 * k - 1], one)
+        y = te.compute((35,), lambda i: te.sum(x[ids[i], k] + edge(i), axis=[k]) + 1)
+        outputs = te.gradient(y, [x], array("head", (35,), "float32"))
+        s = automatic(outputs, choices=70, memory_budget=256)
+    """,
+    "a difference reads tensors whose shapes do not broadcast": """
+        x, k = array("x", (5, 2), "float32"), te.reduce_axis((0, 2))
+        sums = te.compute((5,), lambda i: te.sum(x[i, k] - x[i, k], axis=[k]))
+        mean = te.compute((5,), lambda i: sums[i] / 3)
+        step = lambda c, x: (n := ops.tanh(c + x), n * 2 - x)
+        xs = te.compute((2,), lambda i: mean[3 * i])
+        outputs = [ops.scan(step, array("start", (), "float32"), xs, reverse=True)[0]]
+        s = automatic(outputs, choices=74, memory_budget=64)
+    """,
 }
 
 ONE_THREAD_FILLS_A_LOCAL = """
@@ -334,3 +351,28 @@ def test_a_scatter_into_a_register_that_another_block_cleared_is_found():
     verdict = check(script)
     assert (verdict.kind, script.refused) == ("refused by the verifier", [])
     assert "of which each thread has its own" in verdict.detail
+
+
+def test_a_sort_is_not_moved_into_a_stage_that_shares_its_keys_loops():
+    script = script_of("""
+        outputs = [ops.sort(array("x", (2, 8), "float32")) + 1]
+        s = te.create_schedule(outputs)
+        s["sort"].compute_with(s["sort_order_keys"], s["sort_order_keys"].op.axis[0])
+        s["sort_order"].compute_at(s["sort"], s["sort"].op.axis[0])
+    """)
+    assert script.refused
+    assert check(script).kind == "agreed"
+
+
+@pytest.mark.cuda
+def test_a_sort_in_a_loop_that_is_left_on_the_host_is_refused_with_a_fix():
+    script = script_of("""
+        target, x = "cuda -emulate", array("x", (2, 2), "int64")
+        outputs = [ops.top_k(x, 2, 0)[0]]
+        s = te.create_schedule(outputs)
+        s["top_k_order"].compute_at(s["transpose"], s["transpose"].op.axis[0])
+        s["top_k_order_keys"].bind(s["top_k_order_keys"].op.axis[1], te.thread_axis("threadIdx.x"))
+    """)
+    verdict = check(script)
+    assert verdict.kind == "refused by the verifier"
+    assert "'transpose' would run on the host" in verdict.detail

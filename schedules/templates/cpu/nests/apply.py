@@ -12,6 +12,7 @@ from tedsl.ir.walk import reads
 from tedsl.lang.tensor import Tensor
 from tedsl.schedules.fusion.chunks import Part
 from tedsl.schedules.inlining import expanded
+from tedsl.schedules.packing import operands_over
 from tedsl.schedules.relations import descendants
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.cpu.nests.accesses import Group, members
@@ -108,6 +109,9 @@ class _Application:
 
     def _pack(self, operand: int, at: Axis | None) -> None:
         body, tile, schedule = self.body, self.candidate.tile, self.stage._schedule
+        own = frozenset((*self.stage.op.axis, *self.stage.op.reduce_axis))
+        if not operands_over(expanded(self.stage), own, {body.origins[axis] for axis in members(operand)}):
+            return  # A larger operand that has been packed held all of it.
         extents = list(body.sizes)
         if at is not None:
             extents = list(self.candidate.blocks)
@@ -133,9 +137,9 @@ class _Application:
         if at is not None:
             copy.compute_at(self.stage, at)
         _pad(copy, [each.extent for each in dimensions], len(tile.vector) if is_vector else 1)
-        own = dict(zip(copy.op.axis, dimensions, strict=True))
-        part = Part({axis: each.extent for axis, each in own.items()})
-        inner = Body(copy, part, body.target, [axis for axis, each in own.items() if each.is_exact])
+        new = dict(zip(copy.op.axis, dimensions, strict=True))
+        part = Part({axis: each.extent for axis, each in new.items()})
+        inner = Body(copy, part, body.target, [axis for axis, each in new.items() if each.is_exact])
         if inner.axes:
             estimate, best = Search(inner, nested=at is not None).best()
             apply_candidate(inner, best, estimate.cycles)
