@@ -238,7 +238,8 @@ CASES = {
     "an operand to pack lies within one that is packed": """
         x, k = array("x", (35, 6), "float32"), te.reduce_axis((0, 6))
         ids, one = labels("ids", (35,), 35, "int32"), te.const(1, "float32")
-        edge = lambda i: te.if_then_else(te.all(2 * k - 1 >= 0, 2 * k - 1 < 6), x[(i + 1) % 35, 2 * k - 1], one)
+        at = 2 * k - 1
+        edge = lambda i: te.if_then_else(te.all(at >= 0, at < 6), x[(i + 1) % 35, at], one)
         y = te.compute((35,), lambda i: te.sum(x[ids[i], k] + edge(i), axis=[k]) + 1)
         outputs = te.gradient(y, [x], array("head", (35,), "float32"))
         s = automatic(outputs, choices=70, memory_budget=256)

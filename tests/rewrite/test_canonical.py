@@ -63,17 +63,17 @@ def test_no_division_is_left_between_the_stages_around_a_reshape():
 
 
 def test_every_spelling_of_an_output_layer_gives_one_matrix_of_rows():
-    h, w = te.placeholder((3, 6, 2)), te.placeholder((11, 2))
+    h, w = te.placeholder((3, 6, 2)), te.placeholder((19, 2))
     spellings = (
         (h @ w.T)[:, :-1],
         h[:, :-1].reshape(-1, 2) @ w.T,
         (h[:, :-1, None] * w).sum(-1),
         (w @ h.swapaxes(1, 2)).swapaxes(1, 2)[:, :-1],
-        ops.einsum("btk,vk->btv", h, w).reshape(-1).reshape(3, 6, 11)[:, :-1],
+        ops.einsum("btk,vk->btv", h, w).reshape(-1).reshape(3, 6, 19)[:, :-1],
     )
     for logits in spellings:
         found = product(canonical([ops.logsumexp(logits, -1).sum()], [h, w]))
-        assert (found.shape, len(found.reads)) == ((15, 11), 2)
+        assert (found.shape, len(found.reads)) == ((15, 19), 2)
 
 
 def test_a_computed_factor_becomes_a_stage():
