@@ -45,8 +45,8 @@ _STREAMS = 16
 _TASK, _TILE, _MISPREDICTION = 150, 10, 14
 _STAGE, _COPY = 1.02, 0.0025
 """What another stage, and another unrolled copy of the formula, must gain to be worth compiling."""
-_LARGEST_PACKED_WHOLE = 2
-"""In second-level caches."""
+_LARGEST_PACKED_WHOLE = 2**22
+"""In bytes. It must also stay in the last-level cache."""
 
 
 class Estimate(NamedTuple):
@@ -95,7 +95,7 @@ def spare_registers(body: Body, tile: Tile) -> int:
 def fits_whole(body: Body, axes: int) -> bool:
     operand = body.operands[axes]
     size = body.volume(axes) * operand.element * len(operand.values)
-    return not axes & body.symbolic and size <= _LARGEST_PACKED_WHOLE * body.target.l2_bytes
+    return not axes & body.symbolic and size <= min(_LARGEST_PACKED_WHOLE, body.target.l3_bytes // 4)
 
 
 def slides(access: Access, rows: int, steps: int) -> bool:

@@ -357,16 +357,23 @@ class Search:
         lead = tile.vector[0]
         blocks[lead] = _at_most(self._ladder(tile, lead), 512 // body.volume(bits(tile.vector[1:])))
         yield start._replace(blocks=tuple(blocks), across=True)
-        # Scalars that lie across the steps are copied a block at a time, while the vectors stay packed.
+        packed = tuple(axes for axes in body.operands if axes & body.reduced and self._can_pack(axes, tile))
         scalars = [axes for axes in body.operands if axes & body.reduced and not axes & bits(tile.vector)]
         if tile.rows and scalars and len(tile.rows[-1][0]) == 1:
+            # Scalars that lie across the steps are copied a block at a time, while the vectors stay packed.
             (row,), short = tile.rows[-1][0], list(blocks)
             short[row] = _at_most(self._ladder(tile, row), 200)
-            packed = tuple(
-                axes for axes in body.operands if axes & body.reduced and self._can_pack(axes, tile)
-            )
-            once = sorted(axes for axes in packed if axes not in scalars and fits_whole(body, axes))
-            yield Candidate(tile, tuple(short), packed, tuple(once), across=True)
+            vectors = tuple(axes for axes in packed if axes not in scalars)
+            whole = tuple(sorted(axes for axes in packed if fits_whole(body, axes)))
+            yield Candidate(tile, tuple(short), packed, tuple(x for x in whole if x in vectors), across=True)
+            # Or the vectors' block fills half the second-level cache, and many rows run past it.
+            tall = list(start.blocks)
+            depth = math.prod(tall[axis] for axis in members(body.reduced))
+            columns = body.target.l2_bytes // (2 * depth * body.element * body.volume(bits(tile.vector[1:])))
+            tall[lead] = _at_most(self._ladder(tile, lead), columns)
+            tall[row] = _at_most(self._ladder(tile, row), 1024 + tile.height)
+            yield Candidate(tile, tuple(tall), vectors, across=True)
+            yield Candidate(tile, tuple(tall), packed, tuple(x for x in whole if x in scalars), across=True)
         if steps := members(body.reduced):
             for axis in steps:
                 blocks[axis] = _at_most(self._ladder(tile, axis), 16 if axis == steps[-1] else 1)
