@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tedsl.analysis.access import is_sparse
-from tedsl.ir.expr import Axis, Checked, Expr, Has
+from tedsl.ir.expr import Axis, Checked, Expr, Has, Read
 from tedsl.ir.paths import ALWAYS, Path, paths_to
 from tedsl.ir.walk import post_order, substitute_all
 from tedsl.lang.tensor import ComputeOp, LoopOp, ScatterOp
-from tedsl.schedules.fusion.costs import TRANSCENDENTAL, arithmetic_cost, volume
+from tedsl.schedules.fusion.costs import TRANSCENDENTAL, arithmetic_cost, moving, volume
 from tedsl.schedules.legality import is_inlinable
 from tedsl.schedules.stage import Stage
 
@@ -111,10 +111,17 @@ def _inlined_trail(op: LoopOp, uses: _Uses, trail: _Trail, budget: int) -> _Trai
     if cost and varies and max(evaluations, default=0) > 2 * size:
         return None
     dense = sum(count * _SPARSE >= size for count in evaluations)
-    repeated = trail.repeated + cost if dense > 1 else 0
+    repeated = trail.repeated + cost + _gathers(op) * TRANSCENDENTAL if dense > 1 else 0
     if repeated > budget or trail.length >= _LONGEST_FORMULA:
         return None
     return _Trail(repeated, trail.length + 1)
+
+
+def _gathers(op: ComputeOp) -> int:
+    """Count the reads that look up a position for every element. A copy is no larger than those positions."""
+    axes = frozenset(moving(op.axis))
+    indices = (post_order(read.indices) for read in op.reads if axes)
+    return sum(any(isinstance(node, Read) and node.free >= axes for node in each) for each in indices)
 
 
 def _hides_a_check(op: ComputeOp, uses: _Uses) -> bool:

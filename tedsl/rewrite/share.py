@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from tedsl.autodiff.controls import Recompute
 from tedsl.autodiff.stages import Frame, is_total
 from tedsl.ir import fold
-from tedsl.ir.expr import ONE, Axis, Call, Const, Expr, Has, Read, Role
+from tedsl.ir.expr import ONE, Axis, Binary, Call, Const, Expr, Has, Read, Role, Select
 from tedsl.ir.walk import post_order, reads, rewrite_all
 from tedsl.lang.tensor import ComputeOp, Tensor
 from tedsl.rewrite.edit import Edit
 from tedsl.rewrite.keys import Keys, corresponding
+from tedsl.rewrite.maxima import unfolded
 
 _OF_FLOATS = {name for name, function in fold.FUNCTIONS.items() if function.takes == "floats"}
 _EXPENSIVE = _OF_FLOATS - {"copysign", "fma", "multiply_no_nan", "round_to_storage", "sqrt"}
@@ -24,9 +25,30 @@ def share(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
     No value changes. What a checkpoint computes again stays apart.
     """
-    merged = _merge_stages(outputs)
+    merged = _merge_stages(_drop_signs(outputs))
     hoisted = _hoist_calls(merged)
     return merged if hoisted is merged else _merge_stages(hoisted)
+
+
+def _drop_signs(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """``exp(-|x|)`` is the same for ``-x``, so a softplus of each has one exponential and one logarithm."""
+    edit = Edit(outputs)
+    if not edit.calls("exp"):
+        return outputs
+
+    def rule(node: Expr) -> Expr | None:
+        match node:
+            case Call("exp", (Select(Binary("<", Const(0), x), negated, kept),)) if (
+                kept is x and negated is -x
+            ):
+                match unfolded(x):
+                    case Call("negate", (plain,)):
+                        return fold.call("exp", fold.select(plain > 0, -plain, plain))
+        return None
+
+    for old, op in edit.stages():
+        edit.rewrite(old, rewrite_all(op.body, rule, lambda node: node.has & Has.CALL))
+    return edit.finish()
 
 
 def _merge_stages(outputs: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -76,3 +76,13 @@ def test_scans_and_scatters_are_rebuilt_around_merged_stages():
 
     arrays = [normal(3, 4), np.array([2, 2, 0])]
     assert_close(results(loss, arrays, REWRITES), results(loss, arrays, ()), 1e-14)
+
+
+def test_a_softplus_of_each_sign_shares_its_calls_and_keeps_its_slope_at_zero():
+    x, values = te.placeholder((4,), "float64"), np.array([-3.0, 0.0, 2.0, 800.0])
+    loss = (2 * ops.softplus(x) + ops.softplus(-x)).sum()
+    outputs = share([loss, *te.gradient(loss, [x])])
+    assert (calls(outputs, "exp", 1), calls(outputs, "log1p", 1)) == (1, 1)
+    value, slope = (evaluate(each, {x: values}) for each in outputs)
+    np.testing.assert_allclose(value, (2 * np.logaddexp(0, values) + np.logaddexp(0, -values)).sum())
+    np.testing.assert_allclose(slope, 3 / (1 + np.exp(-values)) - 1)
