@@ -189,6 +189,8 @@ def main() -> None:
     is_resumed = options.results and options.results.exists()
     rows = [Row(**each) for each in json.loads(options.results.read_text())] if is_resumed else []
     names = [x for x in CASES if x.startswith(tuple(options.cases)) and x not in [row.name for row in rows]]
+    # Importing Pyro turns on the checks of torch.distributions, which Dynamo turns off and cannot trace.
+    names.sort(key=lambda name: name.startswith("pyro"))
     if not names and not rows:
         parser.error(f"no case starts with any of {options.cases}")
     signal.signal(signal.SIGALRM, _out_of_time)
