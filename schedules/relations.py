@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from tedsl.ir import fold
-from tedsl.ir.expr import ZERO, Axis, Const, Expr
+from tedsl.ir.expr import ONE, ZERO, Axis, Const, Expr
 from tedsl.ir.simplify import simplify
 from tedsl.lang.tensor import Tensor
 
@@ -137,8 +137,10 @@ def values_up(
             case Split(parent, outer, inner):
                 values.setdefault(parent, values[outer] * extents[inner] + values[inner])
             case Fuse(outer, inner, fused):
-                values.setdefault(outer, values[fused] // extents[inner])
-                values.setdefault(inner, values[fused] % extents[inner])
+                # A remainder would wrap in the idle iterations, and a region would then cover the whole axis.
+                is_lone = extents[outer] is ONE
+                values.setdefault(outer, ZERO if is_lone else values[fused] // extents[inner])
+                values.setdefault(inner, values[fused] if is_lone else values[fused] % extents[inner])
                 continue
             case Align(parent, aligned):
                 values.setdefault(parent, values[aligned] - shift)

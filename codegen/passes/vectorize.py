@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tedsl.ir import fold
@@ -28,8 +28,11 @@ from tedsl.ir.stmt import (
     statements,
     with_expressions,
 )
-from tedsl.ir.walk import rewrite_all
+from tedsl.ir.walk import loads, rewrite_all
 from tedsl.target import LINE_BYTES, Target
+
+_Private = Mapping[Buffer, Sequence[Expr]]
+"""A thread's own buffers, each with the conditions that hold for the elements that are read."""
 
 
 def vectorize(function: Function, target: Target) -> Function:
@@ -38,19 +41,22 @@ def vectorize(function: Function, target: Target) -> Function:
     Needs the extents that strip mining leaves. A buffer allocated inside the loop gains a last axis,
     one element a lane. A masked store to a thread's own buffer becomes a select, to stay in registers.
     With mask registers, so does a test of data for each row of an unrolled tile, which would be mispredicted.
+    Without them a select costs an instruction and a register, so lanes that nothing reads go without.
     """
     own = {
         s.buffer for s in statements(function.body) if isinstance(s, Allocate) and s.buffer.scope == "local"
     }
 
-    def visit(body: Body, facts: Facts, private: frozenset[Buffer], rows: frozenset[Var]) -> Body:
+    blends = target.kind == "llvm" and "avx512f" not in target.features
+
+    def visit(body: Body, facts: Facts, private: _Private, rows: frozenset[Var]) -> Body:
         result: list[Stmt] = []
-        for statement in body:
+        for position, statement in enumerate(body):
             match statement:
                 case For(variable, _, Const(count), inner, LoopKind.VECTOR):
                     result += _Vectorizer(variable, count, private, rows, target).body(inner, TRUE, facts)
                 case For(variable, begin, end, inner, kind):
-                    inside = frozenset() if kind is LoopKind.PARALLEL else private
+                    inside = {} if kind is LoopKind.PARALLEL else private
                     tile = rows | {variable} if kind is LoopKind.UNROLLED else frozenset()
                     within = facts.within(variable, begin, end)
                     result.append(replace(statement, body=visit(inner, within, inside, tile)))
@@ -59,22 +65,61 @@ def vectorize(function: Function, target: Target) -> Function:
                     result.append(If(condition, then, other))
                 case _:
                     if isinstance(statement, Allocate) and statement.buffer in own:
-                        private |= {statement.buffer}
+                        needed = _needed_only_where(statement.buffer, body[position:]) if blends else ()
+                        private = {**private, statement.buffer: needed}
                     result.append(statement)
         return tuple(result)
 
-    return function.with_body(visit(function.body, Facts(), frozenset(), frozenset()))
+    return function.with_body(visit(function.body, Facts(), {}, frozenset()))
+
+
+def _needed_only_where(buffer: Buffer, scope: Body) -> Sequence[Expr]:
+    """Return the conditions on an element's position without which it is never loaded."""
+    guards: list[frozenset[Expr]] = []
+    places: set[Sequence[Expr]] = set()
+    inner: set[Expr] = set()
+
+    def visit(body: Body, around: frozenset[Expr]) -> None:
+        for statement in body:
+            for load in loads(expressions(statement)):
+                if load.buffer is buffer:
+                    guards.append(around)
+                    places.add(load.indices)
+            match statement:
+                case For(variable, body=nested):
+                    inner.add(variable)
+                    visit(nested, around)
+                case If(condition, then, otherwise):
+                    visit(then, around.union(fold.conjuncts(condition)))
+                    visit(otherwise, around)
+                case Store() if statement.buffer is buffer:
+                    places.add(statement.indices)
+                case Let(variable):
+                    inner.add(variable)
+                case Combine(results=results):
+                    inner.update(results)
+                case Store() | Allocate() | Prefetch() | Report():
+                    pass
+                case _:
+                    guards.append(frozenset())
+
+    visit(scope, frozenset())
+    if len(places) != 1 or not guards:
+        return ()
+    changing = inner.difference(*places)
+    common = frozenset.intersection(*guards)
+    return [each for each in common if not each.has & Has.READ and changing.isdisjoint(each.free)]
 
 
 class _Vectorizer:
     def __init__(
-        self, variable: Var, count: int, private: frozenset[Buffer], rows: frozenset[Var], target: Target
+        self, variable: Var, count: int, private: _Private, rows: frozenset[Var], target: Target
     ) -> None:
         self.rows = rows if "avx512f" in target.features else frozenset()
         self.on_cpu = target.kind == "llvm"
         self.lanes = Lanes(count)
         self.values: dict[Expr, Expr] = {variable: self.lanes}
-        self.private = set(private)
+        self.private = dict(private)
         self.widened: dict[Buffer, Buffer] = {}
 
     def body(self, body: Body, mask: Expr, facts: Facts) -> Body:
@@ -87,7 +132,7 @@ class _Vectorizer:
                 wide = self.widened[buffer] = replace(
                     buffer, shape=(*buffer.shape, fold.index(self.lanes.count))
                 )
-                self.private.update([wide] if self.on_cpu or buffer.scope == "local" else [])
+                self.private |= {wide: ()} if self.on_cpu or buffer.scope == "local" else {}
                 return (Allocate(wide, origin),)
             case For(variable, begin, end, inner):
                 return (replace(statement, body=self.body(inner, mask, facts.within(variable, begin, end))),)
@@ -142,6 +187,8 @@ class _Vectorizer:
     def store(self, store: Store, value: Expr, indices: tuple[Expr, ...], mask: Expr, facts: Facts) -> Store:
         buffer, indices = self.place(store.buffer, indices)
         if mask is not TRUE and self.always_accessible(buffer, indices, facts):
+            idle = set(self.expressions(self.private[buffer], TRUE, facts))
+            mask = fold.conjunction(each for each in fold.conjuncts(mask) if each not in idle)
             value, mask = fold.select(mask, value, Load(buffer, indices, TRUE)), TRUE
         return replace(store, buffer=buffer, indices=indices, value=value, mask=mask)
 

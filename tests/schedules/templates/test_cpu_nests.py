@@ -188,3 +188,12 @@ def test_a_masked_term_stays_out_of_a_packed_product_even_if_it_is_infinite():
         return te.compute((40, 70), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k, where=kept[k]))
 
     np.testing.assert_array_equal(te.jit(masked)(a, b, kept), expected)
+
+
+def test_a_small_cache_gets_a_packed_product_with_a_long_sum_in_registers():
+    a, b = te.placeholder((1024, 1024), name="a"), te.placeholder((1024, 1024), name="b")
+    for product in a @ b, a.T @ b:
+        choices = Choices()
+        te.auto_schedule(product, "llvm -mtriple=x86_64-linux-gnu -mcpu=znver3", choices=choices)
+        (blocks,) = (knob.default for name, knob in choices.knobs.items() if name.endswith(".blocks"))
+        assert int(blocks.split()[0].split("x")[2]) >= 256 and "(a1,a2)" in blocks

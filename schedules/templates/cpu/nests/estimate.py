@@ -33,6 +33,10 @@ MOST_FLUSHED_ROWS = 4
 """Lowering empties a long sum into float64 if its tile has no more vectors than this, of any width."""
 
 _LATENCY, _DIVISION = 4, 6
+_BLEND = 3
+"""Instructions that mask an accumulator without mask registers. Twice as many if it then has to be stored."""
+_SPILLED = 3
+"""How much longer a step waits for an accumulator that is kept in memory."""
 _LONGEST_SHUFFLED_STRIDE = 32
 _GATHER, _SCATTER, _TURN = 1.0, 1.6, 5.0
 """Cycles for each lane, for each lane, and for each vector."""
@@ -218,7 +222,8 @@ class _Estimator:
         per_row = {each for each in body.conditions if has_masks and each.reads_memory and each.axes & rows}
         masks = {each for each in body.conditions if each.axes & self.vector} | per_row
         if masks:
-            arithmetic += steps * self._copies(-1) * (0.1 if has_masks else 2)
+            blend = _BLEND * (2 if spare_registers(body, tile) <= self.registers else 1)
+            arithmetic += steps * self._copies(-1) * (0.1 if has_masks else blend)
             arithmetic += sum(self._copies(axes) * self._runs(axes) for axes, _ in per_row)
         branches = {each.axes: each.reads_memory for each in body.conditions if each not in masks}
         for axes, reads_memory in branches.items():
@@ -228,8 +233,16 @@ class _Estimator:
         if body.reduced and self.depth > 64 and flushes(body, tile):
             arithmetic += steps * self.registers * tile.height / 4
         waiting = steps * _LATENCY * body.volume(tile.unrolled) if self.depth > 8 else 0
+        if not has_masks and self._spills(term):
+            waiting *= _SPILLED
         busiest = max(arithmetic / 2, loads / 2, (arithmetic + loads + 2 * steps) / 4.5, waiting)
         return busiest + 0.05 * loads + 0.2 * steps + serial
+
+    def _spills(self, term: Term) -> bool:
+        """Whether the masks and constants of a vector that each step computes push out an accumulator."""
+        body, rows = self.body, bits([axis for group, _ in self.tile.rows for axis in group])
+        computed = (axes & self.vector and axes & body.reduced and rows & ~axes for axes in term.work)
+        return any(computed) and spare_registers(body, self.tile) < self.registers
 
     def _strided(self, stride: int | None, turned: bool) -> float:
         """Return the cycles that it takes to load one vector whose lanes are not adjacent."""
