@@ -191,9 +191,8 @@ def test_a_masked_term_stays_out_of_a_packed_product_even_if_it_is_infinite():
 
 
 def test_a_small_cache_gets_a_packed_product_with_a_long_sum_in_registers():
-    a, b = te.placeholder((1024, 1024), name="a"), te.placeholder((1024, 1024), name="b")
-    for product in a @ b, a.T @ b:
-        choices = Choices()
-        te.auto_schedule(product, "llvm -mtriple=x86_64-linux-gnu -mcpu=znver3", choices=choices)
-        (blocks,) = (knob.default for name, knob in choices.knobs.items() if name.endswith(".blocks"))
+    a, b = te.placeholder((1024, 1024)), te.placeholder((1024, 1024))
+    for product in (lambda a, b: a @ b), (lambda a, b: a.T @ b):
+        program = te.jit(product, target="llvm -mtriple=x86_64-linux-gnu -mcpu=znver3").program(a, b)
+        (blocks,) = (knob.default for name, knob in knobs_of(program).items() if name.endswith(".blocks"))
         assert int(blocks.split()[0].split("x")[2]) >= 256 and "(a1,a2)" in blocks
