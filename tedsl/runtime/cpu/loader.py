@@ -35,7 +35,8 @@ class LoadedCode:
                 _unused.popleft().close()
             _initialise()
             # One linker for all would keep 10 KB of each library that it has ever held.
-            linker = llvm.create_lljit_compiler()
+            # JITLink keeps an object's sections together. The default may put them too far apart, and abort.
+            linker = llvm.create_lljit_compiler(use_jit_link=True)
             try:
                 library = builder.link(linker, "kernel")
             except RuntimeError as error:

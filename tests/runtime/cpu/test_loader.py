@@ -7,7 +7,7 @@ from tedsl import TargetError
 from tedsl.codegen.llvm.compile import object_code
 from tedsl.runtime.cpu.loader import LoadedCode
 from tedsl.target import parse_target
-from tests.runtime.processes import resident_bytes
+from tests.runtime.processes import resident_bytes, run_python
 
 TARGET = parse_target("llvm -mcpu=generic")
 
@@ -60,3 +60,32 @@ def test_code_that_is_dropped_is_freed():
     for _ in range(100):  # They would take 17 MB.
         LoadedCode(code, ["apply"])
     assert resident_bytes() - before < 4e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on where Linux puts a mapping")
+def test_code_loads_where_the_free_pages_are_gigabytes_apart():
+    script = f"""
+        import ctypes, mmap
+        from tedsl.runtime.cpu.loader import LoadedCode
+
+        def page():
+            mapped = mmap.mmap(-1, mmap.PAGESIZE)
+            return mapped, ctypes.addressof(ctypes.c_char.from_buffer(mapped))
+
+        code = {object_code(SOURCE, TARGET)!r}
+        first, (_, top), holes = LoadedCode(code, ["apply"]), page(), []
+        taken = [mmap.mmap(-1, 3 << 30, prot=0)]
+        while len(holes) < 8:
+            mapped, address = page()
+            if top - address < 2 << 30:  # It fills a gap above the first large mapping.
+                taken.append(mapped)
+            else:
+                holes.append(mapped)
+                taken.append(mmap.mmap(-1, 3 << 30, prot=0))
+        for hole in holes:
+            hole.close()
+        second = LoadedCode(code, ["apply"])
+        kind = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64, ctypes.c_double)
+        print(kind(second.addresses["apply"])(0, 7.5))
+    """
+    assert run_python(script) == "3.75"
