@@ -92,6 +92,8 @@ class Search:
         self._uses = collections.Counter[tuple[str, str]]()
         """How many of the points taken had each option of each knob."""
         self._is_sampling = False
+        self.has_company = False
+        """Whether another tuner is at work on the same records. In the same order, it would try the same."""
 
     def take(self, point: Point) -> bool:
         """Note that ``point`` is being tried, and tell whether its schedule is new."""
@@ -146,7 +148,10 @@ class Search:
         changes = _changes(choices, knobs)
         self._random.shuffle(changes)
         changes.sort(key=lambda change: (self._uses[change[0], repr(change[1])], change[2]))
-        for name, option, distance in changes:
+        while changes:
+            name, option, distance = changes.pop(
+                self._random.randrange(len(changes)) if self.has_company else 0
+            )
             self._is_sampling |= distance > _NEAREST or self._uses[name, repr(option)] > 0
             yield choices | {name: option}
 

@@ -61,7 +61,7 @@ class Session:
         """By schedule, in the order in which they finished."""
         self.measured = 0
         """How many of them this run added."""
-        self._last_read = self._crashes = 0
+        self._last_read = self._crashes = self._read = 0
         self._under_way: dict[str, Point] = {}
         self._limit = budget.timeout or math.inf
         self._build_seconds = 0.0
@@ -78,6 +78,7 @@ class Session:
         if not fresh:
             found = dict(self._store.winners(self.key.computation, self.key.hardware)).get(self.key)
             self._catch_up()
+        self._read = 0
         if found and found.among == self._among() and len(self.trials) >= self._budget.trials:
             return found
         self._try_default(fresh)
@@ -95,7 +96,7 @@ class Session:
         A trial counts only while its choices still give its schedule: the template may have been edited.
         """
         for number, trial in self._store.trials(self.key, self._last_read):
-            self._last_read = number
+            self._last_read, self._read = number, self._read + 1
             if trial.schedule not in self.trials and trial.schedule not in self._under_way:
                 point = visit(self._space, trial.choices)
                 if point.schedule == trial.schedule:
@@ -119,6 +120,7 @@ class Session:
         while True:
             while len(self._under_way) < self._executor.capacity() and self._has_time():
                 self._catch_up()
+                self._search.has_company = self._read > self.measured
                 if not self._has_trials() or (point := self._search.propose(self._has_time)) is None:
                     break
                 self._start(point)

@@ -72,7 +72,8 @@ SMALL_MODEL, LARGE_MODEL = language_model(4, 34, 6, 203), language_model(4, 513,
 CASES = {
     next_token: (SMALL_MODEL, LARGE_MODEL, 1),
     dpo: (SMALL_MODEL, LARGE_MODEL, 2),
-    dpo_of_halves: (SMALL_MODEL, LARGE_MODEL, 2),
+    # Only its time axis can be cut, and a GPU's chunk has at least 32 steps.
+    dpo_of_halves: (language_model(4, 170, 6, 41), LARGE_MODEL, 2),
     root_of_a_mean: (SMALL_MODEL, LARGE_MODEL, 1),
     clip: (((165, 6), (165, 6)), ((65536, 128), (65536, 128)), 2),
     chamfer: (((2, 101, 3), (2, 135, 3)), ((4, 4096, 3), (4, 4096, 3)), 3),
