@@ -33,6 +33,8 @@ MOST_FLUSHED_ROWS = 4
 """Lowering empties a long sum into float64 if its tile has no more vectors than this, of any width."""
 
 _LATENCY, _DIVISION = 4, 6
+_LINE = 2
+"""Loads that take as long as a line from the second-level cache."""
 _BLEND = 3
 """Instructions that mask an accumulator without mask registers. Twice as many if it then has to be stored."""
 _SPILLED = 3
@@ -218,6 +220,7 @@ class _Estimator:
                 arithmetic += count * (access.element < min(body.element, 4))
             else:
                 serial += count * self._strided(stride, is_turned(access, tile, body.sizes))
+        loads += sum(self._copies(pack.axes) * steps * _LINE for pack in self.packs if self._misses(pack))
         has_masks = "avx512f" in body.target.features
         per_row = {each for each in body.conditions if has_masks and each.reads_memory and each.axes & rows}
         masks = {each for each in body.conditions if each.axes & self.vector} | per_row
@@ -237,6 +240,17 @@ class _Estimator:
             waiting *= _SPILLED
         busiest = max(arithmetic / 2, loads / 2, (arithmetic + loads + 2 * steps) / 4.5, waiting)
         return busiest + 0.05 * loads + 0.2 * steps + serial
+
+    def _misses(self, pack: _Pack) -> bool:
+        """Whether each packed scalar that a step reads lies in a line of its own, beyond the nearest cache."""
+        moving = [loop.group for loop in self.loops.steps[-1:]] + [group for group, _ in self.tile.rows]
+        strides = (pack.access.strides[group[-1]] for group in moving if bits(group) & pack.axes)
+        return (
+            not pack.axes & self.vector
+            and bool(self.loops.steps and self.loops.steps[-1].axes & pack.axes)
+            and all(abs(stride or 0) * pack.access.element >= LINE_BYTES for stride in strides)
+            and self._bytes(pack, pack.extents) > self.body.target.l1_bytes
+        )
 
     def _spills(self, term: Term) -> bool:
         """Whether the masks and constants of a vector that each step computes push out an accumulator."""
