@@ -130,15 +130,15 @@ def plot(rows: Sequence[Row], path: str) -> None:
     rows = sorted(rows, key=lambda row: row.gain)
     figure = Figure(figsize=(8, 1 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([row.name for row in rows], [row.gain - 1 for row in rows], left=1)
-    axes.bar_label(
-        bars,
-        [f"{row.gain:.1f}x, {row.share:.0%} of the time in kernels" for row in rows],
-        padding=3,
-        fontsize=7,
-    )
+    axes.barh([row.name for row in rows], [row.gain - 1 for row in rows], left=1)
+    for place, row in enumerate(rows):
+        label = f"{row.gain:.2f}x, {row.share:.0%} in kernels"
+        axes.text(1.04 * max(row.gain, 1), place, label, va="center", fontsize=7)
+    ticks = [0.5, 1, 2, 4, 8, 16]
     axes.set(xscale="log", xlabel="Speed of the tedsl back end over that of the fastest peer")
-    axes.margins(x=0.25, y=0.01)
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.set_xlim(0.9 * min(rows[0].gain, 1), 3.2 * rows[-1].gain)
+    axes.margins(y=0.01)
     figure.savefig(path, dpi=110)
 
 

@@ -242,7 +242,7 @@ class _Estimator:
         return busiest + 0.05 * loads + 0.2 * steps + serial
 
     def _misses(self, pack: _Pack) -> bool:
-        """Whether each packed scalar that a step reads lies in a line of its own, beyond the nearest cache."""
+        """Whether each packed scalar of a step lies in a line of its own, beyond the nearest cache."""
         moving = [loop.group for loop in self.loops.steps[-1:]] + [group for group, _ in self.tile.rows]
         strides = (pack.access.strides[group[-1]] for group in moving if bits(group) & pack.axes)
         return (
