@@ -33,7 +33,7 @@ class Values:
         self.pointers = dict(pointers)
         self.written = written
         self.known: dict[Expr, str] = dict(variables)
-        self.splats: dict[tuple[str, int], str] = {}
+        self.splats: dict[tuple[str, str, int], str] = {}
         self.volatile: set[Expr] = set()
         """Known values that depend on a buffer that the function writes."""
         self.counters: set[Expr] = set()
@@ -100,7 +100,7 @@ class Values:
                 self.volatile.add(node)
         if lanes is None or lanes == root.lanes:
             return known[root]
-        key = known[root], lanes
+        key = known[root], root.dtype, lanes  # A literal's text does not tell its type.
         if key not in self.splats:
             self.splats[key] = self.builder.splat(register_type(root.dtype), lanes, known[root])
         return self.splats[key]

@@ -12,7 +12,7 @@ import numpy as np
 
 import tedsl as te
 from tedsl.ir.dtypes import FLOATS, UNSIGNED, numpy_dtype
-from tedsl.ir.expr import TRUE
+from tedsl.ir.expr import TRUE, Count
 from tedsl.ir.fold import index
 from tedsl.ir.walk import substitute
 from tedsl.lang.compute import spatial_axes
@@ -86,7 +86,9 @@ class Script:
         return True
 
     def number(self, extent):
-        return int(substitute(index(extent), {size: index(value) for size, value in self.sizes.items()}))
+        most = {each: each.axis.extent for each in index(extent).free if isinstance(each, Count)}
+        extent = substitute(index(extent), most)
+        return int(substitute(extent, {size: index(value) for size, value in self.sizes.items()}))
 
     def shape(self, extents):
         return tuple(map(self.number, extents))

@@ -253,6 +253,15 @@ CASES = {
         outputs = [ops.scan(step, array("start", (), "float32"), xs, reverse=True)[0]]
         s = automatic(outputs, choices=74, memory_budget=64)
     """,
+    "an unrolled index and a sum's first value are both the literal 0": """
+        x, k = array("x", (4, 2), "int16"), te.reduce_axis((0, 2))
+        y = te.compute((4,), lambda j: sum_and_min((x[te.maximum(j - 2, 0), k],) * 2, axis=[k]))
+        outputs = list(y)
+        s = te.create_schedule(outputs)
+        s[y[0]].reorder(k, y[0].op.axis[0])
+        s[y[0]].vectorize(y[0].op.axis[0])
+        s[y[0]].unroll(k)
+    """,
 }
 
 ONE_THREAD_FILLS_A_LOCAL = """
