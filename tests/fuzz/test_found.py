@@ -262,6 +262,14 @@ CASES = {
         s[y[0]].vectorize(y[0].op.axis[0])
         s[y[0]].unroll(k)
     """,
+    "a short chunk launches only the blocks that it fills": """
+        target, n = "cuda -emulate", size("n", 3)
+        x, k = array("x", (n, m := size("m", 4), 33), "float32"), te.reduce_axis((0, m))
+        w, keep = array("w", (33, m), "float32"), array("keep", (n,), "int32")
+        y = te.compute((n, 33, 33), lambda i, j, l: te.sum(x[n - 1 - i, k, j] + w[j, k], axis=[k]))
+        outputs = [te.compute(y.shape, lambda i, j, l: te.if_then_else(keep[i] > 0, y[i, j, l], 0.0))]
+        s = automatic(outputs, choices=None)
+    """,
 }
 
 ONE_THREAD_FILLS_A_LOCAL = """

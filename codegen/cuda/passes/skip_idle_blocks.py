@@ -1,31 +1,52 @@
-"""Let a block of a tensorized product stop at once if its whole tile lies past the result's edge."""
+"""Do without the blocks whose whole tile lies past the result's edge, as in a last, short chunk."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import TypeGuard
 
+from tedsl.analysis.regions import solve_for
 from tedsl.codegen.cuda.launches import BLOCK_TAGS, CLUSTER_TAG, map_kernels, nested, thread_nest
 from tedsl.ir import fold
-from tedsl.ir.expr import Expr, Has, Var
+from tedsl.ir.expr import Binary, Expr, Has, Var
 from tedsl.ir.facts import Facts, slack
 from tedsl.ir.interval import interval
 from tedsl.ir.polynomial import to_expr
 from tedsl.ir.simplify import simplify
-from tedsl.ir.stmt import Body, Combine, For, Function, If, Let, Report, Store, guarded, statements
+from tedsl.ir.stmt import (
+    Body,
+    Combine,
+    For,
+    Function,
+    If,
+    Instruction,
+    Let,
+    LoopKind,
+    Report,
+    Stmt,
+    Store,
+    guarded,
+    statements,
+)
+from tedsl.ir.walk import post_order, rewrite_all
 from tedsl.target import Target
 
 
 def skip_idle_blocks(function: Function, target: Target) -> Function:
-    """Guard a block with what must hold for any of its threads to store to global memory, or to report.
+    """Find what must hold for any of a block's threads to store to global memory, or to report.
 
-    A matrix instruction has no guard, so the idle blocks of a last, short chunk would multiply zeros. Needs
-    ``gather_threads``.
+    In a loop on the host, the grid then ends with the last such block. A tensorized block is also guarded
+    by it, since a matrix instruction has no guard and would multiply zeros. Needs ``gather_threads``.
     """
+    counters = {each.variable for each in statements(function.body) if _launches(each)}
 
     def change(kernel: For) -> Body:
         loops, body = thread_nest(kernel)
         inside = list(statements(body))
-        if CLUSTER_TAG in loops or not any(isinstance(each, For) and each.intrinsic for each in inside):
+        is_tensorized = any(isinstance(each, For) and each.intrinsic for each in inside)
+        may_shorten = counters and not any(isinstance(each, Instruction) for each in inside)
+        if CLUSTER_TAG in loops or not (is_tensorized or may_shorten):
             return kernel.body
         facts = Facts()
         for loop in loops.values():
@@ -39,9 +60,38 @@ def skip_idle_blocks(function: Function, target: Target) -> Function:
             for test in (effects[0] if effects else ())
             if named.isdisjoint(test.free) and all(test in set(each) for each in effects)
         ]
-        return nested(loops, guarded(simplify(fold.conjunction(common), facts), body))
+        blocks = {loop.variable: tag for tag, loop in loops.items() if tag in BLOCK_TAGS}
+        for test in (each for each in common if may_shorten and not counters.isdisjoint(each.free)):
+            own = [each for each in blocks if each in test.free]
+            if len(own) == 1 and (end := _end(test, own[0])) is not None:
+                loop = loops[tag := blocks[own[0]]]
+                loops = {**loops, tag: replace(loop, end=fold.minimum(loop.end, fold.maximum(end, 0)))}
+        return nested(
+            loops, guarded(simplify(fold.conjunction(common), facts), body) if is_tensorized else body
+        )
 
     return map_kernels(function, change)
+
+
+def _launches(statement: Stmt) -> TypeGuard[For]:
+    inside = statements(statement.body) if isinstance(statement, For) else ()
+    return any(isinstance(each, For) and each.kind is LoopKind.KERNEL for each in inside)
+
+
+def _end(test: Expr, variable: Var) -> Expr | None:
+    """Return where ``test`` stops holding for good, if it limits ``variable`` or a quotient of it."""
+    while not (solved := solve_for(test, variable)):
+        quotients = [x for x in post_order((test,)) if isinstance(x, Binary) and x.operator == "//"]
+        outermost = next((each for each in reversed(quotients) if variable in each.free), None)
+        if outermost is None:
+            return None
+        (dividend, divisor), quotient = outermost.operands, Var("quotient")
+        (plain,) = rewrite_all((test,), done={outermost: quotient})
+        limit = None if variable in plain.free | divisor.free else solve_for(plain, quotient)
+        if not limit or limit[0] or not Facts().proves(divisor >= 0):
+            return None
+        test = dividend < limit[1] * divisor
+    return None if solved[0] else simplify(solved[1])
 
 
 def _needs(
