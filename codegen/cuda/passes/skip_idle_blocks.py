@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeGuard
 
 from tedsl.analysis.regions import solve_for
-from tedsl.codegen.cuda.launches import BLOCK_TAGS, CLUSTER_TAG, map_kernels, nested, thread_nest
+from tedsl.codegen.cuda.launches import BLOCK_TAGS, CLUSTER_TAG, kernels, map_kernels, nested, thread_nest
 from tedsl.ir import fold
 from tedsl.ir.expr import Binary, Expr, Has, Var
 from tedsl.ir.facts import Facts, slack
@@ -22,9 +21,7 @@ from tedsl.ir.stmt import (
     If,
     Instruction,
     Let,
-    LoopKind,
     Report,
-    Stmt,
     Store,
     guarded,
     statements,
@@ -39,7 +36,11 @@ def skip_idle_blocks(function: Function, target: Target) -> Function:
     In a loop on the host, the grid then ends with the last such block. A tensorized block is also guarded
     by it, since a matrix instruction has no guard and would multiply zeros. Needs ``gather_threads``.
     """
-    counters = {each.variable for each in statements(function.body) if _launches(each)}
+    counters = {
+        each.variable
+        for each in statements(function.body)
+        if isinstance(each, For) and any(kernels(each.body))
+    }
 
     def change(kernel: For) -> Body:
         loops, body = thread_nest(kernel)
@@ -60,22 +61,24 @@ def skip_idle_blocks(function: Function, target: Target) -> Function:
             for test in (effects[0] if effects else ())
             if named.isdisjoint(test.free) and all(test in set(each) for each in effects)
         ]
-        blocks = {loop.variable: tag for tag, loop in loops.items() if tag in BLOCK_TAGS}
-        for test in (each for each in common if may_shorten and not counters.isdisjoint(each.free)):
-            own = [each for each in blocks if each in test.free]
-            if len(own) == 1 and (end := _end(test, own[0])) is not None:
-                loop = loops[tag := blocks[own[0]]]
-                loops = {**loops, tag: replace(loop, end=fold.minimum(loop.end, fold.maximum(end, 0)))}
-        return nested(
-            loops, guarded(simplify(fold.conjunction(common), facts), body) if is_tensorized else body
-        )
+        if may_shorten:
+            loops = _shortened(loops, [test for test in common if not counters.isdisjoint(test.free)])
+        if is_tensorized:
+            body = guarded(simplify(fold.conjunction(common), facts), body)
+        return nested(loops, body)
 
     return map_kernels(function, change)
 
 
-def _launches(statement: Stmt) -> TypeGuard[For]:
-    inside = statements(statement.body) if isinstance(statement, For) else ()
-    return any(isinstance(each, For) and each.kind is LoopKind.KERNEL for each in inside)
+def _shortened(loops: dict[str, For], tests: list[Expr]) -> dict[str, For]:
+    """End each loop over blocks where a test of that loop alone stops holding."""
+    loops = dict(loops)
+    for test in tests:
+        tags = [tag for tag, loop in loops.items() if tag in BLOCK_TAGS and loop.variable in test.free]
+        if len(tags) == 1 and (end := _end(test, loops[tags[0]].variable)) is not None:
+            loop = loops[tags[0]]
+            loops[tags[0]] = replace(loop, end=fold.minimum(loop.end, fold.maximum(end, 0)))
+    return loops
 
 
 def _end(test: Expr, variable: Var) -> Expr | None:

@@ -225,8 +225,8 @@ class _Estimator:
         per_row = {each for each in body.conditions if has_masks and each.reads_memory and each.axes & rows}
         masks = {each for each in body.conditions if each.axes & self.vector} | per_row
         if masks:
-            blend = _BLEND * (2 if spare_registers(body, tile) <= self.registers else 1)
-            arithmetic += steps * self._copies(-1) * (0.1 if has_masks else blend)
+            blend = 0.1 if has_masks else _BLEND * (2 if spare_registers(body, tile) <= self.registers else 1)
+            arithmetic += steps * self._copies(-1) * blend
             arithmetic += sum(self._copies(axes) * self._runs(axes) for axes, _ in per_row)
         branches = {each.axes: each.reads_memory for each in body.conditions if each not in masks}
         for axes, reads_memory in branches.items():
@@ -236,7 +236,7 @@ class _Estimator:
         if body.reduced and self.depth > 64 and flushes(body, tile):
             arithmetic += steps * self.registers * tile.height / 4
         waiting = steps * _LATENCY * body.volume(tile.unrolled) if self.depth > 8 else 0
-        if not has_masks and self._spills(term):
+        if not has_masks and self._spills(term, rows):
             waiting *= _SPILLED
         busiest = max(arithmetic / 2, loads / 2, (arithmetic + loads + 2 * steps) / 4.5, waiting)
         return busiest + 0.05 * loads + 0.2 * steps + serial
@@ -252,9 +252,9 @@ class _Estimator:
             and self._bytes(pack, pack.extents) > self.body.target.l1_bytes
         )
 
-    def _spills(self, term: Term) -> bool:
+    def _spills(self, term: Term, rows: int) -> bool:
         """Whether the masks and constants of a vector that each step computes push out an accumulator."""
-        body, rows = self.body, bits([axis for group, _ in self.tile.rows for axis in group])
+        body = self.body
         computed = (axes & self.vector and axes & body.reduced and rows & ~axes for axes in term.work)
         return any(computed) and spare_registers(body, self.tile) < self.registers
 
