@@ -20,6 +20,7 @@ from tedsl.lang.compute import compute, define
 from tedsl.lang.declare import placeholder, var
 from tedsl.lang.limits import LATE_LIMITS, Limit
 from tedsl.lang.tensor import PlaceholderOp, Tensor, captured
+from tedsl.lang.updates import watched_updates
 from tedsl.ops import transpose
 
 
@@ -109,7 +110,8 @@ def trace(
     positional = len(values) - len(call.keywords)
     keywords = dict(zip(call.keywords, values[positional:], strict=True))
     captures = Captures(state, _stand_in, [each.shape for each in kinds[len(call.kinds) :]])  # type: ignore[union-attr]
-    with _late_limits() as limits, captures.active():
+    watching = watched_updates(lambda tensor: tensor in {*inputs, *captures.placeholders})
+    with _late_limits() as limits, captures.active(), watching as updates:
         with unchanged_containers(dict(zip((each.name for each in call.arguments), values, strict=True))):
             returned = function(*values[:positional], **keywords)
         if state.has_effects:
@@ -117,6 +119,8 @@ def trace(
             for name in state.restore(lambda value: depends_on(value, traced)):
                 raise refuse_stored(name)
         outputs, answer = _results(returned)
+        for each in outputs:
+            updates.check(each)
         captures.refuse_ignored_no_grad(outputs, differentiable)
         if differentiable:
             from tedsl.driver.backward import trace_backward_functions

@@ -19,6 +19,7 @@ from tedsl.lang.tensor import (
     as_scalar,
     captured,
     format_shape,
+    refuse_outdated,
     same_extent,
     same_shape,
 )
@@ -48,6 +49,7 @@ def broadcast_shape(tensors: Sequence[Tensor]) -> Shape:
 
 def broadcast_read(tensor: Tensor, indices: Sequence[Expr]) -> Expr:
     """Return the element of ``tensor`` that broadcasting puts at ``indices``."""
+    refuse_outdated(tensor)
     trailing = indices[len(indices) - tensor.ndim :]
     pairs = zip(trailing, tensor.shape, strict=True)
     return Read(tensor, tuple(ZERO if same_extent(extent, 1) else index for index, extent in pairs))

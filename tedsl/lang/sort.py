@@ -9,7 +9,7 @@ from tedsl.ir.expr import TRUE, Expr, Read
 from tedsl.ir.simplify import simplify
 from tedsl.lang import tag
 from tedsl.lang.compute import define, spatial_axes
-from tedsl.lang.tensor import Extent, SizeCondition, SortOp, Tensor, format_shape
+from tedsl.lang.tensor import Extent, SizeCondition, SortOp, Tensor, format_shape, refuse_outdated
 
 LONGEST_ROW_BITS = 31
 """A position in a row takes at most so many bits, which lets it share a word with its key."""
@@ -33,6 +33,7 @@ def sorting_order(x: Tensor, axis: int, count: Extent, descending: bool, name: s
     for each in conditions:
         if not each.condition.free and each.condition is not TRUE:
             raise ShapeError(located(each.message))
+    refuse_outdated(x)
     others = (*x.shape[:axis], *x.shape[axis + 1 :])
     *row, position = axes = spatial_axes((*others, x.shape[axis]))
     keys = define(axes, (Read(x, (*row[:axis], position, *row[axis:])),), f"{name}_keys", tag.INJECTIVE)

@@ -34,6 +34,8 @@ CAPTURE: contextvars.ContextVar[Callable[[Any], Tensor | None] | None] = context
     "CAPTURE", default=None
 )
 """While a function is traced, what makes a tensor of an array that it uses. Elsewhere that is a mistake."""
+UPDATES: contextvars.ContextVar[Any] = contextvars.ContextVar("UPDATES", default=None)
+"""While a function is traced, its ``lang.updates.Updates``."""
 
 
 class SizeCondition(NamedTuple):
@@ -303,30 +305,16 @@ def _both_ways(name: str, symbol: str) -> tuple[Any, Any]:
     return _operator(name, function), _operator(name, function, reflected=True)
 
 
-def _augmented(symbol: str) -> Any:
-    """Return the method for ``symbol=``, which makes a new tensor unless an array should have changed."""
+def _augmented(symbol: str, method: str) -> Any:
+    """Return the method for ``symbol=``, which makes a new tensor."""
 
     def apply(self: Tensor, other: Any) -> Any:
-        if CAPTURE.get() and (name := _viewed_input(self)):
-            message = (
-                f"`{symbol}=` cannot change the array {name!r}: a traced function only reads its inputs. "
-                f"Write `{name} = {name} {symbol} ...`, and return the new value if the caller needs it; "
-                "donate_argnums lets it take the old one's memory"
-            )
-            raise DTypeError(located(message))
-        return NotImplemented
+        result = getattr(self, f"__{method}__")(other)
+        if isinstance(result, Tensor) and (updates := UPDATES.get()):
+            updates.record(self, symbol, result)
+        return result
 
     return apply
-
-
-def _viewed_input(tensor: Tensor) -> str | None:
-    """Return the name of the input that ``tensor`` is, or would in NumPy be a view of."""
-    while isinstance(op := tensor.op, ComputeOp):
-        read = op.body[tensor.value_index]
-        if not isinstance(read, Read) or any(index.has & Has.READ for index in read.indices):
-            return None
-        tensor = read.tensor
-    return op.name if isinstance(op, PlaceholderOp) else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -385,6 +373,7 @@ class Tensor(RefusesOtherLibraries):
                     f"indices, not {len(indices)}"
                 )
             )
+        refuse_outdated(self)
         converted = [fold.as_expr(index) for index in indices]
         for index in converted:
             if index.dtype not in INTEGERS:
@@ -413,9 +402,11 @@ class Tensor(RefusesOtherLibraries):
     __eq__ = _both_ways("equal", "==")[0]
     __ne__ = _both_ways("not_equal", "!=")[0]
     __hash__ = object.__hash__
-    __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, ("+", "-", "*", "/"))
-    __ifloordiv__, __imod__, __ipow__, __imatmul__ = map(_augmented, ("//", "%", "**", "@"))
-    __iand__, __ior__, __ixor__, __ilshift__, __irshift__ = map(_augmented, ("&", "|", "^", "<<", ">>"))
+    __iadd__, __isub__, __imul__, __imatmul__ = map(_augmented, "+-*@", ("add", "sub", "mul", "matmul"))
+    __itruediv__, __ifloordiv__ = map(_augmented, ("/", "//"), ("truediv", "floordiv"))
+    __imod__, __ipow__ = map(_augmented, ("%", "**"), ("mod", "pow"))
+    __iand__, __ior__, __ixor__ = map(_augmented, "&|^", ("and", "or", "xor"))
+    __ilshift__, __irshift__ = map(_augmented, ("<<", ">>"), ("lshift", "rshift"))
 
     def _map(self, function: Callable[[Expr], Expr], name: str) -> Tensor:
         return ARRAY_METHODS["_elementwise"](function, self, name=name)
@@ -558,6 +549,12 @@ def captured(value: Any) -> Tensor | None:
     """Return the tensor that stands for ``value``, if that is an array and a function is being traced."""
     capture = CAPTURE.get()
     return None if capture is None else capture(value)
+
+
+def refuse_outdated(tensor: Tensor) -> None:
+    """Raise if the function that is being traced has used ``+=`` or the like on ``tensor``."""
+    if updates := UPDATES.get():
+        updates.check(tensor)
 
 
 def same_extent(a: Extent, b: Extent) -> bool:

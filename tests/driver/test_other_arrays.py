@@ -61,26 +61,6 @@ def test_assigning_to_an_element_points_to_where():
         te.placeholder((2, 3), name="x")[0] = 1
 
 
-@pytest.mark.parametrize("view", [lambda p: p, lambda p: p.T, lambda p: p[:1].reshape(3)])
-def test_updating_an_argument_in_place_is_refused(view):
-    def update(p):
-        q = view(p)
-        q -= 0.1 * q
-        return q
-
-    with pytest.raises(te.DTypeError, match=r"`-=` cannot change the array 'p'.*`p = p - \.\.\.`"):
-        te.jit(update)(X)
-
-
-def test_a_running_total_may_be_updated_in_place():
-    def total(x):
-        result = 2 * x
-        result += x
-        return result
-
-    np.testing.assert_array_equal(te.jit(total)(X), 3 * X)
-
-
 def test_a_transpose_that_numpy_and_pytorch_read_differently_is_refused():
     x = te.placeholder((2, 3))
     for axes in (0, 1), (-2, -1):

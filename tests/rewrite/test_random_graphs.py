@@ -55,3 +55,16 @@ def test_rewrites_keep_the_values_and_gradients_of_random_graphs(seeds):
             finite = np.isfinite(before)
             tolerance = 1e-9 * (1 + np.abs(before[finite]).max(initial=0))
             np.testing.assert_allclose(after[finite], before[finite], atol=tolerance, err_msg=str(seed))
+
+
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 100), marks=pytest.mark.slow)])
+def test_rewrites_keep_the_finite_values_of_random_graphs_with_an_infinite_input(seeds):
+    w = normal(3, 3, seed=1)
+    np.fill_diagonal(w, 0.3)
+    for seed in seeds:
+        x = normal(3, 3)
+        x.flat[seed % 9] = (-np.inf, np.inf)[seed % 2]
+        arrays = [x, np.array([2, 0, 2]), w]
+        after, before = (results(random_loss(seed), arrays, names)[0] for names in (DEFAULT_REWRITES, ()))
+        finite = np.isfinite(before)
+        np.testing.assert_allclose(after[finite], before[finite], rtol=1e-9, atol=1e-9, err_msg=str(seed))

@@ -1,0 +1,148 @@
+"""``y += ...`` in a traced function gives NumPy's result, or is refused."""
+
+import numpy as np
+import pytest
+
+import tedsl as te
+from tedsl import ops
+
+X = np.array([[1, 2, 4], [0, -1, 3]], np.float32)
+
+
+@pytest.mark.parametrize("view", [lambda p: p, lambda p: p.T, lambda p: p[:1].reshape(3)])
+def test_updating_an_argument_in_place_is_refused(view):
+    def update(p):
+        q = view(p)
+        q -= 0.1 * q
+        return q
+
+    with pytest.raises(te.DTypeError, match=r"`-=` cannot change the array 'p'.*`p = p - \.\.\.`"):
+        te.jit(update)(X)
+
+
+def running_total(x):
+    first = 2 * x
+    total = first
+    total += x
+    total *= total
+    return total
+
+
+def halves(x):
+    y = x * x
+    left, right = y[:, :1], y[:, 1:]
+    left += 1
+    right -= left
+    return left * right
+
+
+def used_before(x):
+    y = x * x
+    z = y * y
+    y /= 1 + z
+    return y + z
+
+
+def scalars(x):
+    first = (x * x).sum()
+    total = first
+    total += x.sum()
+    return total * first * x
+
+
+@pytest.mark.parametrize("function", [running_total, halves, used_before, scalars])
+def test_an_update_that_no_other_name_sees_gives_numpy_s_values_and_their_gradient(function):
+    x, step = X.astype("float64"), 1e-6 * np.eye(X.size).reshape(-1, *X.shape)
+    slopes = [(function(x + each).sum() - function(x - each).sum()) / 2e-6 for each in step]
+    loss = lambda x: function(x).sum()  # noqa: E731
+    np.testing.assert_allclose(te.jit(function)(x), function(x))
+    for each in loss, te.checkpoint(loss):
+        np.testing.assert_allclose(te.jit(te.grad(each))(x).ravel(), slopes, rtol=1e-6, atol=1e-6)
+
+
+def alias(x):
+    y = z = x * x
+    y += 1
+    return y * z
+
+
+def returned_alias(x):
+    y = z = x * x
+    y += 1
+    return z
+
+
+def helper(x):
+    def centre(y):
+        y -= y.mean()
+
+    h = x * x
+    centre(h)
+    return h.sum()
+
+
+def through_a_view(x):
+    y = x * x
+    row = y[0]
+    row *= 2
+    return ops.argsort(y)
+
+
+def scattered_into(x):
+    y = z = x * x
+    y += 1
+    return z.at[ops.array([1, 1])].add(x)
+
+
+def earlier_view(x):
+    y = x * x
+    flat = y.reshape(-1)
+    y += 1
+    return flat[2]
+
+
+def overlapping_slices(x):
+    y = x * x
+    ahead, behind = y[:, 1:], y[:, :-1]
+    ahead += 1
+    return ahead - behind
+
+
+def history(x):
+    y, seen = x * x, []
+    for _ in range(2):
+        y += x
+        seen.append(y)
+    return ops.stack(seen)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        alias,
+        returned_alias,
+        helper,
+        through_a_view,
+        scattered_into,
+        earlier_view,
+        overlapping_slices,
+        history,
+    ],
+)
+def test_an_update_that_numpy_would_show_elsewhere_is_refused(function):
+    with pytest.raises(te.DTypeError, match=r"(?s)makes a new tensor.*Write `y = y . \.\.\.`.*[-+*]= "):
+        te.jit(function)(X)
+
+
+def test_the_step_of_a_loop_may_update_its_carry():
+    def step(total, row):
+        total *= 2
+        total += row
+        return total, total
+
+    def loss(x):
+        last, each = ops.scan(step, ops.zeros(3), x)
+        return last.sum() + each[0].sum()
+
+    value, gradient = te.jit(te.value_and_grad(loss))(X)
+    assert value == 3 * X[0].sum() + X[1].sum() and gradient.tolist() == [[3] * 3, [1] * 3]
