@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from tedsl.ir import fold
 from tedsl.ir.dtypes import INDEX, byte_size
-from tedsl.ir.expr import ONE, Axis, Binary, Call, Const, Expr, Reduce, Select
+from tedsl.ir.expr import Axis, Binary, Call, Const, Expr, Reduce, Select
 from tedsl.ir.walk import post_order, substitute
 from tedsl.lang.tensor import Extent, Tensor
 
@@ -29,11 +29,6 @@ def volume(axes: Iterable[Axis]) -> int:
 
 def is_constant(axes: Iterable[Axis]) -> bool:
     return all(isinstance(axis.extent, Const) for axis in axes)
-
-
-def moving(axes: Iterable[Axis]) -> list[Axis]:
-    """Leave out the axes of one iteration."""
-    return [axis for axis in axes if axis.extent is not ONE]
 
 
 def tensor_bytes(tensor: Tensor) -> int:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tedsl.analysis.access import axes_along
+from tedsl.analysis.access import axes_along, nonunit
 from tedsl.ir.dtypes import HALVES
 from tedsl.ir.expr import ONE, Axis, Binary, Cast, Expr, Read
 from tedsl.ir.walk import reads
 from tedsl.lang.tensor import ComputeOp, LoopOp, Tensor, same_shape
-from tedsl.schedules.fusion.costs import arithmetic_cost, estimate, moving, volume
+from tedsl.schedules.fusion.costs import arithmetic_cost, estimate, volume
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.legality import is_movable
 from tedsl.schedules.schedule import Schedule
@@ -130,9 +130,9 @@ def contraction_operands(stage: Stage) -> tuple[Read, Read] | None:
     more factors, such as a weight for each term, if each lacks all the spatial or all the summed axes.
     """
     reduction = stage.op.reduction if isinstance(stage.op, ComputeOp) else None
-    if reduction is None or reduction.reducer.operator != "+" or not moving(reduction.axes):
+    if reduction is None or reduction.reducer.operator != "+" or not nonunit(reduction.axes):
         return None
-    spatial = moving(stage.op.axis)
+    spatial = nonunit(stage.op.axis)
     factors: list[Expr] = []
     pending = [reduction.values[0]]
     while pending and len(factors) + len(pending) <= _MOST_FACTORS:
@@ -154,7 +154,7 @@ def contraction_operands(stage: Stage) -> tuple[Read, Read] | None:
 
 def transposed_read(node: Node) -> Read | None:
     """Return a read whose contiguous axis is another than the result's, if both are long."""
-    if not isinstance(node.stage.op, ComputeOp) or node.reduced or not (axes := moving(node.spatial)):
+    if not isinstance(node.stage.op, ComputeOp) or node.reduced or not (axes := nonunit(node.spatial)):
         return None
     for read in node.all_reads():
         along = read.indices[-1] if read.indices else None

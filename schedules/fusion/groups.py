@@ -10,9 +10,9 @@ import collections
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from tedsl.analysis.access import axes_along, dimensions_along
+from tedsl.analysis.access import axes_along, dimensions_along, nonunit
 from tedsl.ir.expr import Axis
-from tedsl.schedules.fusion.costs import moving, volume
+from tedsl.schedules.fusion.costs import volume
 from tedsl.schedules.fusion.flow import Node, crosses
 from tedsl.schedules.fusion.order import Order
 
@@ -36,7 +36,7 @@ class Group:
     def inner(self, node: Node) -> list[Axis]:
         """Return a member's other axes, leaving out those of one iteration."""
         own = set(self.rows[node])
-        return [axis for axis in moving(node.axes) if axis not in own]
+        return [axis for axis in nonunit(node.axes) if axis not in own]
 
     def reduces_across_rows(self, node: Node) -> bool:
         return crosses(self.rows[node])
@@ -59,7 +59,7 @@ class Group:
     def same_element(self, reader: Node, producer: Node) -> bool:
         """Whether ``reader`` runs over the inner axes of ``producer``, in order, and reads it just there."""
         theirs, own = self.inner(producer), self.inner(reader)
-        if not theirs or moving(producer.reduced):
+        if not theirs or nonunit(producer.reduced):
             return not theirs
         found = reader.axes_along(producer, theirs)
         return (
@@ -87,7 +87,7 @@ def find_groups(
     The nodes of each of ``together`` already share a loop.
     """
     free = {node: None for node in nodes if not node.is_input and eligible(node)}
-    reductions = [node for node in free if moving(node.reduced) and moving(node.spatial) and by_rows(node)]
+    reductions = [node for node in free if nonunit(node.reduced) and nonunit(node.spatial) and by_rows(node)]
     order = Order(nodes)
     for members in together:
         order.merge(members)
@@ -95,8 +95,8 @@ def find_groups(
     for anchor in (*sorted(reductions, key=_weight), *sorted(free, key=_weight)):
         if anchor in free:
             whole_rows = any(anchor is each for each in reductions)
-            rows = tuple(moving(anchor.spatial if whole_rows else anchor.axes))
-            kept = len(moving(anchor.spatial)) if crosses(rows) else 0
+            rows = tuple(nonunit(anchor.spatial if whole_rows else anchor.axes))
+            kept = len(nonunit(anchor.spatial)) if crosses(rows) else 0
             group = _grow(Group(anchor, {anchor: rows}, kept), free, order, narrow=not whole_rows)
             for member in group.rows:
                 del free[member]
@@ -148,11 +148,11 @@ def _candidates(group: Group, free: dict[Node, None], narrow: bool) -> dict[Node
     def offer(node: Node, rows: Rows | None) -> None:
         if rows is None or node in found or node not in free or len(found) > 2 * _MOST_MEMBERS:
             return
-        if narrow and len(moving(node.axes)) > len(rows):
+        if narrow and len(nonunit(node.axes)) > len(rows):
             return
         if crosses(rows):
             kinds = [axis.kind == "spatial" for axis in rows]
-            if kinds != [k < group.kept for k in range(len(rows))] or len(moving(node.spatial)) > group.kept:
+            if kinds != [k < group.kept for k in range(len(rows))] or len(nonunit(node.spatial)) > group.kept:
                 return
         found[node] = rows
         pending.append(node)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from tedsl.analysis.access import is_sparse
+from tedsl.analysis.access import is_sparse, nonunit
 from tedsl.ir.expr import Axis, Checked, Expr, Has, Read
 from tedsl.ir.paths import ALWAYS, Path, paths_to
 from tedsl.ir.walk import post_order, substitute_all
 from tedsl.lang.tensor import ComputeOp, LoopOp, ScatterOp
-from tedsl.schedules.fusion.costs import TRANSCENDENTAL, arithmetic_cost, moving, volume
+from tedsl.schedules.fusion.costs import TRANSCENDENTAL, arithmetic_cost, volume
 from tedsl.schedules.legality import is_inlinable
 from tedsl.schedules.stage import Stage
 
@@ -119,7 +119,7 @@ def _inlined_trail(op: LoopOp, uses: _Uses, trail: _Trail, budget: int) -> _Trai
 
 def _gathers(op: ComputeOp) -> int:
     """Count the reads that look up a position for every element. A copy is no larger than those positions."""
-    axes = frozenset(moving(op.axis))
+    axes = frozenset(nonunit(op.axis))
     indices = (post_order(read.indices) for read in op.reads if axes)
     return sum(any(isinstance(node, Read) and node.free >= axes for node in each) for each in indices)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir.dtypes import HALVES
 from tedsl.ir.expr import Axis
 from tedsl.schedules.fusion.chunks import Chunks, Part
-from tedsl.schedules.fusion.costs import moving
 from tedsl.schedules.fusion.flow import Node, crosses
 from tedsl.schedules.fusion.phases import Region
 from tedsl.schedules.fusion.pricing import elements
@@ -61,8 +61,8 @@ def _factored(node: Node, cut: tuple[Axis, ...], is_alone: bool) -> tuple[Stage,
     """Let a total leave one partial result for each row, so that it can join the other stages of that row."""
     stage, schedule = node.stage, node.stage._schedule
     across = [axis for axis in cut if axis.kind == "reduce"]
-    within = [axis for axis in moving(node.reduced) if axis not in set(cut)]
-    if not moving(node.spatial):
+    within = [axis for axis in nonunit(node.reduced) if axis not in set(cut)]
+    if not nonunit(node.spatial):
         across = across if within or len(across) == 1 else across[:-1]
     elif is_alone or elements(within) < _LEAST_PARTIAL_TERMS:
         across = []

@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from tedsl.analysis.access import nonunit
 from tedsl.lang.tensor import ComputeOp
 from tedsl.schedules.fusion import sorts
 from tedsl.schedules.fusion.chunks import Chunks
-from tedsl.schedules.fusion.costs import moving
 from tedsl.schedules.fusion.flow import Node, can_hold
 from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.fusion.loops import open_loops
@@ -217,7 +217,7 @@ class _Planner:
 
     def _offers(self, seed: Node, graph: Graph, pricing: Pricing) -> Iterator[tuple[str, list[_Offer]]]:
         """Yield each way to cut ``seed`` under a name, with its offers for the sizes of a chunk."""
-        longest = set(sorted(moving(seed.spatial), key=lambda axis: -length(axis.extent))[:_MOST_AXES])
+        longest = set(sorted(nonunit(seed.spatial), key=lambda axis: -length(axis.extent))[:_MOST_AXES])
         usable = []
         for axis in (each for each in seed.spatial if each in longest):
             if not sorts.allows(seed, [axis]):

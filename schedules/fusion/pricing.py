@@ -11,10 +11,11 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir import fold
 from tedsl.ir.dtypes import HALVES, byte_size, working_dtype
 from tedsl.ir.expr import Axis, Const, Count, Expr
-from tedsl.schedules.fusion.costs import estimate, moving
+from tedsl.schedules.fusion.costs import estimate
 from tedsl.schedules.fusion.flow import Node, crosses
 from tedsl.schedules.fusion.phases import Region
 from tedsl.schedules.fusion.sorts import is_sort
@@ -206,7 +207,7 @@ class Pricing(NamedTuple):
 
     def _sizes(self, axis: Axis, seed: Node, is_tiled: bool) -> list[int]:
         step = self.prices.step
-        is_last = axis is moving(seed.spatial)[-1]
+        is_last = axis is nonunit(seed.spatial)[-1]
         step = math.lcm(step, _COLUMN_STEP) if is_last else step
         least = max(self.prices.least if is_tiled or is_last else 1, _LEAST_COLUMNS * is_last)
         short = [size for size in (1, 2, 4, 8, 16, 32, 64) if least <= size < step]

@@ -93,6 +93,7 @@ def is_sparse(points: Iterable[Axis], shape: Iterable[int | Expr]) -> bool:
 
 
 def nonunit(axes: Iterable[Axis]) -> list[Axis]:
+    """Leave out the axes of one iteration."""
     return [axis for axis in axes if axis.extent is not ONE]
 
 

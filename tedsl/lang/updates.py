@@ -7,11 +7,11 @@ statement makes a new one. The two agree unless the old value is used again, and
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tedsl.errors import DTypeError, Location, located, user_location
-from tedsl.ir.expr import Has, Read
+from tedsl.ir.expr import Axis, Expr, Has, Read
 from tedsl.ir.facts import Facts
 from tedsl.ir.spans import Span
 from tedsl.ir.walk import substitute_all
@@ -34,7 +34,7 @@ class Updates:
         self._updates: dict[Tensor, list[_Update]] = {}
 
     def record(self, target: Tensor, symbol: str, result: Tensor) -> None:
-        base = _views(target)[-1]
+        base = _base(target)
         if self._is_input(base):
             name = base.name
             message = (
@@ -51,7 +51,7 @@ class Updates:
         """Raise if NumPy would have changed ``tensor`` since it was made."""
         if not self._updates or not tensor.ndim:
             return
-        for update in self._updates.get(_views(tensor)[-1], ()):
+        for update in self._updates.get(_base(tensor), ()):
             if tensor.op.serial < update.serial and _may_overlap(tensor, update.target):
                 symbol = update.symbol
                 message = (
@@ -71,15 +71,19 @@ def watched_updates(is_input: Callable[[Tensor], bool]) -> Iterator[Updates]:
         UPDATES.reset(token)
 
 
-def _views(tensor: Tensor) -> list[Tensor]:
-    """Return ``tensor``, what it is a view of, and so on, to the one whose memory NumPy would use."""
-    chain = [tensor]
-    while isinstance(op := chain[-1].op, ComputeOp):
-        read = op.body[chain[-1].value_index]
+def _reads(tensor: Tensor) -> Iterator[tuple[Sequence[Axis], Read]]:
+    """Yield the axes and the element of a view, then those of what it is a view of, and so on."""
+    while isinstance(op := tensor.op, ComputeOp):
+        read = op.body[tensor.value_index]
         if not isinstance(read, Read) or any(index.has & Has.READ for index in read.indices):
-            break
-        chain.append(read.tensor)
-    return chain
+            return
+        yield op.axis, read
+        tensor = read.tensor
+
+
+def _base(tensor: Tensor) -> Tensor:
+    """Return the tensor whose memory NumPy would use for this one."""
+    return [tensor, *(read.tensor for _, read in _reads(tensor))][-1]
 
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:
@@ -87,12 +91,11 @@ def _may_overlap(a: Tensor, b: Tensor) -> bool:
 
 
 def _spans(tensor: Tensor) -> list[Span]:
-    """Return the range that a view covers along each axis of its base, or nothing if it is the base."""
-    *views, _ = _views(tensor)
-    if not views:
+    """Return the range that a view covers along each axis of its base, or nothing if it is no view."""
+    if not (chain := list(_reads(tensor))):
         return []
-    indices = tensor.op.axis
-    for view in views:
-        point = dict(zip(view.op.axis, indices, strict=True))
-        indices = substitute_all(view.op.body[view.value_index].indices, point)
-    return list(map(Facts().over(tensor.op.axis).span, indices))
+    own = chain[0][0]
+    indices: Sequence[Expr] = own
+    for axes, read in chain:
+        indices = substitute_all(read.indices, dict(zip(axes, indices, strict=True)))
+    return list(map(Facts().over(own).span, indices))

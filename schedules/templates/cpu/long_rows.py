@@ -6,8 +6,9 @@ row would, the rows run *in turn* instead, each through all its sweeps.
 
 from __future__ import annotations
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir.dtypes import byte_size
-from tedsl.schedules.fusion.costs import is_constant, moving, volume
+from tedsl.schedules.fusion.costs import is_constant, volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.templates.request import Request
@@ -18,7 +19,7 @@ _LONG_ROW = 2**16
 
 def splits_rows(node: Node, request: Request) -> bool:
     """Whether whole rows of the reduction ``node`` would leave threads idle."""
-    rows, reduced = moving(node.spatial), set(node.reduced)
+    rows, reduced = nonunit(node.spatial), set(node.reduced)
     along_memory = any(
         read.indices and not reduced.isdisjoint(read.indices[-1].free) for read in node.all_reads()
     )

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir.expr import Axis, Const
 from tedsl.ir.walk import reads
 from tedsl.lang.steps import axis_at, cell_dimensions, typical_size
 from tedsl.lang.tensor import ComputeOp, ScatterOp
-from tedsl.schedules.fusion.costs import TRANSCENDENTAL, estimate, is_constant, moving, volume
+from tedsl.schedules.fusion.costs import TRANSCENDENTAL, estimate, is_constant, volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.stage import Stage
@@ -100,7 +101,7 @@ def _shares_operand(scan: Stage, stages: list[Stage], dimension: int) -> bool:
 def schedule_scatter(node: Node, request: Request) -> None:
     stage, op = node.stage, node.stage.op
     assert isinstance(op, ScatterOp)
-    outer, inner = moving(op.axis), []
+    outer, inner = nonunit(op.axis), []
     if outer and op.indices[-1] is outer[-1]:
         lanes = fitted(4 * register_lanes([node], request.target), estimate(outer[-1].extent))
         outer[-1], lane = stage.split(outer[-1], lanes)

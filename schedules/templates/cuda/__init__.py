@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir.dtypes import byte_size, working_dtype
 from tedsl.ir.expr import Read
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
 from tedsl.schedules.fusion.chunks import Chunks
-from tedsl.schedules.fusion.costs import TRANSCENDENTAL, is_constant, moving, volume
+from tedsl.schedules.fusion.costs import TRANSCENDENTAL, is_constant, volume
 from tedsl.schedules.fusion.flow import Node, flow_graph, transposed_read
 from tedsl.schedules.fusion.groups import Group, Order
 from tedsl.schedules.fusion.inline import inline_cheap_stages
@@ -145,7 +146,7 @@ def _outgrows_memory(stage: Stage, request: Request) -> bool:
     if reduction is None or reduction.reducer.operator != "max":
         return False
     longest = longest_held_row(request.target, byte_size(working_dtype(reduction.dtype)))
-    return not is_constant(reduction.axes) or volume(reduction.axes) > longest or not moving(stage.op.axis)
+    return not is_constant(reduction.axes) or volume(reduction.axes) > longest or not nonunit(stage.op.axis)
 
 
 def _is_ordinary(node: Node, request: Request) -> bool:
@@ -162,7 +163,7 @@ def _tiled_read(node: Node) -> Read | None:
 
 def _has_enough_rows(node: Node, request: Request) -> bool:
     """Whether to keep each row within a block or a cluster. If not, several blocks split it."""
-    rows, reduced = moving(node.spatial), moving(node.reduced)
+    rows, reduced = nonunit(node.spatial), nonunit(node.reduced)
     along_memory = any(runs_along(read, reduced[-1]) for read in node.all_reads())
     if not along_memory or not is_foreseen(rows) or volume(reduced) <= _LONG_ROW:
         return True

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from tedsl.analysis.access import nonunit
 from tedsl.schedules.fusion.chunks import Chunks, Part
-from tedsl.schedules.fusion.costs import estimate, is_constant, moving, volume
+from tedsl.schedules.fusion.costs import estimate, is_constant, volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.templates.cuda.machine import BLOCK, BLOCK_X, THREAD_X, WARP, bind, power_of_two
 from tedsl.schedules.templates.cuda.tiles import find_tiles
@@ -38,7 +39,7 @@ def schedule_chunk_edge(node: Node, part: Part) -> None:
     spatial, reduced = ([axis for axis in own if axis.kind == kind] for kind in ("spatial", "reduce"))
     order_first(stage, (*part.shared, *spatial))
     block = fused(stage, spatial)
-    if not set(moving(reduced)) <= set(part.inner.values()):
+    if not set(nonunit(reduced)) <= set(part.inner.values()):
         thread = stage.split(fused(stage, reduced), power_of_two(volume(reduced), WARP, BLOCK))[1]
     else:
         block, thread = stage.split(block, power_of_two(volume(spatial), WARP, BLOCK))

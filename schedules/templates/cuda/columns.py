@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir.expr import Has
 from tedsl.lang.tensor import ComputeOp
-from tedsl.schedules.fusion.costs import moving, volume
+from tedsl.schedules.fusion.costs import volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.templates.cuda.machine import power_of_two, runs_along, threads_to_fill
 from tedsl.schedules.templates.loops import fused
@@ -21,7 +22,7 @@ def deal_columns(node: Node, request: Request) -> bool:
 
     Neighbouring partial results then read neighbouring memory, however few the columns are.
     """
-    stage, spatial, reduced = node.stage, moving(node.spatial), moving(node.reduced)
+    stage, spatial, reduced = node.stage, nonunit(node.spatial), nonunit(node.reduced)
     if not isinstance(stage.op, ComputeOp) or not spatial or volume(reduced) < _LONG_COLUMN:
         return False
     streams = [read for read in node.all_reads() if read.free.issuperset((spatial[-1], *reduced))]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir.expr import Axis
 from tedsl.lang.tensor import ComputeOp
 from tedsl.schedules.fusion.chunks import Chunks
-from tedsl.schedules.fusion.costs import moving
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.legality import is_movable
 from tedsl.schedules.templates.request import Request
@@ -36,11 +36,11 @@ def find_epilogue(product: Node, chunks: Chunks, request: Request) -> Epilogue |
     indices = dict(zip(product.spatial, reader.reads[product][0].indices, strict=True))
     axes = {
         axis: index
-        for axis in moving(product.spatial)
+        for axis in nonunit(product.spatial)
         if isinstance(index := indices[axis], Axis) and index.extent is axis.extent
     }
-    own = moving(reader.spatial)
-    if not len(axes) == len(own) == len(moving(product.spatial)) or set(axes.values()) != set(own):
+    own = nonunit(reader.spatial)
+    if not len(axes) == len(own) == len(nonunit(product.spatial)) or set(axes.values()) != set(own):
         return None
     # A thread holds neighbours along the last axis, and stores them together.
-    return Epilogue(reader, axes) if axes[moving(product.spatial)[-1]] is own[-1] else None
+    return Epilogue(reader, axes) if axes[nonunit(product.spatial)[-1]] is own[-1] else None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, HALVES
 from tedsl.ir.expr import ONE, TRUE, ZERO, Axis, Binary, Const, Read
 from tedsl.ir.simplify import simplify
 from tedsl.schedules.fusion.chunks import Chunks, Part
-from tedsl.schedules.fusion.costs import moving, volume
+from tedsl.schedules.fusion.costs import volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.intrinsics import CUBLAS, MMA_TF32
@@ -70,7 +71,7 @@ def _as_matrices(node: Node, chunks: Chunks) -> Groups | None:
         return None
     if node.is_output and result.dtype in HALVES and (node.readers or dtype != result.dtype):
         return None
-    axes, accesses = moving(node.axes), (Read(result, node.spatial), a, b)
+    axes, accesses = nonunit(node.axes), (Read(result, node.spatial), a, b)
     roles = ((True, True, True), (True, True, False), (True, False, True), (False, True, True))
     groups = [[axis for axis in axes if tuple(axis in x.free for x in accesses) == role] for role in roles]
     if sum(map(len, groups)) < len(axes) or any(each.dom.min is not ZERO for each in axes):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir.dtypes import byte_size, working_dtype
 from tedsl.ir.expr import Axis
 from tedsl.lang.steps import axis_at, cell_dimensions
 from tedsl.lang.tensor import ComputeOp, ScanOp, ScatterOp
-from tedsl.schedules.fusion.costs import is_constant, moving, volume
+from tedsl.schedules.fusion.costs import is_constant, volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.legality import enclosing_scans, shares_storage
 from tedsl.schedules.stage import Stage
@@ -110,7 +111,7 @@ def schedule_scatter(node: Node) -> None:
     """Let a warp run along the result's last axis if that is one of the loops, and else along the terms."""
     stage, op = node.stage, node.stage.op
     assert isinstance(op, ScatterOp)
-    spatial, reduced = moving(op.axis), moving(op.reduce_axis)
+    spatial, reduced = nonunit(op.axis), nonunit(op.reduce_axis)
     along_result = any(op.indices[-1] is axis for axis in spatial)
     outer, inner = (reduced, spatial) if along_result or not reduced else (spatial, reduced)
     order_first(stage, (*outer, *inner))

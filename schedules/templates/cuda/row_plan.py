@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir import fold
 from tedsl.ir.dtypes import byte_size, working_dtype
 from tedsl.ir.expr import Axis, Const, Expr, Has, Read
 from tedsl.ir.simplify import simplify, simplify_all
 from tedsl.ir.walk import substitute_all
 from tedsl.lang.tensor import Tensor
-from tedsl.schedules.fusion.costs import estimate, is_constant, moving, volume
+from tedsl.schedules.fusion.costs import estimate, is_constant, volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.legality import is_movable
@@ -119,7 +120,7 @@ class RowShape:
         """Return the indices of an access in the anchor's axes, so that members can be compared."""
         own = (*self.group.rows[node], *self.spread[node])
         theirs = (*self.group.rows[self.group.anchor], *self.model)
-        units = {axis: axis.dom.min for axis in node.axes if not moving([axis])}
+        units = {axis: axis.dom.min for axis in node.axes if not nonunit([axis])}
         return simplify_all(substitute_all(access.indices, units | dict(zip(own, theirs, strict=True))))
 
     def _sources(self) -> list[Source]:
@@ -236,7 +237,7 @@ def _vector_lanes(shape: RowShape, known: bool) -> tuple[int, bool]:
     """Return the lanes of a vector, and whether the rows must be aligned to them."""
     last = shape.model[-1]
     streams = [each for each in shape.streams[shape.group.anchor] if runs_along(each, last)]
-    lanes = 1 if any(moving(node.reduced) for node in shape.kept) else access_lanes(streams)
+    lanes = 1 if any(nonunit(node.reduced) for node in shape.kept) else access_lanes(streams)
     schedule = shape.group.anchor.stage._schedule
     if len(shape.model) == 1 and streams and all(schedule[each.tensor]._alignments for each in streams):
         return lanes, False

@@ -9,10 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir.dtypes import byte_size
 from tedsl.ir.expr import Axis
 from tedsl.lang.tensor import Tensor
-from tedsl.schedules.fusion.costs import is_constant, moving, volume
+from tedsl.schedules.fusion.costs import is_constant, volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.fusion.groups import Group
 from tedsl.schedules.stage import Stage
@@ -78,7 +79,7 @@ class _Rows:
             self._prefetch(stage, source, marks)
         if self.request.choices.flag(f"{self.group.anchor.key}.stream", False):
             for node in exposed:
-                if shape.spread[node] and not moving(node.reduced):
+                if shape.spread[node] and not nonunit(node.reduced):
                     node.stage.stream()
 
     def _prefetch(self, copy: Stage, source: Source, marks: Marks) -> None:
@@ -117,7 +118,7 @@ class _Rows:
         passes = self.group.passes()
         sweeps: dict[object, list[Node]] = {}
         for node, axes in self.shape.spread.items():
-            needed = not moving(node.reduced) and any(each in self.group.rows for each in node.readers)
+            needed = not nonunit(node.reduced) and any(each in self.group.rows for each in node.readers)
             joins = self.shape.regular and not needed
             kind = passes[node], self.shape.is_private(node)
             if axes:
@@ -128,7 +129,7 @@ class _Rows:
         for node in members:
             stage, streams = self.stages[node], self.shape.streams[node]
             # Loops of one iteration go last, so that the members have the same loops up to there.
-            units = [leaf for leaf in stage.leaf_iter_vars[self._shared_depth(node) :] if not moving([leaf])]
+            units = [leaf for leaf in stage.leaf_iter_vars[self._shared_depth(node) :] if not nonunit([leaf])]
             tensor = self.copies.get((node, streams[0].tensor), streams[0].tensor) if streams else None
             marks = self._split(stage, self.shape.spread[node], tensor, units)
         _mark(stage, marks)

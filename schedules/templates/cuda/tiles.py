@@ -12,12 +12,13 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir.expr import Axis, Expr, Has, Var
 from tedsl.ir.walk import post_order, reads
 from tedsl.lang import tag
 from tedsl.lang.tensor import ComputeOp
 from tedsl.schedules.fusion.chunks import Part
-from tedsl.schedules.fusion.costs import estimate, is_constant, moving, volume
+from tedsl.schedules.fusion.costs import estimate, is_constant, volume
 from tedsl.schedules.fusion.flow import Node, contraction_operands
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.packing import operands_over
@@ -51,7 +52,7 @@ class Tiles(NamedTuple):
 
 def find_tiles(node: Node) -> Tiles | None:
     """Return the axes to tile, if each of two operands lacks one, and the result is large enough."""
-    op, axes = node.stage.op, frozenset(moving(node.axes))
+    op, axes = node.stage.op, frozenset(nonunit(node.axes))
     summed, spatial = axes.intersection(node.reduced), axes.intersection(node.spatial)
     if not isinstance(op, ComputeOp) or len(spatial) < 2 or not summed or len(op.body) > 2:
         return None
@@ -63,7 +64,7 @@ def find_tiles(node: Node) -> Tiles | None:
     kinds = {each.free & axes: None for each in post_order(formula[0].operands) if each.has & Has.READ}
     reused = [kind for kind in kinds if kind & summed and kind & spatial and not kind >= spatial]
     reused.sort(key=lambda kind: -volume(axis for axis in node.axes if axis in kind))
-    last = moving(node.spatial)[-1]
+    last = nonunit(node.spatial)[-1]
     for pair in itertools.combinations(reused[:_MOST_SLABS], 2):
         if found := tiled_axes(node, *sorted(pair, key=lambda kind: last in kind)):
             row, column, depth = found
@@ -79,13 +80,13 @@ def find_tiles(node: Node) -> Tiles | None:
 def tiled_axes(node: Node, first: Collection[Var], second: Collection[Var]) -> tuple[Axis, Axis, Axis] | None:
     """Return an axis that only the ``first`` operand has, one that only the ``second`` has, and the depth."""
     sides = [
-        [axis for axis in reversed(moving(node.spatial)) if axis in own and axis not in other]
+        [axis for axis in reversed(nonunit(node.spatial)) if axis in own and axis not in other]
         for own, other in ((first, second), (second, first))
     ]
     if not all(sides):
         return None
     row, column = (max(side, key=_usefulness) for side in sides)
-    depth = max(reversed(moving(node.reduced)), key=_usefulness)
+    depth = max(reversed(nonunit(node.reduced)), key=_usefulness)
     few = volume(node.spatial) < 16 * _SIDE**2 and volume(node.reduced) > _LONGEST_SUM_FOR_FEW
     if few or min(estimate(row.extent), estimate(column.extent)) < _LEAST_SIDE:
         return None

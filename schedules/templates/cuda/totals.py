@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir.expr import Axis
-from tedsl.schedules.fusion.costs import is_constant, moving, volume
+from tedsl.schedules.fusion.costs import is_constant, volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.fusion.groups import Order
 from tedsl.schedules.schedule import Schedule
@@ -35,7 +36,7 @@ def finish_sums(nodes: Sequence[Node], schedule: Schedule, may_be_long: bool) ->
         runs = [stage.split(stage.op.reduce_axis[0], _RUN)[0] for stage in stages]
         _block_per_result([partial_stage(schedule, *pair) for pair in zip(stages, runs, strict=True)])
     place = _block_per_result(stages) if stages else None
-    return {node: place for node in nodes if place and not moving(node.spatial)}
+    return {node: place for node in nodes if place and not nonunit(node.spatial)}
 
 
 def _block_per_result(stages: Sequence[Stage]) -> Place:

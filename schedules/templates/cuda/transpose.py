@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir.expr import Axis, Read
-from tedsl.schedules.fusion.costs import moving
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.stage import Stage
 from tedsl.schedules.templates.cuda.machine import (
@@ -32,7 +32,7 @@ def tileable(node: Node, read: Read) -> bool:
 def schedule_transpose(node: Node, read: Read, request: Request) -> None:
     schedule, stage = request.schedule, node.stage
     height = request.choices.pick(f"{node.key}.tile", (32, 64), 32)
-    row, column = read.indices[-1], moving(node.spatial)[-1]
+    row, column = read.indices[-1], nonunit(node.spatial)[-1]
     assert isinstance(row, Axis)
     tile = schedule[schedule.cache_read(read.tensor, "shared", [stage])]
     others = [axis for axis in node.spatial if axis is not row and axis is not column]

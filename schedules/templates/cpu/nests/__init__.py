@@ -8,11 +8,12 @@ The runners-up are the tuner's options, best first.
 
 from __future__ import annotations
 
+from tedsl.analysis.access import nonunit
 from tedsl.ir.dtypes import HALVES
 from tedsl.ir.expr import ZERO
 from tedsl.lang.tensor import ComputeOp
 from tedsl.schedules.fusion.chunks import WHOLE, Part
-from tedsl.schedules.fusion.costs import moving, volume
+from tedsl.schedules.fusion.costs import volume
 from tedsl.schedules.fusion.flow import Node
 from tedsl.schedules.relations import Fuse
 from tedsl.schedules.stage import Stage
@@ -43,8 +44,8 @@ def prefers_nest(node: Node, request: Request, part: Part = WHOLE) -> bool:
     stage = node.stage
     if not isinstance(stage.op, ComputeOp) or any(isinstance(each, Fuse) for each in stage._relations):
         return False
-    axes = moving(node.axes)
-    if len(axes) < 2 or part.volume(axes) <= _SMALL or not moving(node.spatial):
+    axes = nonunit(node.axes)
+    if len(axes) < 2 or part.volume(axes) <= _SMALL or not nonunit(node.spatial):
         return False
     if any(axis.extent is ZERO for axis in axes) or _is_streamed(node):
         return False
@@ -68,7 +69,7 @@ def _row_groups_axis(body: Body) -> int:
 
 def _is_streamed(node: Node) -> bool:
     """Whether the largest reads take each element once, along one axis, so that no tile could save a load."""
-    axes, reads = frozenset(moving(node.axes)), node.all_reads()
+    axes, reads = frozenset(nonunit(node.axes)), node.all_reads()
     whole = [read for read in reads if read.free >= axes]
     if node.reduced and any(len(index.free & axes) > 1 for read in whole for index in read.indices):
         return False
@@ -77,7 +78,7 @@ def _is_streamed(node: Node) -> bool:
     accesses = whole if node.reduced else [read for read in node.accesses() if len(read.free & axes) > 1]
     last = [next(i.free & axes for i in reversed(read.indices) if i.free & axes) for read in accesses]
     if not node.reduced:
-        column = moving(node.spatial)[-1]
+        column = nonunit(node.spatial)[-1]
         return all(column in own or column not in read.free for own, read in zip(last, accesses, strict=True))
     along = frozenset.intersection(*last) if whole else frozenset()
     sources = [each for each, own in node.reads.items() if any(read.free >= axes for read in own)]
@@ -92,7 +93,7 @@ def schedule_nest(node: Node, request: Request, part: Part = WHOLE, key: str | N
     stage = node.stage
     key = key or f"stage{node.number}"
     rounds = node.is_output and any(dtype in HALVES for dtype in stage.op.dtypes)
-    if rounds and moving(node.reduced) and not part and not stage._scan:
+    if rounds and nonunit(node.reduced) and not part and not stage._scan:
         # The partial sums need float32 memory of their own.
         sums = request.schedule.cache_write(list(stage.origin_op.outputs), "global")[0]
         _schedule(stage, WHOLE, request, f"{key}.rounding")

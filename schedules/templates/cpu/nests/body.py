@@ -9,6 +9,7 @@ import operator
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
+from tedsl.analysis.access import nonunit
 from tedsl.analysis.diagonals import diagonal_margin
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, INDEX, byte_size, working_dtype
@@ -33,7 +34,7 @@ from tedsl.ir.facts import Facts
 from tedsl.ir.simplify import simplify
 from tedsl.ir.walk import post_order, reads, substitute
 from tedsl.schedules.fusion.chunks import Part
-from tedsl.schedules.fusion.costs import arithmetic_cost, estimate, moving
+from tedsl.schedules.fusion.costs import arithmetic_cost, estimate
 from tedsl.schedules.inlining import expanded
 from tedsl.schedules.packing import operands_over
 from tedsl.schedules.stage import Stage
@@ -66,8 +67,9 @@ class Condition(NamedTuple):
 
 
 class Body:
-    """A stage, or the ``part`` of it that is computed at a time. Axes of one iteration are left out.
+    """A stage, or the ``part`` of it that is computed at a time.
 
+    Axes of extent 1 are left out, but the part may be one element long on any other.
     An axis that an index divides by a small number is seen as two: the quotient, along which that index
     is affine, and the remainder, or *phase*.
     """
@@ -87,7 +89,7 @@ class Body:
         self.continues = any(axis.kind == "reduce" for axis in part.shared)
         """Whether it adds to what earlier chunks left in the result."""
         self.formula = expanded(stage)
-        self._own = frozenset(moving((*op.axis, *op.reduce_axis)))
+        self._own = frozenset(nonunit((*op.axis, *op.reduce_axis)))
         self.reduction = reduction = self.formula[0] if isinstance(self.formula[0], Reduce) else None
         self._roots = reduction.operands if reduction is not None else self.formula
         self._facts = Facts().over((*op.axis, *op.reduce_axis))
@@ -101,7 +103,7 @@ class Body:
         self.sizes: list[int] = []
         self.phases = 0
         self._split: dict[Axis, Expr] = {}
-        for axis in moving((*op.axis, *op.reduce_axis)):
+        for axis in nonunit((*op.axis, *op.reduce_axis)):
             if axis not in set(part.shared):
                 self._add(axis, max(part.size(axis), 1))
         self._places: dict[Expr, int] = {axis: place for place, axis in enumerate(self.axes)}
