@@ -16,13 +16,10 @@ from tedsl.ir.stmt import Buffer, Origin, Precondition
 from tedsl.ir.walk import reads
 from tedsl.lang.accesses import size_conditions
 from tedsl.lang.graph import input_placeholders, topological_order
-from tedsl.lang.steps import step_axes
 from tedsl.lang.tensor import (
-    ComputeOp,
     Extent,
     ExternOp,
     PlaceholderOp,
-    ScanOp,
     SizeCondition,
     Tensor,
     same_shape,
@@ -124,13 +121,7 @@ def _check_complete(
 
 def preconditions(schedule: FrozenSchedule) -> tuple[Precondition, ...]:
     """Collect the conditions on sizes, from the graph as the user wrote it and as it was rewritten."""
-    order = topological_order((*schedule.given, *schedule.outputs))
-    conditions = {op: op.conditions for op in order}
-    for op in order:
-        if isinstance(op, ScanOp):
-            times = step_axes(op)
-            stages = (each for each in op.cell if isinstance(each, ComputeOp))
-            conditions |= {each: size_conditions(each, times[each], op.scan_axis.dom.min) for each in stages}
+    conditions = size_conditions(topological_order((*schedule.given, *schedule.outputs)))
     found: dict[tuple[Expr, str], Precondition] = {}
     extents: set[Extent] = set()
     for op, own in conditions.items():

@@ -23,7 +23,6 @@ from tedsl.lang.accesses import size_conditions
 from tedsl.lang.compute import define
 from tedsl.lang.evaluate import evaluate
 from tedsl.lang.graph import topological_order
-from tedsl.lang.steps import step_axes
 from tedsl.lang.tensor import (
     ComputeOp,
     Extent,
@@ -44,11 +43,7 @@ def specialises_to(general: Trace, sizes: Mapping[Var, int], exact: Trace) -> bo
         return False
     values = {variable: fold.index(size) for variable, size in sizes.items()}
     ops = topological_order((each.op for each in general.graph.outputs), with_gradient_sources)
-    conditions = {op: op.conditions for op in ops}
-    for scan in (op for op in ops if isinstance(op, ScanOp)):  # Its updates skip the first steps.
-        times = step_axes(scan)
-        conditions |= {op: size_conditions(op, times[op], scan.scan_axis.dom.min) for op in scan.cell}  # type: ignore[arg-type]
-    needed = (each.condition for own in conditions.values() for each in own)
+    needed = (each.condition for own in size_conditions(ops).values() for each in own)
     if any(simplify(substitute(each, values)) is not TRUE for each in needed):
         return False
     shared: dict[Hashable, Any] = {}

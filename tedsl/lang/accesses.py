@@ -13,7 +13,8 @@ from tedsl.ir.interval import interval
 from tedsl.ir.paths import ALWAYS, Path, paths_to
 from tedsl.ir.simplify import simplify
 from tedsl.ir.walk import post_order, reads, substitute, with_operands
-from tedsl.lang.tensor import ComputeOp, SizeCondition, SortOp, format_shape
+from tedsl.lang.steps import step_axes
+from tedsl.lang.tensor import ComputeOp, Operation, ScanOp, SizeCondition, SortOp, format_shape
 
 
 def guard_accesses(
@@ -47,13 +48,22 @@ def guard_accesses(
     return tuple(results.get(root, root) for root in roots), tuple(conditions)
 
 
-def size_conditions(op: ComputeOp, axis: Axis, begin: Expr) -> tuple[SizeCondition, ...]:
-    """Return the conditions of ``op`` when ``axis`` runs only from ``begin``."""
-    later = Axis(axis.name, Range(begin, simplify(axis.extent - begin)))
-    axes = [later if each is axis else each for each in (*op.axis, *op.reduce_axis)]
-    at_stake = [substitute(each.read, {axis: later}) for each in op.conditions if each.read is not None]
-    inherited = tuple(each for each in op.conditions if each.read is None)
-    return inherited + guard_accesses(at_stake, axes, op.name, op.location)[1]
+def size_conditions(order: Sequence[Operation]) -> dict[Operation, tuple[SizeCondition, ...]]:
+    """Return each operation's conditions. A stage runs only in the steps of every scan that is around it."""
+    steps: dict[ComputeOp, dict[Axis, Axis]] = {}
+    for scan in (op for op in order if isinstance(op, ScanOp)):
+        begin = scan.scan_axis.dom.min
+        for op, axis in step_axes(scan).items():
+            if isinstance(op, ComputeOp) and op.conditions:
+                later = Axis(axis.name, Range(begin, simplify(axis.extent - begin)))
+                steps.setdefault(op, {})[axis] = later
+    conditions = {op: op.conditions for op in order}
+    for op, moved in steps.items():
+        axes = [moved.get(each, each) for each in (*op.axis, *op.reduce_axis)]
+        at_stake = [substitute(each.read, moved) for each in op.conditions if each.read is not None]
+        inherited = tuple(each for each in op.conditions if each.read is None)
+        conditions[op] = inherited + guard_accesses(at_stake, axes, op.name, op.location)[1]
+    return conditions
 
 
 def is_sorted_position(index: Expr, extent: Expr) -> bool:

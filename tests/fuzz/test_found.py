@@ -10,6 +10,13 @@ from tests.fuzz.isolation import in_child
 from tests.fuzz.script import Script
 
 CASES = {
+    "a rewrite copies a loop inside a loop, which reads the outer one's input": """
+        x, k = array("x", (2, 3), "float64"), te.reduce_axis((0, 2))
+        xs = te.compute((3,), lambda i: te.sum(x[k, i], axis=k, init=1))
+        inner = lambda c, x: ops.fori_loop(0, 2, lambda i, y: x - 2 * y, c)
+        outputs = [ops.scan(lambda c, x: (inner(c, x), c), array("c", (), "float64"), xs)[1]]
+        s = automatic(outputs)
+    """,
     "the only read of a placed stage is never made": """
         top = ops.top_k(array("x", (2, 1), "int32"), 2, 0)[0]
         k, j = te.reduce_axis((0, 2)), te.reduce_axis((0, 1))
