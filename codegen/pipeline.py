@@ -73,6 +73,7 @@ PASSES: Mapping[Phase, Sequence[tuple[Pass, Sequence[str]]]] = {
     # These leave the loops as scheduled, still scalar: the form that the verifier reads.
     "build": (
         (simplify_loops, BOTH),
+        (drop_repeated_checks, CPU),
         (distribute, GPU),
     ),
     # These leave what `te.lower` shows.
@@ -85,7 +86,7 @@ PASSES: Mapping[Phase, Sequence[tuple[Pass, Sequence[str]]]] = {
         (pipeline_copies, GPU),
         (insert_barriers, GPU),
         (slice_scratch, GPU),
-        (drop_repeated_checks, BOTH),
+        (drop_repeated_checks, GPU),
         (check_first, BOTH),
         (strip_mine, BOTH),
         (limit_unrolling, BOTH),

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tedsl.ir.dtypes import BOOL, INDEX
-from tedsl.ir.expr import TRUE, ZERO, Expr, Has, Load
+from tedsl.ir.expr import TRUE, ZERO, Binary, Call, Cast, Expr, Has, Load, Select
 from tedsl.ir.fold import FUNCTIONS
 from tedsl.ir.names import Names
 from tedsl.ir.printer import Printer
@@ -36,8 +36,10 @@ from tedsl.ir.walk import loads, post_order
 
 _RESERVED = (*keyword.kwlist, *(kind.value for kind in LoopKind), "allocate", "lanes", "load", "min", "max")
 _MODES = {"stream": "streaming", "async": "asynchronous"}
+_RESULTS = {"+": "added", "-": "difference", "*": "product", "/": "quotient"}
+_RESULTS |= {"min": "least", "max": "greatest"}
 _LONGEST_SHARED, _LONGEST = 24, 90
-_LEAST_USES, _MOST_ALIASES = 4, 32
+_LEAST_USES, _MOST_ALIASES = 3, 32
 
 
 class Line(NamedTuple):
@@ -61,8 +63,12 @@ class _Lister:
         self.written: set[Buffer] = set()
         self.scalars: set[Buffer] = set()
         """Buffers of one element, which read as plain variables."""
+        self.renamings: set[Stmt] = set()
+        self.holders: dict[Expr, Buffer] = {}
+        """For a reduction's result that is only copied into a scalar: that scalar, whose name it takes."""
 
     def name(self, named: Any) -> str:
+        named = self.holders.get(named, named)
         wanted: str = named.name
         return wanted if THREAD_INDICES.get(wanted) is named else self.names.of(named, wanted)
 
@@ -71,6 +77,7 @@ class _Lister:
         self.written = {each.buffer for each in statements(function.body) if isinstance(each, Store)}
         allocated = (each.buffer for each in statements(function.body) if isinstance(each, Allocate))
         self.scalars.update(buffer for buffer in allocated if not buffer.shape and buffer.scope != "shared")
+        self.find_renamings(list(statements(function.body)))
         for parameter in function.parameters:
             self.name(parameter)
         parameters = ", ".join(
@@ -88,6 +95,19 @@ class _Lister:
         self.body(function.body, "    ")
         return self.lines
 
+    def find_renamings(self, run: Sequence[Stmt]) -> None:
+        """Find each ``scalar = result`` that is the only assignment to one, and the only use of the other."""
+        results = {result for each in run if isinstance(each, Combine) for result in each.results}
+        free = (value.free for each in run for value in expressions(each))
+        uses: collections.Counter[Expr] = collections.Counter(x for each in free for x in each)
+        stores = [each for each in run if isinstance(each, Store) and each.buffer in self.scalars]
+        writes = collections.Counter(each.buffer for each in stores)
+        for each in stores:
+            is_plain = each.mask is TRUE and each.mode != "add" and each.value in results
+            if is_plain and uses[each.value] == writes[each.buffer] == 1:
+                self.holders[each.value] = each.buffer
+                self.renamings.add(each)
+
     def body(self, body: Body, indent: str, loop: For | None = None) -> None:
         if not body:
             self.lines.append(Line(indent + "pass", None))
@@ -96,10 +116,14 @@ class _Lister:
             self.name_common_indices(loop, indent)
         inside = {statement: list(statements((statement,))) for statement in body}
         ahead = collections.Counter(node for each in inside.values() for node in _reading(each))
+        nodes = post_order(value for statement in body for value in expressions(statement))
+        users = collections.Counter(operand for node in nodes for operand in node.operands)
         for statement in body:
-            printer = self.name_long_parts(statement, indent, ahead)
+            printer = self.name_long_parts(statement, indent, ahead, users)
             ahead.subtract(_reading(inside[statement]))
             if isinstance(statement, Allocate) and statement.buffer in self.scalars:
+                continue
+            if statement in self.renamings:
                 continue
             self.lines.append(Line(indent + self.header(statement, printer), statement))
             self.forget_changed(inside[statement])
@@ -133,21 +157,28 @@ class _Lister:
             accesses: list[Load | Store] = [statement] if isinstance(statement, Store) else []
             accesses += loads(expressions(statement))
             uses.update(index for access in accesses for index in access.indices)
+            tests = (node for node in post_order(expressions(statement)) if node.dtype == BOOL)
+            uses.update(side for test in tests for side in test.operands if side.dtype == INDEX)
         for index, count in uses.items():
             ready = loop.variable in index.free and later.isdisjoint(index.free)
-            if count >= _LEAST_USES and ready and index.operands and not index.has & Has.READ:
+            if count < 2 or not ready or not index.operands or index.has & Has.READ:
+                continue
+            text = self.printer().text(index)
+            if count > _LEAST_USES or len(text) * (count - 1) > _LONGEST_SHARED * 3 // 2:
                 name = self.names.fresh(loop.variable.name.partition(".")[0])
-                self.lines.append(Line(f"{indent}{name} = {self.printer().text(index)}", None))
+                self.lines.append(Line(f"{indent}{name} = {text}", None))
                 self.aliases[index] = name
 
-    def name_long_parts(self, statement: Stmt, indent: str, ahead: Mapping[Expr, int]) -> Printer:
+    def name_long_parts(
+        self, statement: Stmt, indent: str, ahead: Mapping[Expr, int], users: Mapping[Expr, int]
+    ) -> Printer:
         """Give repeated and long subexpressions lines of their own, so the text stays linear in size.
 
         ``ahead`` counts the statements that use each value, from this one to the end of its body.
+        ``users`` counts the different expressions of that body that use it.
         """
         printer = self.printer()
         order = post_order(expressions(statement), lambda node: node not in self.aliases)
-        uses = collections.Counter(operand for node in order for operand in node.operands)
         # What later statements need only as part of something larger is named with that.
         with_user: dict[Expr, int] = {}
         for node in order:
@@ -158,11 +189,13 @@ class _Lister:
             own = frozenset((node.buffer,) if isinstance(node, Load) else ())
             read[node] = own.union(*(read.get(each) or self.sources.get(each, ()) for each in node.operands))
             text = printer.text(node)
-            again = uses[node] > 1 or ahead.get(node, 0) > with_user.get(node, 1)
+            again = users.get(node, 0) > 1 or ahead.get(node, 0) > with_user.get(node, 1)
             repeated = again and (node.has & Has.READ or len(text) > 2 * _LONGEST_SHARED)
-            if uses[node] and len(text) > (_LONGEST_SHARED if repeated else _LONGEST) and node.operands:
+            is_common = users.get(node, 0) >= _LEAST_USES and node.has & Has.READ and type(node) is not Load
+            longest = 0 if is_common else _LONGEST_SHARED if repeated else _LONGEST
+            if node in with_user and len(text) > longest and node.operands:
                 sources = read[node]
-                name = self.names.fresh(_suggested_name(node, sources, statement))
+                name = self.names.fresh(_suggested_name(node, sources))
                 self.lines.append(Line(f"{indent}{name} = {text}", statement))
                 printer.rename(node, name)
                 if len(self.aliases) < _MOST_ALIASES:
@@ -210,15 +243,23 @@ def _reading(run: Sequence[Stmt]) -> Iterator[Expr]:
         yield from post_order(expressions(statement), lambda node: node.has & Has.READ)
 
 
-def _suggested_name(node: Expr, sources: frozenset[Buffer], statement: Stmt) -> str:
-    """Name a value after the one tensor that it comes from, or else the one that it goes to."""
+def _suggested_name(node: Expr, sources: frozenset[Buffer]) -> str:
+    """Name an element or an index after its tensor, and any other value after what computes it."""
     if node.dtype == BOOL:
         return "mask" if node.lanes > 1 else "test"
-    if len(arrays := [buffer for buffer in sources if buffer.shape]) == 1:
-        return f"{arrays[0].name}.{'index' if node.dtype == INDEX else 'value'}"
     if node.dtype == INDEX:
-        return "index"
-    return f"{statement.buffer.name}.term" if isinstance(statement, Store) else "term"
+        arrays = [buffer for buffer in sources if buffer.shape]
+        return f"{arrays[0].name}.index" if len(arrays) == 1 else "index"
+    match node:
+        case Load(buffer):
+            return f"{buffer.name}.value"
+        case Cast(_, operand) | Call("negate", (operand,)):
+            return _suggested_name(operand, sources)
+        case Binary(operator) if operator in _RESULTS:
+            return _RESULTS[operator]
+        case Call(function):
+            return f"{function}.value"
+    return "chosen" if isinstance(node, Select) else "term"
 
 
 def _type(buffer: Buffer, printer: Printer) -> str:
