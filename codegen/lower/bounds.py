@@ -314,7 +314,7 @@ def _write_once(nest: Nest, uses: Sequence[Use], nests: Nests) -> None:
         place is None
         or parent is None
         or parent.stage.placement
-        or parent.stage.scan
+        or parent.place
         or any(reader is not parent for reader, read in uses if read is not None)
         or not legality.reads_each_once(parent.stage, place.depth, direct, nest.stage.op.axis)
     ):

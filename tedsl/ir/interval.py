@@ -79,7 +79,7 @@ def _of_binary(operator: str, a: Interval | None, b: Interval | None, facts: Fac
             return _of_binary("*", b, a, facts)
         case "*" | "//" if fixed:
             ends = fold.binary(operator, a.first, b.first), fold.binary(operator, a.last, b.first)
-            count = _multiple(a.last + 1, b.first) if operator == "//" and b.first.free else 0
+            count = _multiple(simplify(a.last + 1), b.first) if operator == "//" and b.first.free else 0
             if count and facts.proves(b.first > 0):
                 # The outer part of a fused loop, whose inner part has a symbolic extent.
                 return Interval(simplify(ends[0], facts), fold.index(count - 1))

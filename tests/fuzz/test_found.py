@@ -10,6 +10,21 @@ from tests.fuzz.isolation import in_child
 from tests.fuzz.script import Script
 
 CASES = {
+    "an output is placed in the keys of a sort that is itself placed": """
+        t = array("x", (1, 2), "int64") * 2
+        outputs = [t, ops.top_k(t, 1, 0)[1]]
+        s = te.create_schedule(outputs)
+        s[t].compute_at(s["top_k_order_keys"], s["top_k_order_keys"].op.axis[1])
+        s["top_k_order"].compute_at(s["transpose"], s["transpose"].op.axis[0])
+    """,
+    "a chunk's rows are fused with an axis of symbolic length": """
+        a, b, c = size("a", 1), size("b", 1), size("c", 1)
+        x, w, k = array("x", (a, b, c), "float16"), array("w", (b, b), "float16"), te.reduce_axis((0, b))
+        peak = lambda i, j, l: te.max(x[i, l, j] * w[l, k], axis=k)
+        y = te.compute((a, c, b), lambda i, j, l: te.minimum(te.maximum(peak(i, j, l), -9), 9))
+        outputs = te.gradient(y, [x], array("head", (a, c, b), "float16"))
+        s = automatic(outputs)
+    """,
     "a rewrite copies a loop inside a loop, which reads the outer one's input": """
         x, k = array("x", (2, 3), "float64"), te.reduce_axis((0, 2))
         xs = te.compute((3,), lambda i: te.sum(x[k, i], axis=k, init=1))
