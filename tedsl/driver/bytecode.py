@@ -16,12 +16,13 @@ from typing import Any, Literal, NamedTuple
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOCALS = ("LOAD_FAST", "STORE_FAST_LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _PADDING = ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL")
 _IMPLIED = {
     "STORE_ATTR": "__setattr__",
     "DELETE_ATTR": "__delattr__",
     "STORE_SUBSCR": "__setitem__",
+    "STORE_SLICE": "__setitem__",
     "DELETE_SUBSCR": "__delitem__",
 }
 CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
@@ -90,7 +91,7 @@ def _stores_outside(
 ) -> bool:
     if store.opname in ("STORE_GLOBAL", "STORE_DEREF"):
         return store.opname == "STORE_GLOBAL" or store.argval in code.co_freevars
-    if store.opname not in ("STORE_ATTR", "STORE_SUBSCR") or code.co_name in CONSTRUCTORS:
+    if store.opname not in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE") or code.co_name in CONSTRUCTORS:
         return False
     # The variable at the root of the target begins where the target does.
     for root, following in itertools.pairwise(instructions):
@@ -109,14 +110,18 @@ def _paths_at(instructions: Sequence[dis.Instruction], start: int) -> tuple[list
     """Return the paths that begin at ``start``, and where the next may begin."""
     first = instructions[start]
     if first.opname == "IMPORT_NAME":
-        level, _ = [each.argval for each in instructions[:start] if each.opname in _CONSTANTS][-2:]
+        level = instructions[start - 2].argval  # The names to import come between.
         return [Path("import", "." * level + first.argval)], start + 1
     if not first.opname.startswith((*_GLOBALS, *_LOCALS)):
         return [], start + 1
     if first.opname in _GLOBALS and first.argval in ("getattr", "hasattr"):
         paths, end = _paths_at(instructions, start + 1)
         match [each.opname for each in instructions[end : end + 3]]:
-            case ["LOAD_CONST", "CALL", *_] | ["LOAD_CONST", "LOAD_CONST" | "LOAD_SMALL_INT", "CALL"]:
+            case ["LOAD_CONST", "CALL", *_] | [
+                "LOAD_CONST",
+                "LOAD_CONST" | "LOAD_SMALL_INT" | "LOAD_COMMON_CONSTANT",
+                "CALL",
+            ]:
                 if len(paths) == 1 and type(name := instructions[end].argval) is str:
                     return [paths[0]._replace(steps=(*paths[0].steps, Step("attribute", name)))], end + 1
     steps, end = [], start + 1

@@ -120,7 +120,8 @@ class _Search:
         self.arrays: set[int] = set()
         self.generators: list[Any] = []
         self.names: set[str] = set()
-        self.pending: list[Callable[[], None]] = []
+        self.pending: list[tuple[Any, ...]] = []
+        """Methods with their arguments, which `functools.partial` would not take as mere values."""
         self.seen: dict[tuple[int, ...], Any] = {}
         self.escaped: list[tuple[Any, set[str]]] = []
         """Each object with attributes, and the names that have been looked up on it."""
@@ -132,13 +133,14 @@ class _Search:
             steps = steps - 1 if self.complete else min(steps - 1, _MOST_IDLE_STEPS)
             if not self.pending:
                 self.pending = [
-                    functools.partial(self.look_up, owner, self.names - done, done)
+                    (self.look_up, owner, self.names - done, done)
                     for owner, done in self.escaped
                     if not self.names <= done
                 ]
             if not self.pending:
                 return
-            self.pending.pop(0)()
+            method, *arguments = self.pending.pop(0)
+            method(*arguments)
         self.complete = False
 
     def is_new(self, *values: Any) -> bool:
@@ -148,7 +150,7 @@ class _Search:
     def escape(self, *values: Any) -> None:
         for value in values:
             if type(value) not in ATOMS and value is not MISSING and self.is_new(value):
-                self.pending.append(functools.partial(self.visit, value))
+                self.pending.append((self.visit, value))
 
     def call(self, callee: Any, args: tuple[Any, ...]) -> None:
         """Follow a call, whose first arguments are ``args``."""
@@ -160,7 +162,7 @@ class _Search:
             self.call(callee.func, (*callee.args, *args))
         elif kind is types.FunctionType:
             if self.is_new(self, callee, *args):
-                self.pending.append(functools.partial(self.run, callee, args))
+                self.pending.append((self.run, callee, args))
         elif kind.__module__.startswith("tedsl.") and "__wrapped__" in _own_attributes(callee):
             self.call(callee.__wrapped__, args)
         else:

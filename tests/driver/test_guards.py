@@ -9,6 +9,7 @@ import itertools
 import operator
 import os
 import random
+import sys
 import threading
 import time
 import types
@@ -359,3 +360,24 @@ def test_a_template_sees_a_change_too():
 
     for holder.value in 2.0, 3.0:
         assert scaled(X)[0] == scaled(X)[0] == holder.value
+
+
+def test_a_module_that_the_function_imports_is_followed(monkeypatch):
+    def scaled(x):
+        import settings_of_a_test
+
+        return x * getattr(settings_of_a_test, "SCALE", None) * settings_of_a_test.HISTORY[-1]
+
+    monkeypatch.setitem(sys.modules, "settings_of_a_test", module := types.ModuleType("settings_of_a_test"))
+    step, module.HISTORY = te.jit(scaled), [1.0]
+    for module.SCALE, module.HISTORY[-1] in (2.0, 1.0), (3.0, 1.0), (3.0, 5.0):
+        assert step(X).tolist() == [module.SCALE * module.HISTORY[-1]] * 2
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="this Python lacks it")
+def test_a_partial_may_have_a_placeholder():
+    scales = [2.0]
+    scaled = functools.partial(lambda x, scales: x * scales[0], functools.Placeholder, scales)
+    step = te.jit(lambda x: scaled(x))
+    for scales[0] in 2.0, 3.0:
+        assert step(X).tolist() == [scales[0]] * 2

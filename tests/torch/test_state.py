@@ -348,6 +348,7 @@ def test_a_counter_advances_once_beside_a_parameter_or_under_compile(is_compiled
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch lacks it")
 def test_torch_jit_trace_follows_a_captured_parameter():
     module = Wrapped(lambda x: ops.sum(x @ module.weight.T))
     module.weight = torch.nn.Parameter(torch.ones(3, 2))

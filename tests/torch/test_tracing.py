@@ -65,12 +65,14 @@ def test_an_exported_module_computes_from_its_new_inputs():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch lacks it")
 def test_a_module_under_the_older_tracer_does_too():
     traced = torch.jit.trace(T.CrossEntropyLoss(), (X, LABELS))
     torch.testing.assert_close(traced(W, LABELS), F.cross_entropy(W, LABELS))
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch lacks it")
 def test_the_older_tracer_follows_parameters_that_require_gradients(tmp_path):
     x = X.clone().requires_grad_()
     torch.jit.trace(lambda x, labels: T.cross_entropy(x, labels), (x, LABELS)).save(str(tmp_path / "loss.pt"))
