@@ -181,7 +181,8 @@ def _regions(
         found = [None if index is None else reaches[reader].covers(index) for reader, index in indices]
         shared = {loop.variable for loop in spread}
         tiles = _tiles(nest, dict(zip(indices, found, strict=True)))
-        nest.tiles[axis] = [tile for tile in tiles if shared.isdisjoint(tile.start.free | tile.end.free)]
+        around = (tile for tile in tiles if tile.depth <= len(nest.outer))
+        nest.tiles[axis] = [tile for tile in around if shared.isdisjoint(tile.start.free | tile.end.free)]
         # The readers keep to the tile, however far past it their loops count.
         own = [
             Interval(tile.start, tile.end - 1) for tile in nest.tiles[axis] if tile.depth == len(nest.outer)

@@ -13,8 +13,9 @@ from tedsl.target import Target
 
 
 def lower_counts(valid: ValidSchedule, target: Target) -> tuple[tuple[Count, Expr], ...]:
-    shapes = (extent for stage in valid.schedule.stored for extent in stage.op.shape)
-    counts = dict.fromkeys(extent for extent in shapes if isinstance(extent, Count))
+    uses = (each for stage in valid.schedule.stored for each in (*stage.op.shape, *stage.expressions))
+    found = {size for each in uses if isinstance(each, Expr) for size in each.free if isinstance(size, Count)}
+    counts = sorted(found, key=lambda count: count.serial)
     if counts and target.kind != "llvm":
         raise ScheduleError(located('rewrite("compact_rows") is for CPUs; schedule the graph without it'))
     buffers = dict(valid.arguments.tensors)

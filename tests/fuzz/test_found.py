@@ -10,6 +10,23 @@ from tests.fuzz.isolation import in_child
 from tests.fuzz.script import Script
 
 CASES = {
+    "a scan's first value is placed further out than the scan": """
+        step = lambda c, x: (x - c, 2 * c - x)
+        outputs = [ops.scan(step, array("c", (2, 1), "int64"), array("x", (1, 2, 1), "int64"))[1]]
+        s = te.create_schedule(outputs)
+        s["scan"].compute_at(s[outputs[0]], outputs[0].op.axis[2])
+        s["full"].compute_at(s[outputs[0]], outputs[0].op.axis[0])
+    """,
+    "a count of rows is left only in a test": """
+        x, mask, k = array("x", (2, 2), "float32"), array("mask", (1,), "int32"), te.reduce_axis((0, 2))
+        sums = te.compute((2, 1), lambda i, j: te.sum(x[i, (k - 1) % 2], axis=k))
+        kept = te.compute((2, 1), lambda i, j: te.if_then_else(mask[j] > 0, 1.0, sums[i, j]))
+        w = array("w", (2,), "float32")
+        outputs = [te.compute((1, 2), lambda i, j: kept[j, i] * w[j])]
+        s = te.create_schedule(outputs)
+        s.rewrite("compact_rows")
+        s.rewrite("sum_gathers")
+    """,
     "an output is placed in the keys of a sort that is itself placed": """
         t = array("x", (1, 2), "int64") * 2
         outputs = [t, ops.top_k(t, 1, 0)[1]]
