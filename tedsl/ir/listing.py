@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tedsl.ir.dtypes import BOOL, INDEX
-from tedsl.ir.expr import TRUE, ZERO, Binary, Call, Cast, Expr, Has, Load, Select
+from tedsl.ir.expr import TRUE, ZERO, Binary, Call, Cast, Const, Expr, Has, Load, Select
 from tedsl.ir.fold import FUNCTIONS
 from tedsl.ir.names import Names
 from tedsl.ir.printer import Printer
@@ -215,7 +215,12 @@ class _Lister:
                 return f"if {text(condition)}:"
             case Store(buffer, indices, value, mask, mode):
                 right = f"{_MODES[mode]}({text(value)})" if mode in _MODES else text(value)
-                line = f"{printer.element(buffer, indices)} {'+=' if mode == 'add' else '='} {right}"
+                left = printer.element(buffer, indices)
+                if mode in ("max", "min"):
+                    right = f"{mode}({left}, {right})"
+                elif buffer in self.scalars and isinstance(value, Const) and buffer.dtype == "float64":
+                    right = f"float64({right})"
+                line = f"{left} {'+=' if mode == 'add' else '='} {right}"
                 return line if mask is TRUE else f"where {text(mask)}: {line}"
             case Let(variable, value):
                 return f"{self.name(variable)} = {text(value)}"

@@ -65,3 +65,8 @@ def test_the_loops_of_a_loss_check_a_label_once_and_copy_no_total():
 )
 def test_a_loop_of_many_splits_has_a_short_name(name, short):
     assert Names().fresh(name) == short
+
+
+def test_a_store_that_keeps_an_extreme_says_so():
+    store = Store(Y, (at(T, i),), at(X, i), mode="max")
+    assert text(loop(i, n, store))[1:] == ["    y[t[i]] = max(y[t[i]], x[i])"]
