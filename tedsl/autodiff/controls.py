@@ -1,4 +1,4 @@
-"""``stop_gradient``, ``custom_gradient`` and ``checkpoint``: copies whose gradient goes elsewhere."""
+"""``stop_gradient`` and ``custom_gradient``: copies whose gradient goes elsewhere."""
 
 from __future__ import annotations
 
@@ -158,29 +158,6 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
         return map_leaves(lambda each: copy(each, Redirect(next(outputs))), result)
 
     return Transformed(apply, custom_gradient, fn)
-
-
-def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Return ``fn``, with a gradient that computes its intermediate tensors again instead of keeping them.
-
-    ``fn`` is traced twice at each call.
-    """
-    function_name(fn, "te.checkpoint")
-
-    def restart(leaf: Any) -> Any:
-        return copy(leaf, Recompute) if isinstance(leaf, Tensor) else leaf
-
-    def apply(*args: Any, **kwargs: Any) -> Any:
-        result = fn(*args, **kwargs)
-        twins = iter(leaves(fn(*map_leaves(restart, args), **map_leaves(restart, kwargs))))
-
-        def join(leaf: Any) -> Any:
-            twin = next(twins)
-            return copy(leaf, Redirect(twin)) if isinstance(leaf, Tensor) else leaf
-
-        return map_leaves(join, result)
-
-    return Transformed(apply, checkpoint, fn)
 
 
 def function_name(fn: Any, caller: str) -> str:

@@ -34,9 +34,12 @@ class CallNumber(NamedTuple):
 
 
 class Table:
-    """``root`` is any nest of tensors and expressions. An untraced backward function is left out."""
+    """``root`` is any nest of tensors and expressions. An untraced backward function is left out.
 
-    def __init__(self, root: Any) -> None:
+    An operation that ``is_opaque`` has a row without fields, and must be replaced in a rebuilt graph.
+    """
+
+    def __init__(self, root: Any, is_opaque: Callable[[Operation], bool] | None = None) -> None:
         self.nodes: list[Any] = []
         self.rows: list[Row] = []
         self._numbers: dict[int, int] = {}
@@ -47,7 +50,9 @@ class Table:
         while self._pending:
             node, waiting = self._pending[-1], len(self._pending)
             if id(node) not in self._numbers:
-                row = (type(node), *[self._encode(self._field(node, name)) for name in _fields(type(node))])
+                is_closed = is_opaque and isinstance(node, Operation) and is_opaque(node)
+                names = () if is_closed else _fields(type(node))
+                row = (type(node), *[self._encode(self._field(node, name)) for name in names])
                 if len(self._pending) > waiting:
                     continue
                 self._numbers[id(node)] = len(self.rows)
@@ -110,6 +115,11 @@ class Table:
         axes = {self._numbers[id(axis)] for op in ops for axis in getattr(op, "axis", ())}
         changed = self._dependents(changed | axes)
         return _build(rows, self.root, {k: n for k, n in enumerate(self.nodes) if k not in changed} | nodes)
+
+    def rebuilt_nodes(self, replacements: Mapping[int, Any]) -> tuple[Any, Mapping[int, Any]]:
+        """Return the root, and the node in each row. All but ``replacements`` are made anew."""
+        nodes = dict(replacements)
+        return _build(self.rows, self.root, nodes), nodes
 
     def _dependents(self, numbers: set[int]) -> set[int]:
         def refers(value: Any) -> bool:

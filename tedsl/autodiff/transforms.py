@@ -16,7 +16,7 @@ from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, promote
 from tedsl.ir.expr import Binary, Expr, Has, Var
 from tedsl.lang.compute import define, spatial_axes
-from tedsl.lang.tensor import Tensor, format_shape, same_shape
+from tedsl.lang.tensor import Tensor, as_view, format_shape, same_shape
 
 
 def gradient(output: Tensor, inputs: Any, head: Tensor | None = None) -> list[Tensor]:
@@ -141,7 +141,7 @@ def _own_variable(leaf: Any, name: str, widest: str) -> Variable:
     """Return ``leaf`` under a new identity, so that other uses of it stay constants to this gradient."""
     if isinstance(leaf, Tensor):
         _require_float(leaf)
-        return copy(leaf)
+        return as_view(copy(leaf))
     if isinstance(leaf, Expr) and leaf.dtype in FLOATS and leaf.free and not leaf.has & (Has.READ | Has.AXIS):
         # A tensor would not take the type of what it meets, as a run-time scalar must.
         newest = Var("now").serial

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tedsl.autodiff.controls import CustomOp, Redirect
+from tedsl.autodiff.graphs import Table
 from tedsl.autodiff.trees import leaves, map_leaves
-from tedsl.driver.graphs import Table
 from tedsl.errors import DTypeError
 from tedsl.lang.declare import placeholder
 from tedsl.lang.graph import topological_order

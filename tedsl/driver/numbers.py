@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tedsl.driver.graphs import Table
+from tedsl.autodiff.graphs import Table
 from tedsl.ir.dtypes import BOOL, FLOATS, HALVES
 from tedsl.ir.expr import Axis, Binary, Cast, Checked, Const, Expr, Has, Read, Reducer, Role, Var
 from tedsl.ir.walk import post_order

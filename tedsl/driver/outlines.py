@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from tedsl.driver.graphs import Row, Table
+from tedsl.autodiff.graphs import Row, Table
 from tedsl.driver.numbers import Skeleton
 from tedsl.driver.tracing import Graph
 from tedsl.ir import fold

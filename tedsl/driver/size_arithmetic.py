@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tedsl.autodiff.derivation import sources
-from tedsl.driver.graphs import Table
+from tedsl.autodiff.graphs import Table
 from tedsl.driver.tracing import Graph
 from tedsl.ir import fold
 from tedsl.ir.dtypes import FLOATS, INTEGERS

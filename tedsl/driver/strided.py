@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tedsl.driver.graphs import Table
+from tedsl.autodiff.graphs import Table
 from tedsl.driver.patterns import values_for
 from tedsl.driver.tracing import Graph
 from tedsl.errors import ScheduleError, VerificationError

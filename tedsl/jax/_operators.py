@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
+from tedsl.autodiff.graphs import Table
 from tedsl.driver import transforms
 from tedsl.driver.calls import Array, Constant, Convention, Described, constant_key, function_name
-from tedsl.driver.graphs import Table
 from tedsl.driver.pytree import flatten, unflatten
 from tedsl.driver.specialise import Specialiser
 from tedsl.driver.tracing import Graph, own_stages

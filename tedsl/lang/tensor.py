@@ -7,6 +7,7 @@ import functools
 import itertools
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -415,7 +416,7 @@ class Tensor(RefusesOtherLibraries):
         return self._map(operator.neg, "negative")
 
     def __pos__(self) -> Tensor:
-        return self
+        return as_copy(self)
 
     def __abs__(self) -> Tensor:
         return self._map(operator.abs, "absolute")
@@ -425,9 +426,10 @@ class Tensor(RefusesOtherLibraries):
 
     def astype(self, dtype: Any) -> Tensor:
         wanted = parse_dtype(dtype)
-        return (
-            self if wanted == self.dtype else self._map(lambda x: x.astype(wanted), f"{self.name}_{wanted}")
-        )
+        if wanted != self.dtype:
+            return self._map(lambda x: x.astype(wanted), f"{self.name}_{wanted}")
+        # The library converts nearly every operand, and that gives the user no second name for it.
+        return self if str(sys._getframe(1).f_globals.get("__name__")).startswith("tedsl.") else as_copy(self)
 
     def __matmul__(self, other: Any) -> Tensor:
         return ARRAY_METHODS["_matmul"](self, other)
@@ -555,6 +557,20 @@ def refuse_outdated(tensor: Tensor) -> None:
     """Raise if the function that is being traced has used ``+=`` or the like on ``tensor``."""
     if updates := UPDATES.get():
         updates.check(tensor)
+
+
+def as_view(tensor: Tensor) -> Tensor:
+    """Note that in NumPy a new tensor would share the memory of the one that it reads."""
+    if updates := UPDATES.get():
+        updates.views.add(tensor)
+    return tensor
+
+
+def as_copy(tensor: Tensor) -> Tensor:
+    """Note that NumPy would return a copy of ``tensor``, though tedsl needs none."""
+    if updates := UPDATES.get():
+        updates.copied.add(tensor)
+    return tensor
 
 
 def same_extent(a: Extent, b: Extent) -> bool:

@@ -34,8 +34,8 @@ from tedsl.ops._scatters import (
     segment_sum,
 )
 from tedsl.ops._shapes import (
-    broadcast_to, broadcast_to_like, collapse_sum_like, collapse_sum_to, expand_dims, moveaxis, ravel,
-    reshape, squeeze, swapaxes, transpose,
+    broadcast_to, broadcast_to_like, collapse_sum_like, collapse_sum_to, copy, expand_dims, moveaxis,
+    ravel, reshape, squeeze, swapaxes, transpose,
 )  # fmt: skip
 from tedsl.ops._softmax import log_softmax, logsumexp, softmax
 
@@ -60,7 +60,7 @@ __all__ = [
     "sum", "prod", "mean", "var", "std", "norm", "max", "min", "argmax", "argmin", "any", "all",
     "logsumexp", "softmax", "log_softmax", "cumsum", "cumprod",
     "broadcast_to", "broadcast_to_like", "collapse_sum_to", "collapse_sum_like", "reshape", "ravel",
-    "transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze",
+    "transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "copy",
     "concatenate", "stack", "split", "pad", "tile", "repeat", "flip", "roll",
     "array", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like", "arange", "eye",
     "take", "take_along_axis", "gather_nd", "one_hot", "sequence_mask", "tril", "triu",

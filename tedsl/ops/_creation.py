@@ -17,7 +17,7 @@ from tedsl.ir.expr import ZERO, Expr
 from tedsl.lang import tag
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import const
-from tedsl.lang.tensor import CAPTURE, Extent, Tensor, as_scalar, captured
+from tedsl.lang.tensor import CAPTURE, Extent, Tensor, as_copy, as_scalar, captured
 
 MOST_CONSTANTS = 1024
 """The elements of ``array`` become a tree of choices in the kernel's code, so they must be few."""
@@ -36,7 +36,7 @@ def array(values: Any, dtype: Any = None) -> Tensor:
     is_small = isinstance(values, np.ndarray) and values.size <= MOST_CONSTANTS
     tensor = values if isinstance(values, Tensor) else None if is_small else captured(values)
     if tensor is not None:
-        return tensor if dtype is None else tensor.astype(dtype)
+        return as_copy(tensor if dtype is None else tensor.astype(dtype))
     if isinstance(values, Expr):
         return full((), values, dtype)
     try:

@@ -15,6 +15,7 @@ from tedsl.lang import functions
 from tedsl.lang.broadcast import elementwise
 from tedsl.lang.declare import const
 from tedsl.lang.functions import exp, log1p
+from tedsl.lang.tensor import as_copy
 from tedsl.ops._arguments import as_floating, as_tensor, is_integer
 
 _HIGHEST_POLYGAMMA = 12
@@ -90,7 +91,9 @@ def reciprocal(x: Any) -> Any:
 
 def astype(x: Any, dtype: Any) -> Any:
     """Convert to ``dtype``. A float truncates and saturates when it becomes an integer."""
-    return x.astype(dtype) if isinstance(x, Expr) else as_tensor(x, "the input of astype").astype(dtype)
+    return (
+        x.astype(dtype) if isinstance(x, Expr) else as_copy(as_tensor(x, "the input of astype").astype(dtype))
+    )
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:

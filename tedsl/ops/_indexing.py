@@ -15,7 +15,7 @@ from tedsl.lang.accesses import is_sorted_position
 from tedsl.lang.broadcast import broadcast_read, broadcast_shape
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import as_shape
-from tedsl.lang.tensor import Extent, Tensor
+from tedsl.lang.tensor import Extent, Tensor, as_view
 from tedsl.ops._arguments import as_indices, as_tensor, inserted, is_integer, shown
 
 
@@ -125,7 +125,8 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     """Return ``x[key]``."""
     chosen = selection(x, key)
     name = "take" if any(isinstance(pick, Tensor) for pick in chosen.picks.values()) else "slice"
-    return compute(chosen.shape, lambda *i: x(*chosen.indices(*i)), name, tag.INJECTIVE)
+    result = compute(chosen.shape, lambda *i: x(*chosen.indices(*i)), name, tag.INJECTIVE)
+    return as_view(result) if name == "slice" else result
 
 
 def selection(x: Tensor, key: Any) -> Selection:

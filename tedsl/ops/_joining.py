@@ -14,7 +14,7 @@ from tedsl.ir.expr import Expr
 from tedsl.lang import tag
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import as_extent, as_shape, const
-from tedsl.lang.tensor import Extent, Tensor, as_scalar, same_extent, same_shape
+from tedsl.lang.tensor import Extent, Tensor, as_scalar, as_view, same_extent, same_shape
 from tedsl.ops._arguments import (
     Axes,
     as_tensor,
@@ -102,7 +102,7 @@ def split(x: Tensor, indices_or_sections: int | Sequence[Extent], axis: int = 0)
     def part(start: Extent) -> Tensor:
         shape = replaced(x.shape, axis, length)
         piece = compute(shape, lambda *i: x(*replaced(i, axis, i[axis] + start)), "split", tag.INJECTIVE)
-        return require(piece, x.shape[axis] % sections == 0, problem)
+        return as_view(require(piece, x.shape[axis] % sections == 0, problem))
 
     return [part(length * section) for section in range(sections)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,11 +16,22 @@ from tedsl.ir.expr import Expr
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import as_extent, placeholder
 from tedsl.lang.scan import scan_states
-from tedsl.lang.tensor import ComputeOp, Extent, Tensor, format_shape, same_extent, same_shape
+from tedsl.lang.tensor import (
+    ComputeOp,
+    Extent,
+    Tensor,
+    format_shape,
+    refuse_outdated,
+    same_extent,
+    same_shape,
+)
 from tedsl.ops._arguments import as_tensor, is_integer, shown
+from tedsl.ops._closures import unchanged_surroundings
 from tedsl.ops._creation import arange, zeros
 
 _CUSTOM_GRADIENT = "{} has a custom gradient, and is called in a step of a loop; put it around the whole loop"
+_GUESSES: contextvars.ContextVar[list[Tensor] | None] = contextvars.ContextVar("_GUESSES", default=None)
+"""While a loop finds the dtypes of its plain numbers: the inits that loops inside it have had to convert."""
 
 
 def scan(
@@ -96,7 +108,8 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Tensor, Any], Any], init: 
             )
     if not callable(body) or isinstance(body, Tensor):
         raise DTypeError(located(f"fori_loop takes the body function third, not {type(body).__name__}"))
-    return scan(lambda carry, i: (body(i, carry), None), init, arange(lower, upper))[0]
+    with unchanged_surroundings(body):
+        return scan(lambda carry, i: (body(i, carry), None), init, arange(lower, upper))[0]
 
 
 def _at(tensor: Element, index: Callable[[Expr], Expr]) -> Element:
@@ -132,10 +145,18 @@ def _traced(
     """
     given = leaves(init)
     starts = [as_tensor(each, "each part of the init of a loop") for each in given]
+    is_plain, outer = [isinstance(each, fold.SCALAR_TYPES) for each in given], _GUESSES.get()
     for attempts_left in range(len(given), -1, -1):
         carries = [placeholder(each.shape, each.dtype, "carry") for each in starts]
         remaining = iter(carries)
-        returned = step(map_leaves(lambda _, remaining=remaining: next(remaining), init), x)  # type: ignore[misc]
+        carry = map_leaves(lambda _, remaining=remaining: next(remaining), init)  # type: ignore[misc]
+        guessed: list[Tensor] = []
+        token = _GUESSES.set(guessed if any(is_plain) and attempts_left else outer)
+        try:
+            with unchanged_surroundings(step):
+                returned = step(carry, x)
+        finally:
+            _GUESSES.reset(token)
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise DTypeError(
                 located("the step of scan must return a pair (carry, y); for no output, return (carry, None)")
@@ -144,16 +165,22 @@ def _traced(
             as_tensor(each, "each part of a loop's carry")
             for each in leaves_like(init, returned[0], "a loop's carry")
         ]
-        loose = [
-            k
-            for k, each in enumerate(given)
-            if isinstance(each, fold.SCALAR_TYPES) and starts[k].dtype != afters[k].dtype
-        ]
-        if not loose or not attempts_left:
+        for each in (*afters, *leaves(returned[1])):
+            if isinstance(each, Tensor):
+                refuse_outdated(each)
+        changed = [k for k, each in enumerate(starts) if each.dtype != afters[k].dtype]
+        loose = [k for k in changed if is_plain[k] or outer is not None]
+        if not (loose or guessed) or not attempts_left:
             break
         for k in loose:
-            dtype = fold.unify(given[k], afters[k](*[0] * afters[k].ndim))[0].dtype
-            starts[k] = compute((), lambda k=k, dtype=dtype: fold.unify(given[k], fold.const(0, dtype))[0])
+            if is_plain[k]:
+                dtype = fold.unify(given[k], afters[k](*[0] * afters[k].ndim))[0].dtype
+                starts[k] = compute(
+                    (), lambda k=k, dtype=dtype: fold.unify(given[k], fold.const(0, dtype))[0]
+                )
+            elif outer is not None:
+                starts[k] = starts[k].astype(afters[k].dtype)
+                outer.append(starts[k])
     for start, after in zip(starts, afters, strict=True):
         if not same_shape(start.shape, after.shape):
             raise ShapeError(

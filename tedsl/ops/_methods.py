@@ -8,7 +8,7 @@ from typing import Any
 from tedsl.errors import ShapeError, located
 from tedsl.lang.broadcast import elementwise
 from tedsl.lang.graph import topological_order
-from tedsl.lang.tensor import Tensor
+from tedsl.lang.tensor import Tensor, as_copy
 from tedsl.ops import (
     _contractions,
     _cumulative,
@@ -45,14 +45,14 @@ _UNCHANGED: tuple[Callable[..., Any], ...] = (
     _cumulative.cumprod, _cumulative.cumsum, _elementwise.clip, _gathers.take, _reductions.all,
     _reductions.any, _reductions.argmax, _reductions.argmin, _reductions.max, _reductions.mean,
     _reductions.min, _reductions.prod, _reductions.std, _reductions.sum, _reductions.var, _shapes.ravel,
-    _shapes.squeeze, _shapes.swapaxes, _contractions.dot,
+    _shapes.squeeze, _shapes.swapaxes, _shapes.copy, _contractions.dot,
 )  # fmt: skip
 
 METHODS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _UNCHANGED},
     "reshape": _loose_or_packed(_shapes.reshape, ()),
     "transpose": _transpose,
-    "flatten": _shapes.ravel,
+    "flatten": lambda x: as_copy(_shapes.ravel(x)),
     "_elementwise": elementwise,
     "_operations": lambda tensor: topological_order([tensor.op]),
     "_at": _scatters.At,

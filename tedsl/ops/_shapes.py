@@ -14,7 +14,16 @@ from tedsl.lang import reducers, tag
 from tedsl.lang.broadcast import broadcast_read
 from tedsl.lang.compute import compute
 from tedsl.lang.declare import as_extent, as_shape
-from tedsl.lang.tensor import Extent, Shape, SizeCondition, Tensor, format_shape, same_extent, same_shape
+from tedsl.lang.tensor import (
+    Extent,
+    Shape,
+    SizeCondition,
+    Tensor,
+    as_view,
+    format_shape,
+    same_extent,
+    same_shape,
+)
 from tedsl.ops._arguments import Axes, as_tensor, is_integer, one_axis, several_axes, shown
 from tedsl.ops._creation import flat_index
 from tedsl.ops._reductions import accumulated, reduce_over
@@ -52,7 +61,7 @@ def broadcast_to(x: Tensor, shape: Any) -> Tensor:
         )
     if same_shape(x.shape, shape):
         return x
-    return compute(shape, lambda *i: broadcast_read(x, i), "broadcast", tag.BROADCAST)
+    return as_view(compute(shape, lambda *i: broadcast_read(x, i), "broadcast", tag.BROADCAST))
 
 
 def broadcast_to_like(x: Tensor, like: Tensor) -> Tensor:
@@ -120,7 +129,7 @@ def reshape(x: Tensor, shape: Any) -> Tensor:
         return x(*indices)
 
     fits = fold.index(_size(x.shape)) == _size(shape)
-    return require(compute(shape, element, "reshape", tag.INJECTIVE), fits, problem)
+    return as_view(require(compute(shape, element, "reshape", tag.INJECTIVE), fits, problem))
 
 
 def _quotient(dividend: Shape, divisor: Shape) -> Extent:
@@ -160,6 +169,12 @@ def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int
         left, right = left[a:], right[b:]
 
 
+def copy(x: Tensor) -> Tensor:
+    """Return a new tensor with the elements of ``x``, which ``+=`` may then update. It costs nothing."""
+    x = as_tensor(x, "the input of copy")
+    return compute(x.shape, x.__call__, f"{x.name}_copy", tag.ELEMWISE)
+
+
 def ravel(x: Tensor) -> Tensor:
     """Return the elements of ``x`` along one axis, in row-major order."""
     return reshape(x, -1)
@@ -174,9 +189,10 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     if order == tuple(range(x.ndim)):
         return x
     shape = [x.shape[axis] for axis in order]
-    return compute(
+    moved = compute(
         shape, lambda *i: x(*(i[order.index(k)] for k in range(x.ndim))), "transpose", tag.INJECTIVE
     )
+    return as_view(moved)
 
 
 def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from tedsl.autodiff.graphs import Table, from_json
 from tedsl.driver import transforms
 from tedsl.driver.calls import default_target
-from tedsl.driver.graphs import Table, from_json
 from tedsl.driver.program import Program
 from tedsl.driver.self_check import build_trusted
 from tedsl.driver.strided import StridedKernels, is_worth_it

@@ -140,3 +140,32 @@ def test_a_jacobian_does_not_lose_a_custom_gradient_that_its_backward_function_u
 def test_a_jacobian_through_a_log_softmax_of_the_adjoint_has_the_right_slopes():
     odd = te.custom_gradient(lambda x: (x, lambda g: ops.log_softmax(3 * g * x)))
     assert_matches_differences(lambda x: te.gradient(odd(x), [x])[0], X)
+
+
+def test_a_checkpoint_collects_an_auxiliary_loss_once():
+    def loss(x):
+        penalties = []
+
+        def block(h):
+            penalties.append(ops.sum(h * h))
+            return h * 2
+
+        return ops.sum(te.checkpoint(block)(x)) + sum(penalties)
+
+    value, gradient = te.jit(te.value_and_grad(loss))(np.array([1.0, 2, 3]))
+    assert value == 26 and gradient.tolist() == [4, 6, 8]
+
+
+def test_a_custom_gradient_in_a_checkpoint_reads_recomputed_residuals():
+    @te.custom_gradient
+    def growth(x):
+        y, slope = ops.exp(x), ops.cos(x)
+        return y, lambda g: g * y * slope
+
+    block = te.checkpoint(lambda x: growth(x * x))
+    x = te.placeholder((3,))
+    y = block(x)
+    assert set(operations([y])) & set(operations(te.gradient(ops.sum(y), [x]))) == {x.op}
+    values = np.array([0.5, 1, 1.5])
+    gradient = te.jit(te.grad(lambda x: ops.sum(block(x))))(values)
+    np.testing.assert_allclose(gradient, 2 * values * np.exp(values**2) * np.cos(values**2))

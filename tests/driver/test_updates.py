@@ -16,7 +16,7 @@ def test_updating_an_argument_in_place_is_refused(view):
         q -= 0.1 * q
         return q
 
-    with pytest.raises(te.DTypeError, match=r"`-=` cannot change the array 'p'.*`p = p - \.\.\.`"):
+    with pytest.raises(te.DTypeError, match=r"`-=` cannot change the array 'p'.*`a = a - b`"):
         te.jit(update)(X)
 
 
@@ -130,8 +130,51 @@ def history(x):
     ],
 )
 def test_an_update_that_numpy_would_show_elsewhere_is_refused(function):
-    with pytest.raises(te.DTypeError, match=r"(?s)makes a new tensor.*Write `y = y . \.\.\.`.*[-+*]= "):
+    with pytest.raises(te.DTypeError, match=r"(?s)makes a new tensor.*Write `a = a . b`.*[-+*]= "):
         te.jit(function)(X)
+
+
+COPIES = {
+    "a division by 1": lambda x: x / 1,
+    "a power of 1": lambda x: x**1,
+    "a plus sign": lambda x: +x,
+    "a conversion to its own dtype": lambda x: x.astype("float32"),
+    "a copy": lambda x: x.copy(),
+    "flatten": lambda x: x.flatten(),
+    "a list of rows": lambda x: x[[1, 0]],
+}
+
+
+@pytest.mark.parametrize("name", COPIES)
+@pytest.mark.parametrize("source", [lambda x: x, lambda x: x * x], ids=["an input", "an intermediate"])
+def test_what_numpy_copies_may_be_updated(name, source):
+    def centred(x):
+        y = source(x)
+        z = COPIES[name](y)
+        z -= z.max()
+        return z.sum() * y
+
+    np.testing.assert_array_equal(te.jit(centred)(X), centred(X))
+
+
+def test_the_results_of_a_loop_may_be_updated_apart():
+    def average(x):
+        last, sums = ops.scan(lambda total, row: (total + row,) * 2, ops.zeros(3), x)
+        last /= len(x)
+        return last, sums
+
+    last, sums = te.jit(average)(X)
+    assert last.tolist() == X.mean(0).tolist() and sums.tolist() == X.cumsum(0).tolist()
+
+
+def test_a_step_that_returns_its_carry_from_before_an_update_is_refused():
+    def step(total, row):
+        old = total
+        total += row
+        return total, old
+
+    with pytest.raises(te.DTypeError, match="makes a new tensor"):
+        te.jit(lambda x: ops.scan(step, ops.zeros(3), x))(X)
 
 
 def test_the_step_of_a_loop_may_update_its_carry():

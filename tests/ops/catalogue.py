@@ -121,6 +121,7 @@ GROUPS = {
         ),
         case("tile", lambda x: ops.tile(x, (2, 3)), lambda x: x.tile(2, 3), ROW),
         case("repeat", lambda x: ops.repeat(x, 2, 0), lambda x: x.repeat_interleave(2, 0), X),
+        case("copy", ops.copy, torch.clone, X),
         case("flip", lambda x: ops.flip(x, 1), lambda x: x.flip(1), X),
         case("roll", lambda x: ops.roll(x, 4, 1), lambda x: x.roll(4, 1), X),
         case("slice", lambda x: x[1:, None, 2:-1:3], None, X),

@@ -212,3 +212,42 @@ def test_a_step_may_scatter_its_carry():
 
     last = te.jit(shuffled)(np.ones((3, 4)), np.array([0, 0, 1, 1]))
     assert last.tolist() == [11, 3, 1, 1]
+
+
+@pytest.mark.parametrize("zero", [0, 0.0])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_plain_number_takes_its_dtype_from_a_loop_inside_the_loop(zero, dtype):
+    def total(x):
+        def add_row(i, so_far):
+            return ops.fori_loop(0, 3, lambda j, each: each + x[i, j], so_far * 2)
+
+        return ops.fori_loop(0, 2, add_row, zero)
+
+    result = te.jit(total)(np.arange(6, dtype=dtype).reshape(2, 3))
+    assert result == 2 * 3 + 12 and result.dtype == dtype
+
+
+def test_an_inner_loop_must_still_keep_the_dtype_of_a_tensor():
+    def step(i, total):
+        return total + ops.fori_loop(0, 2, lambda j, each: each + ops.ones((), "float64"), ops.zeros(()))
+
+    with pytest.raises(te.DTypeError, match="must keep its dtype"):
+        ops.fori_loop(0, 2, step, 0.0)
+
+
+def test_a_step_that_updates_a_variable_outside_it_is_refused():
+    x, discount, state = te.placeholder((3,)), 1.0, {"total": ops.zeros(())}
+
+    def discounted(i, total):
+        nonlocal discount
+        discount *= 0.5
+        return total + discount * x[i]
+
+    def counted(carry, element):
+        state["total"] += 1
+        return carry, element
+
+    with pytest.raises(te.DTypeError, match=r"changes `discount`.*put that value in the carry"):
+        ops.fori_loop(0, 3, discounted, 0.0)
+    with pytest.raises(te.DTypeError, match=r"changes `state\['total'\]`"):
+        ops.scan(counted, None, x)

@@ -12,7 +12,7 @@ import torch
 
 from tedsl import ops
 from tedsl.autodiff.controls import gradient_sources
-from tedsl.driver.graphs import Table
+from tedsl.autodiff.graphs import Table
 from tedsl.driver.tracing import Graph, own_stages
 from tedsl.ir.cached import cached_property
 from tedsl.ir.dtypes import FLOATS
