@@ -10,7 +10,7 @@ from tedsl.autodiff.controls import CustomOp, Recompute, Redirect, Transformed, 
 from tedsl.autodiff.graphs import Table
 from tedsl.autodiff.trees import leaves, map_leaves
 from tedsl.ir.expr import Var
-from tedsl.lang.tensor import Operation, Tensor
+from tedsl.lang.tensor import Operation, Tensor, next_serial
 
 
 def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -19,17 +19,13 @@ def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         given = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        start = _now()
+        start = next_serial()
         result = fn(*args, **kwargs)
-        twins = _Twins(range(start, _now()), {each: copy(each, Recompute) for each in given})
-        found = iter(twins.of([leaf for leaf in leaves(result) if isinstance(leaf, Tensor)], _now()))
+        twins = _Twins(range(start, next_serial()), {each: copy(each, Recompute) for each in given})
+        found = iter(twins.of([leaf for leaf in leaves(result) if isinstance(leaf, Tensor)], next_serial()))
         return map_leaves(lambda x: copy(x, Redirect(next(found))) if isinstance(x, Tensor) else x, result)
 
     return Transformed(apply, checkpoint, fn)
-
-
-def _now() -> int:
-    return Operation(name="", shape=(), dtypes=()).serial
 
 
 class _Twins:
@@ -64,7 +60,7 @@ class _Twins:
 
     def _backward(self, backward: Callable[[Any], Any], adjoints: Any) -> Any:
         """Let a custom gradient read the twins of what its forward pass kept."""
-        since = _now()
+        since = next_serial()
         gradients = backward(adjoints)
         found = iter(self.of([each for each in leaves(gradients) if isinstance(each, Tensor)], since))
         return map_leaves(lambda each: next(found) if isinstance(each, Tensor) else each, gradients)

@@ -19,7 +19,7 @@ from tedsl.ir.walk import rewrite
 from tedsl.lang import tag
 from tedsl.lang.compute import define, spatial_axes
 from tedsl.lang.graph import topological_order
-from tedsl.lang.tensor import ComputeOp, Operation, Tensor, as_scalar
+from tedsl.lang.tensor import ComputeOp, Operation, Tensor, as_scalar, next_serial
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +125,7 @@ def custom_gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
     name = function_name(fn, "te.custom_gradient")
 
     def apply(*args: Any, **kwargs: Any) -> Any:
-        start = Operation(name="", shape=(), dtypes=()).serial
+        start = next_serial()
         returned = fn(*args, **kwargs)
         is_pair = isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])
         if not is_pair or isinstance(returned[1], Tensor):

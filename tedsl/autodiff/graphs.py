@@ -19,7 +19,7 @@ from tedsl.autodiff.derivation import Derivation
 from tedsl.autodiff.trees import map_leaves
 from tedsl.errors import DTypeError
 from tedsl.ir.expr import Axis, Expr, Var
-from tedsl.lang.tensor import Operation, Tensor
+from tedsl.lang.tensor import Operation, Tensor, next_serial
 
 Row = tuple[Any, ...]
 _NOT_FIELDS = ("serial", "summary")
@@ -199,7 +199,7 @@ def _build(rows: list[Row], root: Any, nodes: dict[int, Any]) -> Any:
         if kind is float:
             return float.fromhex(parts[0])
         if kind is CallNumber:
-            return calls.setdefault(decode(parts[0]), Operation(name="", shape=(), dtypes=()).serial)
+            return calls.setdefault(decode(parts[0]), next_serial())
         if issubclass(kind, enum.Enum):
             return kind[parts[0]]
         return (kind._make if hasattr(kind, "_fields") else kind)(map(decode, parts))

@@ -16,7 +16,7 @@ from tedsl.driver.effects import refuse_ignored_no_grad
 from tedsl.driver.purity import RANDOM_NUMBER
 from tedsl.driver.pytree import Branch, flatten, unflatten
 from tedsl.errors import DTypeError, TedslError, located
-from tedsl.lang.tensor import Operation, Tensor
+from tedsl.lang.tensor import Tensor, next_serial
 
 _METADATA = {
     *("shape", "dtype", "device", "ndim", "is_cuda", "is_cpu", "size", "dim", "numel", "__len__"),
@@ -84,7 +84,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             raise TedslError(located(f"{message} of updating one in place"))
         result = _run(function, args, kwargs)
         if name == "_set_grad_enabled" and self._has_gradients and args[0] == len(self._switches) % 2:
-            self._switches.append(Operation(name="", shape=(), dtypes=()).serial)
+            self._switches.append(next_serial())
         if self._is_paused or name in _METADATA or result is NotImplemented:
             return result
         if name in _RANDOM and kwargs.get("generator") is None:

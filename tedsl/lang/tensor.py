@@ -25,7 +25,8 @@ from tedsl.ir.walk import reads
 Extent: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Extent, ...]
 
-_serials = itertools.count()
+next_serial = itertools.count().__next__
+"""Returns a number above those of all operations so far, and below those of all later ones."""
 _LONGEST_FORMULA = 400
 _DTYPE_NAMES = {name: DTypeName(name) for name in BITS}
 
@@ -65,7 +66,7 @@ class Operation:
     location: Location | None = None
     conditions: tuple[SizeCondition, ...] = ()
     summary: tuple[str, tuple[Any, ...]] | None = None
-    serial: int = field(default_factory=_serials.__next__)
+    serial: int = field(default_factory=next_serial)
 
     def __post_init__(self) -> None:
         for name in self.__dict__.keys() & ("axis", "reduce_axis"):
@@ -77,7 +78,7 @@ class Operation:
 
     def revised(self, **changes: Any) -> Self:
         """Return a new operation like this one. It has the same axes, and so must take this one's place."""
-        return replace(self, **{"serial": next(_serials), "summary": None, **changes})
+        return replace(self, **{"serial": next_serial(), "summary": None, **changes})
 
     def output(self, index: int) -> Tensor:
         return self.outputs[index]
