@@ -6,9 +6,10 @@ from collections.abc import Container
 
 from tedsl.ir import fold
 from tedsl.ir.dtypes import INDEX
-from tedsl.ir.expr import COMPARISONS, ONE, Binary, Cast, Const, Expr, Has, Lanes
+from tedsl.ir.expr import COMPARISONS, ONE, Address, Binary, Cast, Const, Expr, Has, Lanes
 from tedsl.ir.polynomial import linear_in
 from tedsl.ir.stmt import For
+from tedsl.ir.walk import post_order
 
 _LARGEST = 2**31 - 1
 
@@ -27,7 +28,7 @@ def is_plain(mask: Expr) -> bool:
     """
     if mask.has & Has.READ:
         return False
-    if not mask.free:
+    if not mask.free and not any(isinstance(node, Address) for node in post_order((mask,))):
         return True
     if type(mask) is not Binary or mask.operator not in COMPARISONS or mask.left.dtype != INDEX:
         return False
