@@ -193,7 +193,7 @@ class _Planner:
         in_registers = backend.in_registers(self.nodes, self.request) if whole else ()
         free = self._in_outputs(self.nodes)
         large = {node for node in self.nodes if self._is_large(node) and node.stage not in free}
-        whole = [node for node in whole if node in large]
+        whole = [node for node in whole if node in large and node not in in_registers]
         return Pricing(backend.prices, self.budget, self.nodes, whole, large, self.is_alone, in_registers)
 
     def _is_free(self, node: Node) -> bool:
@@ -211,7 +211,7 @@ class _Planner:
         pricing = self._pricing()
         for seed in sorted(seeds, key=lambda node: -stored_bytes(node)):
             self.tried.add(seed.stage)
-            if offers := list(self._offers(seed, graph, pricing)):
+            if seed not in pricing.in_registers and (offers := list(self._offers(seed, graph, pricing))):
                 return self._choose(seed, offers, pricing)
         return None
 
