@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from tedsl.analysis.footprint import Reach, Region, enclosing_region, unflattened
-from tedsl.codegen.lower.placement import Conflict, Loop, Nest, Nests, Tile, Unread
+from tedsl.codegen.lower.placement import Conflict, Loop, Nest, Nests, ShortLoop, Tile, Unread
 from tedsl.ir import fold
 from tedsl.ir.expr import ONE, TRUE, ZERO, Address, Axis, Const, Expr, Has, Read, Var
 from tedsl.ir.facts import Facts
@@ -61,8 +61,9 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer], 
     partial: set[Axis] = set()
     if nest.outer:
         reaches = _reaches(nest, uses)
+        around = {loop.variable for loop in nest.outer}
         for axis, region in _regions(nest, uses, reaches):
-            if region:
+            if region and not (nest.is_widened and around.isdisjoint(region.start.free)):
                 nest.starts[axis], roots[axis] = region
                 partial.add(axis)
                 if isinstance(stage.op, ScanOp):
@@ -90,7 +91,9 @@ def _bound(nest: Nest, uses: Sequence[Use], addresses: Mapping[Tensor, Buffer], 
         elif loop.extent is not (needed := nest.extents[leaf]):
             # The leader's readers may need more of the axis than this stage's do. It sits the rest out.
             if leaf.kind != "spatial" or nest.merged or not Facts().proves(needed <= loop.extent):
-                raise Conflict(stage, f"it needs {needed} iterations of a shared loop that has {loop.extent}")
+                raise ShortLoop(
+                    stage, f"it needs {needed} iterations of a shared loop that has {loop.extent}"
+                )
             idle[loop.variable < needed] = leaf
         facts = loop.facts
 

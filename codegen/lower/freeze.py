@@ -7,7 +7,7 @@ when the primitive is called. What this returns is valid, and lowering only writ
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +16,10 @@ from tedsl.codegen.lower.auto_unroll import unroll_short_loops
 from tedsl.codegen.lower.bounds import infer_bounds
 from tedsl.codegen.lower.dependences import find_predecessors, reuse_in_place
 from tedsl.codegen.lower.ordering import Unit, order_stages, try_order
-from tedsl.codegen.lower.placement import Conflict, Nests, Unread, place_stages
+from tedsl.codegen.lower.placement import Conflict, Nests, ShortLoop, Unread, place_stages
 from tedsl.errors import ScheduleError, located
 from tedsl.ir.stmt import Buffer
-from tedsl.lang.tensor import Tensor
+from tedsl.lang.tensor import ComputeOp, Operation, Tensor
 from tedsl.schedules.frozen import FrozenSchedule, FrozenStage, snapshot
 from tedsl.schedules.schedule import Schedule
 from tedsl.target import Target
@@ -73,14 +73,32 @@ def freeze(
 def _validated(schedule: FrozenSchedule, arguments: Arguments, target: Target) -> ValidSchedule:
     """Raise ``Conflict`` if a placement cannot hold, and ``ScheduleError`` if a donation cannot."""
     whole = {tensor.op for tensor, buffer in arguments.tensors if buffer in arguments.outputs}
-    nests = place_stages(schedule)
-    infer_bounds(nests, whole, dict(arguments.tensors) if target.kind == "llvm" else {})
+    nests = _bounded(schedule, whole, dict(arguments.tensors) if target.kind == "llvm" else {})
     before = find_predecessors(nests, arguments.overwrites)
     # `store_in` is a hint, which holds only if it leaves the stages an order.
     reused, stricter = reuse_in_place(nests, arguments.tensors, arguments.outputs, before)
     if reused and (order := try_order(nests, stricter)):
         return ValidSchedule(schedule, arguments, nests, order, tuple(reused))
     return ValidSchedule(schedule, arguments, nests, order_stages(nests, before), ())
+
+
+def _bounded(
+    schedule: FrozenSchedule, whole: Collection[Operation], addresses: Mapping[Tensor, Buffer]
+) -> Nests:
+    """Place the stages and infer their bounds. One whose loop is too short to share computes more."""
+    widened: set[Operation] = set()
+    while True:
+        nests = place_stages(schedule)
+        for op in widened:
+            nests[op].is_widened = True
+        try:
+            infer_bounds(nests, whole, addresses)
+            return nests
+        except ShortLoop as conflict:
+            place = conflict.stage.placement
+            if place is None or place.host in widened or not isinstance(place.host, ComputeOp):
+                raise
+            widened.add(place.host)
 
 
 def _misplaced(blamed: FrozenStage, schedule: FrozenSchedule) -> FrozenStage:

@@ -30,6 +30,10 @@ class Unread(Conflict):
     """Simplification has removed every read of ``stage``, so that it no longer matters where that is."""
 
 
+class ShortLoop(Conflict):
+    """``stage`` needs more of a loop than the stage that it shares it with computes."""
+
+
 @dataclass(eq=False)
 class Loop:
     """One loop of the program, which fused stages share. Bound inference fills in ``extent``."""
@@ -82,6 +86,8 @@ class Nest:
     scope: Scope = "global"
     is_argument: bool = False
     """Whether the caller gets it, so that every element must be written, read or not."""
+    is_widened: bool = False
+    """Whether it computes all of each axis that the outer loops do not move along, read or not."""
     feeds: Nest | None = None
     """The stage whose matrix instruction reads this tile, up to its edges even where the tensor ends."""
     reads: Sequence[Read] = ()

@@ -2,6 +2,7 @@
 
 import pytest
 
+import tedsl as te
 from tedsl import build
 from tests.devices import CUDA
 from tests.fuzz.campaign import EMULATED
@@ -10,6 +11,23 @@ from tests.fuzz.isolation import in_child
 from tests.fuzz.script import Script
 
 CASES = {
+    "a mask depends only on an array's address": """
+        at_end, x = True, array("x", (17,), "int32")
+        a = te.compute((17,), lambda i: x[(i + 3) % 17] // 2)
+        b = te.compute((17,), lambda i: te.if_then_else(a[i] > 0, a[i], x[0]))
+        outputs = [a, b]
+        s = te.create_schedule(outputs)
+        s[b].vectorize(s[b].align(b.op.axis[0], 3, a))
+    """,
+    "a stage needs more of a row than the one whose loop it shares": """
+        n, k = size("n", 5), te.reduce_axis((0, 2))
+        x = array("x", (size("m", 2), 2, n), "float32")
+        term = lambda i, j: te.if_then_else(te.all(2 * j - 1 >= 0, 2 * j - 1 < n), x[i, k, 2 * j - 1], 1.0)
+        clip = lambda value: te.minimum(te.maximum(value, -9), 9)
+        y = te.compute((x.shape[0], n), lambda i, j: clip(te.min(term(i, j), axis=k)))
+        outputs = [y, *te.gradient(y, [x], array("head", y.shape, "float32"))]
+        s = automatic(outputs, memory_budget=2048)
+    """,
     "a scan's first value is placed further out than the scan": """
         step = lambda c, x: (x - c, 2 * c - x)
         outputs = [ops.scan(step, array("c", (2, 1), "int64"), array("x", (1, 2, 1), "int64"))[1]]
@@ -433,3 +451,14 @@ def test_a_sort_in_a_loop_that_is_left_on_the_host_is_refused_with_a_fix():
     verdict = check(script)
     assert verdict.kind == "refused by the verifier"
     assert "'transpose' would run on the host" in verdict.detail
+
+
+def test_a_product_that_stays_in_registers_is_not_cut_into_chunks():
+    n, k = te.var("n"), te.reduce_axis((0, 300))
+    x = te.placeholder((te.var("b"), 300, n), "float16")
+    y = te.compute((x.shape[0], n, n), lambda i, j, m: te.sum(x[i, k, j] * x[i, k, m], axis=k))
+    z = te.compute(y.shape, lambda i, j, m: te.maximum(y[i, j, m], x[i, 0, j]))
+    schedule = te.auto_schedule(z, "cuda -arch=sm_90")
+    loops = str(te.lower(schedule, [x, z], target="cuda -arch=sm_90"))
+    (blocks,) = [line for line in loops.splitlines() if "blockIdx.x" in line]
+    assert "intrinsic" in loops and " b" in blocks.replace("(", " ").partition("threads")[2]
