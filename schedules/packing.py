@@ -8,7 +8,7 @@ from typing import Any
 
 from tedsl.ir import fold
 from tedsl.ir.dtypes import INDEX
-from tedsl.ir.expr import ONE, ZERO, Axis, Expr, Has, Range, Read, Reduce
+from tedsl.ir.expr import ONE, ZERO, Axis, Expr, Has, Range, Read, Reduce, Select
 from tedsl.ir.facts import Facts
 from tedsl.ir.paths import ALWAYS, paths_to
 from tedsl.ir.simplify import simplify, simplify_all
@@ -31,10 +31,12 @@ def operands_over(formula: Sequence[Expr], own: Collection[Axis], axes: Collecti
     wanted = varying.intersection(axes)
     checks = any(root.has & Has.CHECKED for root in formula)
     paths = paths_to(formula, lambda node: node.has & Has.CHECKED) if checks else {}
+    # A choice between equal values is there for its check alone, and would fold away without it.
+    kept = {node.condition for node in paths if isinstance(node, Select) and node.then is node.otherwise}
     found = []
 
     def enter(node: Expr) -> bool:
-        if not node.has & Has.READ:
+        if not node.has & Has.READ or node in kept:
             return False
         if isinstance(node, Reduce):
             return True

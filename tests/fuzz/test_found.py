@@ -462,3 +462,15 @@ def test_a_product_that_stays_in_registers_is_not_cut_into_chunks():
     loops = str(te.lower(schedule, [x, z], target="cuda -arch=sm_90"))
     (blocks,) = [line for line in loops.splitlines() if "blockIdx.x" in line]
     assert "intrinsic" in loops and " b" in blocks.replace("(", " ").partition("threads")[2]
+
+
+def test_an_index_that_an_inlined_stage_ignores_is_no_operand_to_pack():
+    script = script_of("""
+        x, y = array("x", (8,), "float32"), labels("y", (4,), 3, bad=7)
+        rows = te.compute((8, 3), lambda i, j: 2 * x[i], name="rows")
+        outputs = [te.compute((8, 4), lambda i, j: rows[i, y[j]], name="picked")]
+        s = te.create_schedule(outputs)
+        s["rows"].compute_inline()
+        s.pack(outputs[0], [outputs[0].op.axis[1]], "local")
+    """)
+    assert script.refused and check(script).kind == "reported the bad index"
