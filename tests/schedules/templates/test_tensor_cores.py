@@ -170,8 +170,10 @@ def test_a_sum_across_chunks_uses_tensor_cores(aligned_copy):
 
 
 def test_an_epilogue_may_share_the_loop_over_chunks():
-    kernel = check(lambda a, b: a @ b * 2 + 1, halves(150, 24), halves(24, 40), chunk=128)
-    assert kernel.get_source().count("__global__") == 1
+    a, b, c = halves(150, 24), halves(24, 32), halves(32, 40)
+    kernel = compiled(lambda a, b, c: ops.clip(a @ b, -1, 1) @ c * 2 + 1, a, b, c, chunk=128)
+    assert_rounds(kernel(a, b, c), np.clip(wide(a) @ wide(b), -1, 1) @ wide(c) * 2 + 1)
+    assert kernel.get_source().count("__global__") == 2
 
 
 def test_a_deep_sum_in_a_chunk_is_cut_in_pieces():
