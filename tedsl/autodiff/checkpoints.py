@@ -22,8 +22,8 @@ def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
         start = next_serial()
         result = fn(*args, **kwargs)
         twins = _Twins(range(start, next_serial()), {each: copy(each, Recompute) for each in given})
-        found = iter(twins.of([leaf for leaf in leaves(result) if isinstance(leaf, Tensor)], next_serial()))
-        return map_leaves(lambda x: copy(x, Redirect(next(found))) if isinstance(x, Tensor) else x, result)
+        found = twins.of(result, next_serial())
+        return map_leaves(lambda x: copy(x, Redirect(found[x])) if isinstance(x, Tensor) else x, result)
 
     return Transformed(apply, checkpoint, fn)
 
@@ -36,8 +36,9 @@ class _Twins:
         self._known: dict[Any, Any] = dict(restarts)
         """The twin of each argument, and of each operation that has been copied."""
 
-    def of(self, tensors: list[Tensor], since: int) -> list[Tensor]:
-        """Return the twins of ``tensors``. What was made after ``since`` is copied too."""
+    def of(self, nest: Any, since: int) -> dict[Tensor, Tensor]:
+        """Return the twin of each tensor in ``nest``. What was made after ``since`` is copied too."""
+        tensors = [leaf for leaf in leaves(nest) if isinstance(leaf, Tensor)]
 
         def is_settled(op: Operation) -> bool:
             return op in self._known or not (op.serial in self._serials or op.serial > since)
@@ -56,11 +57,11 @@ class _Twins:
                 self._known[node] = nodes[number]
                 if isinstance(node, CustomOp):
                     vars(nodes[number])["backward"] = functools.partial(self._backward, node.backward)
-        return twins
+        return dict(zip(tensors, twins, strict=True))
 
     def _backward(self, backward: Callable[[Any], Any], adjoints: Any) -> Any:
         """Let a custom gradient read the twins of what its forward pass kept."""
         since = next_serial()
         gradients = backward(adjoints)
-        found = iter(self.of([each for each in leaves(gradients) if isinstance(each, Tensor)], since))
-        return map_leaves(lambda each: next(found) if isinstance(each, Tensor) else each, gradients)
+        found = self.of(gradients, since)
+        return map_leaves(lambda each: found[each] if isinstance(each, Tensor) else each, gradients)

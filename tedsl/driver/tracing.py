@@ -15,13 +15,12 @@ from tedsl.driver.state import State
 from tedsl.errors import DTypeError, user_location
 from tedsl.ir.dtypes import BITS
 from tedsl.ir.expr import Expr, Role, Var
-from tedsl.lang import tag
-from tedsl.lang.compute import compute, define
+from tedsl.lang.compute import define
 from tedsl.lang.declare import placeholder, var
 from tedsl.lang.limits import LATE_LIMITS, Limit
 from tedsl.lang.tensor import PlaceholderOp, Tensor, captured
 from tedsl.lang.updates import watched_updates
-from tedsl.ops import transpose
+from tedsl.ops import copy, transpose
 
 
 class Answer(NamedTuple):
@@ -179,6 +178,6 @@ def own_stages(results: Sequence[Tensor | Expr]) -> tuple[Tensor, ...]:
         if isinstance(result, Expr):
             result = define((), (result,), "result").output(0)
         elif isinstance(result.op, PlaceholderOp) or result in stages:
-            result = compute(result.shape, result.__call__, f"{result.name}_copy", tag.ELEMWISE)
+            result = copy(result)
         stages[result] = None
     return tuple(stages)

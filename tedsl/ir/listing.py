@@ -63,7 +63,6 @@ class _Lister:
         self.written: set[Buffer] = set()
         self.scalars: set[Buffer] = set()
         """Buffers of one element, which read as plain variables."""
-        self.renamings: set[Stmt] = set()
         self.holders: dict[Expr, Buffer] = {}
         """For a reduction's result that is only copied into a scalar: that scalar, whose name it takes."""
 
@@ -77,7 +76,7 @@ class _Lister:
         self.written = {each.buffer for each in statements(function.body) if isinstance(each, Store)}
         allocated = (each.buffer for each in statements(function.body) if isinstance(each, Allocate))
         self.scalars.update(buffer for buffer in allocated if not buffer.shape and buffer.scope != "shared")
-        self.find_renamings(list(statements(function.body)))
+        self.find_holders(list(statements(function.body)))
         for parameter in function.parameters:
             self.name(parameter)
         parameters = ", ".join(
@@ -95,7 +94,7 @@ class _Lister:
         self.body(function.body, "    ")
         return self.lines
 
-    def find_renamings(self, run: Sequence[Stmt]) -> None:
+    def find_holders(self, run: Sequence[Stmt]) -> None:
         """Find each ``scalar = result`` that is the only assignment to one, and the only use of the other."""
         results = {result for each in run if isinstance(each, Combine) for result in each.results}
         free = (value.free for each in run for value in expressions(each))
@@ -106,7 +105,6 @@ class _Lister:
             is_plain = each.mask is TRUE and each.mode != "add" and each.value in results
             if is_plain and uses[each.value] == writes[each.buffer] == 1:
                 self.holders[each.value] = each.buffer
-                self.renamings.add(each)
 
     def body(self, body: Body, indent: str, loop: For | None = None) -> None:
         if not body:
@@ -123,7 +121,7 @@ class _Lister:
             ahead.subtract(_reading(inside[statement]))
             if isinstance(statement, Allocate) and statement.buffer in self.scalars:
                 continue
-            if statement in self.renamings:
+            if isinstance(statement, Store) and statement.value in self.holders:
                 continue
             self.lines.append(Line(indent + self.header(statement, printer), statement))
             self.forget_changed(inside[statement])
